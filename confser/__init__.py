@@ -1,0 +1,35 @@
+"""Save a training run and get exactly that run back."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0.dev0"
+
+if TYPE_CHECKING:
+    from confser.checkpoint import *  # noqa: F403
+    from confser.errors import *  # noqa: F403
+    from confser.nn import *  # noqa: F403
+    from confser.optim import *  # noqa: F403
+    from confser.preprocessors import *  # noqa: F403
+    from confser.serial import *  # noqa: F403
+    from confser.training import *  # noqa: F403
+else:
+    # Loaded on first use, in this order, so that a program pays only for the part that it needs.
+    _EXPORTING = ("errors", "serial", "checkpoint", "optim", "preprocessors", "nn", "training")
+
+    def _packages():
+        return (import_module(f"confser.{name}") for name in _EXPORTING)
+
+    def __dir__():
+        return sorted(name for package in _packages() for name in package.__all__)
+
+    def __getattr__(name):
+        if name == "__all__":
+            return __dir__()
+        if name in (*_EXPORTING, "catalog", "cli", "interop", "testing"):
+            return import_module(f"confser.{name}")
+        if not name.startswith("_"):
+            for package in _packages():
+                if name in package.__all__:
+                    return globals().setdefault(name, getattr(package, name))
+        raise AttributeError(f"module 'confser' has no attribute {name!r}")

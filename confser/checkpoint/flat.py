@@ -1,0 +1,87 @@
+"""Flat buffers with named views."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.errors import DataError
+
+Order = Literal["C", "F"]
+
+
+@dataclass(frozen=True, eq=False)
+class SliceTable:
+    """Where each named slice lies, in columns, so that thousands of them cost little to store and compare.
+
+    A slice is found by `name`, and under that by `slot` unless the slot is None. Its dtype, a name such as
+    "float32", says which buffer holds it. Offsets count elements.
+    """
+
+    names: tuple[str, ...]
+    slots: tuple[str | None, ...]
+    dtypes: tuple[str, ...]
+    offsets: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    orders: tuple[Order, ...]
+
+    @cached_property
+    def columns(self) -> tuple[tuple[Any, ...], ...]:
+        return self.names, self.slots, self.dtypes, self.offsets, self.shapes, self.orders
+
+
+class Views(Mapping[str, Any]):
+    """Named arrays that stay where they are: assigning to a name copies into its array."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._entries:
+            raise DataError(f"there is no array named {name!r}")
+        target = self._entries[name]
+        if not isinstance(target, np.ndarray):
+            raise DataError(f"{name!r} holds the slots {list(target)}; assign to one of them")
+        if np.ndim(value) and np.shape(value) != target.shape:
+            raise DataError(f"{name!r} has shape {target.shape}, but the value has shape {np.shape(value)}")
+        np.copyto(target, value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({dict(self)!r})"
+
+
+class FlatViews(Views):
+    """Views of one flat buffer per dtype. A checkpoint stores each buffer whole, beside the table."""
+
+    def __init__(self, table: SliceTable, buffers: Mapping[str, NDArray[Any]]) -> None:
+        self.table = table
+        self.buffers = buffers
+
+    @cached_property
+    def _entries(self) -> Mapping[str, Any]:  # type: ignore[override]
+        # Made on first use: saving and loading need only the table and the buffers.
+        entries: dict[str, Any] = {}
+        for name, slot, dtype, offset, shape, order in zip(*self.table.columns, strict=True):
+            view = self.buffers[dtype][offset : offset + prod(shape)].reshape(shape, order=order)
+            if slot is None:
+                entries[name] = view
+            else:
+                entries.setdefault(name, {})[slot] = view
+        return {name: Views(entry) if isinstance(entry, dict) else entry for name, entry in entries.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copying the views one by one would cut them loose from the buffers.
+        return type(self), (self.table, self.buffers)

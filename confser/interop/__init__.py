@@ -1,0 +1,1 @@
+"""Other systems: DL4J, PyTorch and JAX. Their names and layouts stop here."""

@@ -1,0 +1,34 @@
+"""Times confser beside its peers: in one run, alternating, as medians."""
+
+import statistics
+import time
+
+# Long enough for a peer's spinning worker threads to go to sleep.
+SETTLE_SECONDS = 0.05
+
+
+def race(contenders, rounds=7, calls=1):
+    """The median seconds per call of each named function, after one call to warm it up."""
+    times = {name: [] for name in contenders}
+    for function in contenders.values():
+        function()
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            time.sleep(SETTLE_SECONDS)
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def report(work, times, targets=None):
+    """Print one Markdown row per peer. `targets` maps a peer to the speed-up that confser must reach."""
+    ours = times["confser"]
+    for peer, seconds in times.items():
+        if peer != "confser":
+            target = (targets or {}).get(peer)
+            ratio = seconds / ours
+            verdict = "" if target is None else f"{target:g}x, {'met' if ratio >= target else 'missed'}"
+            cells = [work, f"{ours * 1e3:.3g} ms", peer, f"{seconds * 1e3:.3g} ms", f"{ratio:.2f}x", verdict]
+            print("|", " | ".join(cells), "|", flush=True)
