@@ -1,1 +1,33 @@
-__all__: list[str] = []
+"""Immutable tagged configs, with versions and migrations, to and from JSON and msgpack."""
+
+from confser.serial.config import Config, replace
+from confser.serial.differences import ABSENT, Change, diff
+from confser.serial.formats import from_dict, from_json, from_msgpack, to_dict, to_json, to_msgpack
+from confser.serial.migrations import MigrationStep, migration, state_migration, upgrade_state
+from confser.serial.opaque import Opaque
+from confser.serial.reader import walk
+from confser.serial.registry import register, registered_classes, tag_of, version_of
+
+__all__ = [
+    "ABSENT",
+    "Change",
+    "Config",
+    "MigrationStep",
+    "Opaque",
+    "diff",
+    "from_dict",
+    "from_json",
+    "from_msgpack",
+    "migration",
+    "register",
+    "registered_classes",
+    "replace",
+    "state_migration",
+    "tag_of",
+    "to_dict",
+    "to_json",
+    "to_msgpack",
+    "upgrade_state",
+    "version_of",
+    "walk",
+]

@@ -1,0 +1,76 @@
+"""Where two configs differ."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from confser.serial.problems import extend, show
+from confser.serial.tree import decode, encode, is_tagged
+from confser.serial.values import TAG, Record, children, identity
+
+
+class Absent(Enum):
+    ABSENT = "absent"
+
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+ABSENT = Absent.ABSENT
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference. Nested configs appear as tagged dicts, and a side that lacks the path as `ABSENT`."""
+
+    path: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        place = f"{self.path}: " if self.path else ""
+        return f"{place}{show(self.old)} -> {show(self.new)}"
+
+
+def diff(a: Any, b: Any) -> list[Change]:
+    """The differences between two configs, tagged trees, or lists or mappings of them; empty if equal."""
+    return list(_compare(decode(_written(a)), decode(_written(b)), ""))
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, Record):
+        return encode(value)
+    if isinstance(value, Mapping):
+        return {key: _written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_written(item) for item in value]
+    return value
+
+
+def _compare(old: Any, new: Any, path: str) -> Iterator[Change]:
+    if _same_kind(old, new):
+        before, after = dict(children(old)), dict(children(new))
+        for key in before | after:
+            yield from _compare(before.get(key, ABSENT), after.get(key, ABSENT), extend(path, key))
+    elif identity(old) != identity(new):
+        yield _first_element(old, new, path) or Change(path, old, new)
+
+
+def _same_kind(old: Any, new: Any) -> bool:
+    if is_tagged(old) or is_tagged(new):
+        return is_tagged(old) and is_tagged(new) and old[TAG] == new[TAG]
+    return any(isinstance(old, kind) and isinstance(new, kind) for kind in (dict, list))
+
+
+def _first_element(old: Any, new: Any, path: str) -> Change | None:
+    """Where two arrays of one shape and dtype first differ."""
+    if not (isinstance(old, np.ndarray) and isinstance(new, np.ndarray)):
+        return None
+    if old.shape != new.shape or old.dtype != new.dtype or old.ndim == 0:
+        return None
+    unequal = np.frombuffer(old.tobytes(), np.uint8) != np.frombuffer(new.tobytes(), np.uint8)
+    index = np.unravel_index(unequal.argmax() // old.itemsize, old.shape)
+    return Change(f"{path}[{', '.join(map(str, index))}]", old[index].item(), new[index].item())

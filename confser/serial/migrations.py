@@ -1,0 +1,121 @@
+"""The links from one version of a class to the next."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from confser.errors import ConfigError, ConfserError, RegistrationError
+from confser.serial.config import Config
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Migration:
+    from_version: int
+    function: Callable[..., Tree]
+    of_state: bool
+
+    def __call__(self, *arguments: Any) -> Tree:
+        return self.function(*arguments)
+
+
+def migration(*, from_version: int) -> Callable[[Callable[[Any], Tree]], Migration]:
+    """Mark a function in a class body that turns the fields of `from_version` into those of the next.
+
+    It gets a dict that it may change, in which nested configs are still tagged dicts of their own old
+    versions. To become another class, it sets "@class", and "@version" if that is not 1.
+    """
+    return lambda function: Migration(from_version, function, of_state=False)
+
+
+def state_migration(*, from_version: int) -> Callable[[Callable[..., Tree]], Migration]:
+    """Mark a function in a class body that turns the stored state of `from_version` into that of the next.
+
+    If it has a second parameter, that gets the config's fields as they were at `from_version`.
+    """
+    return lambda function: Migration(from_version, function, of_state=True)
+
+
+@dataclass
+class Link:
+    """What takes one version to the next: either function, or both."""
+
+    config: Migration | None = None
+    state: Migration | None = None
+
+
+def chain_of(cls: type, version: int) -> dict[int, Link]:
+    """The class's own migrations by the version that they start from. A parent's are not inherited."""
+    chain: dict[int, Link] = {}
+    for member in vars(cls).values():
+        found = member.__func__ if isinstance(member, staticmethod) else member
+        if not isinstance(found, Migration):
+            continue
+        start = found.from_version
+        if start not in range(1, version):
+            raise RegistrationError(
+                f"{cls.__qualname__} is registered as version {version}, so it cannot have a migration from "
+                f"version {start!r}; pass the new version to register()"
+            )
+        link, kind = chain.setdefault(start, Link()), "state" if found.of_state else "config"
+        if getattr(link, kind) is not None:
+            raise RegistrationError(f"{cls.__qualname__} has two {kind} migrations from version {start}")
+        setattr(link, kind, found)
+    for start in range(1, version):
+        if start not in chain:
+            raise RegistrationError(
+                f"{cls.__qualname__} is version {version} but has no way from version {start} to {start + 1}; "
+                f"add a function under @migration(from_version={start}), with a name of its own"
+            )
+    return chain
+
+
+@dataclass(frozen=True)
+class MigrationStep:
+    """One migration that a load applied. `path` is where the config is in the loaded result."""
+
+    path: str
+    tag: str
+    from_version: int
+    to_version: int
+    new_tag: str | None = None
+    changes_state: bool = False
+    config: Config | None = field(default=None, compare=False, repr=False)
+    migrate_state: Callable[[Tree], Tree] | None = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        place = f"{self.path}: " if self.path else ""
+        target = f"{self.new_tag} version" if self.new_tag else "version"
+        state = ", with its state" if self.changes_state else ""
+        return f"{place}{self.tag} version {self.from_version} to {target} {self.to_version}{state}"
+
+
+def bind_old_fields(state: Migration, old: Tree) -> Callable[[Tree], Tree]:
+    if len(inspect.signature(state.function).parameters) < 2:
+        return state
+    kept = deepcopy(old)
+    return lambda stored: state(stored, deepcopy(kept))
+
+
+def run_migration(function: Callable[[Tree], Tree], old: Tree, name: str) -> Tree:
+    try:
+        new = function(dict(old))
+    except ConfserError as error:
+        raise ConfigError(f"{name} failed: {error}") from error
+    except Exception as error:
+        raise ConfigError(f"{name} failed: {error!r}") from error
+    if not isinstance(new, dict):
+        raise ConfigError(f"{name} must return a dict, but returned a {type(new).__name__}")
+    return new
+
+
+def upgrade_state(steps: Iterable[MigrationStep], config: Config, state: Tree) -> Tree:
+    """Run, in order, the state migrations that are due for this very object of the load that gave `steps`."""
+    for step in steps:
+        if step.config is config and step.migrate_state is not None:
+            name = f"the state migration of {step.tag} from version {step.from_version}"
+            state = run_migration(step.migrate_state, state, name)
+    return state

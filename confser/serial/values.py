@@ -1,0 +1,120 @@
+"""The immutable values that configs are made of: how they compare and how they print."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from enum import Enum
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+TAG = "@class"
+VERSION = "@version"
+
+
+class FrozenMap(Mapping[Any, Any]):
+    """What a mapping field holds. It keeps the order of its keys and, like a dict, compares without it."""
+
+    def __init__(self, entries: Mapping[Any, Any]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries))
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{as_code(key)}: {as_code(item)}" for key, item in self.items()) + "}"
+
+
+class IntKeyedMap(FrozenMap):
+    """A mapping whose field says that its keys are integers, so they can be written as plain text."""
+
+
+class Record:
+    """The half of `Config` that needs no schema: equality, hashing and printing."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _field_names: ClassVar[tuple[str, ...]] = ()
+    # The tag and the version. Every class gets its own, so a subclass is never saved as its parent.
+    _header: ClassVar[dict[str, Any] | None] = None
+    _is_opaque: ClassVar[bool] = False
+
+    def _values(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self._field_names}
+
+    @cached_property
+    def _identity(self) -> Hashable:
+        return tuple(map(identity, self._values().values()))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((type(self), self._identity))
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return self is other or self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        arguments = [
+            f"{name}={as_code(value)}"
+            for name, value in self._values().items()
+            if identity(value) != identity(self.__dataclass_fields__[name].default)
+        ]
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+def identity(value: Any) -> Hashable:
+    """A key that is equal for values that are written alike: NaN is NaN, but -0.0 is not 0.0, nor 1 True."""
+    if isinstance(value, float | np.floating):
+        return float, float(value).hex()
+    if isinstance(value, tuple | list):
+        return tuple, tuple(map(identity, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype.name, value.shape, value.tobytes()
+    if isinstance(value, Mapping):
+        return Mapping, frozenset((identity(key), identity(item)) for key, item in value.items())
+    return type(value), value
+
+
+def as_code(value: Any) -> str:
+    """Python source that a constructor takes for this value."""
+    if isinstance(value, Enum):
+        name = type(value).__name__
+        return f"{name}.{value.name}" if str(value.name).isidentifier() else f"{name}({value.value!r})"
+    if isinstance(value, np.generic):
+        return as_code(value.item())
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(as_code, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    if isinstance(value, np.dtype):
+        return repr(value.name)
+    if isinstance(value, np.ndarray):
+        if value.size == 0:
+            return f"np.empty({value.shape}, dtype={value.dtype.name!r})"
+        return f"np.array({as_code(value.tolist())}, dtype={value.dtype.name!r})"
+    return repr(value)
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys and values one level inside a config, a mapping or a sequence."""
+    if isinstance(value, Record):
+        yield from value._values().items()
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, tuple | list):
+        yield from enumerate(value)
