@@ -1,0 +1,197 @@
+"""Normalizers: configs that carry the statistics they were fitted to, and so are saved with a run."""
+
+from dataclasses import KW_ONLY
+from functools import reduce
+from typing import Annotated, Any, Self
+
+import numpy as np
+from marshmallow.validate import Range
+from numpy.typing import ArrayLike, NDArray
+
+from confser.errors import ConfigError, DataError
+from confser.preprocessors.masks import align_mask
+from confser.preprocessors.statistics import Moments, feature_count, numbers, read_rows
+from confser.preprocessors.workspace import Array
+from confser.serial import Config, register, replace
+
+
+class Normalizer(Config):
+    """Maps raw values to ones that suit a network, and back. `axis` is a batch's feature axis.
+
+    `transform` and `revert` return new arrays of float32, or of float64 where float32 cannot hold the input.
+    """
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it is ready to transform. One that needs no statistics always is."""
+        return True
+
+    def fit(self, batches: Any, axis: int = 1) -> Self:
+        """A fitted copy. `batches` is one array, or an iterable of arrays or of (array, mask) pairs."""
+        return self
+
+    def transform(self, x: ArrayLike, mask: ArrayLike | None = None, axis: int = 1) -> Array:
+        """Normalize a batch. Masked values become 0."""
+        result = self.normalize(self._copy(x), axis)
+        if mask is not None:
+            np.copyto(result, 0, where=align_mask(mask, result.shape, axis) == 0)
+        return result
+
+    def revert(self, x: ArrayLike, axis: int = 1) -> Array:
+        """Bring a normalized batch back to raw units."""
+        return self.denormalize(self._copy(x), axis)
+
+    def normalize(self, x: Array, axis: int) -> Array:
+        """The map itself. `x` is a float copy of the batch, which may be overwritten."""
+        raise NotImplementedError
+
+    def denormalize(self, x: Array, axis: int) -> Array:
+        """The inverse of `normalize`, on the same terms."""
+        raise NotImplementedError
+
+    def _copy(self, x: ArrayLike) -> Array:
+        if not self.fitted:
+            raise ConfigError(
+                f"{type(self).__name__} is not fitted; use the normalizer that its fit() returns"
+            )
+        array = numbers(x, "the data to normalize")
+        return array.astype(np.result_type(array.dtype, np.float32))
+
+
+class _Affine(Normalizer):
+    """`(x − origin) / unit + offset`."""
+
+    def _coefficients(self) -> tuple[Array, Array, float]:
+        """Origin, unit and offset. The first two are per feature, or 0-d."""
+        raise NotImplementedError
+
+    def normalize(self, x: Array, axis: int) -> Array:
+        origin, unit, offset = self._coefficients()
+        x -= self._along(origin, x, axis)
+        x /= self._along(unit, x, axis)
+        if offset:
+            x += offset
+        return x
+
+    def denormalize(self, x: Array, axis: int) -> Array:
+        origin, unit, offset = self._coefficients()
+        x -= offset
+        x *= self._along(unit, x, axis)
+        x += self._along(origin, x, axis)
+        return x
+
+    def _along(self, values: Array, x: Array, axis: int) -> Array:
+        if values.ndim == 0:
+            return values.astype(x.dtype)
+        features = feature_count(x.shape, axis)
+        if features != values.size:
+            raise DataError(
+                f"{type(self).__name__} was fitted to {values.size} features, "
+                f"but a batch of shape {x.shape} has {features} on axis {axis}"
+            )
+        trailing = 0 if x.ndim == 1 else x.ndim - 1 - axis % x.ndim
+        return values.astype(x.dtype).reshape((features,) + (1,) * trailing)
+
+
+def _check_statistics(**pair: Array | None) -> None:
+    names = " and ".join(pair)
+    given = [values for values in pair.values() if values is not None]
+    if len(given) == 1:
+        raise ConfigError(f"{names} must be given together")
+    if any(values.ndim != 1 or values.shape != given[0].shape for values in given):
+        raise ConfigError(f"{names} must be vectors of one length, not {given[0].shape} and {given[1].shape}")
+    if not all(values.dtype.kind in "iuf" and np.isfinite(values).all() for values in given):
+        raise ConfigError(f"{names} must be finite numbers")
+
+
+def _check_range(low: float, high: float) -> None:
+    if not low < high:
+        raise ConfigError(f"low: {low} is not below high, {high}")
+
+
+def _divisor(spread: Array, floor: float) -> Array:
+    # Dividing a constant feature by something tiny would blow up the first value that differs.
+    floored = np.maximum(spread, floor)
+    return np.where(floored == 0, 1.0, floored)
+
+
+@register("confser.Standardize")
+class Standardize(_Affine):
+    """Gives each feature mean 0 and standard deviation 1.
+
+    The divisor is at least `min_spread`. Where it is still 0, the feature is only shifted.
+    """
+
+    mean: NDArray[Any] | None = None
+    std: NDArray[Any] | None = None
+    _: KW_ONLY
+    min_spread: Annotated[float, Range(min=0)] = 0.0
+
+    def validate(self) -> None:
+        _check_statistics(mean=self.mean, std=self.std)
+        if self.std is not None and (self.std < 0).any():
+            raise ConfigError(f"std: {self.std.min()} is negative")
+
+    @property
+    def fitted(self) -> bool:
+        return self.mean is not None
+
+    def fit(self, batches: Any, axis: int = 1) -> Self:
+        total = reduce(Moments.merge, (Moments.of(rows, valid) for rows, valid in read_rows(batches, axis)))
+        return replace(self, mean=total.mean, std=np.sqrt(total.deviations / total.count))
+
+    def _coefficients(self) -> tuple[Array, Array, float]:
+        assert self.mean is not None and self.std is not None
+        return self.mean, _divisor(self.std, self.min_spread), 0.0
+
+
+@register("confser.MinMax")
+class MinMax(_Affine):
+    """Maps each feature's fitted `minimum` to `low` and its `maximum` to `high`. Nothing is clipped.
+
+    The range is taken to be at least `min_spread`. Where it is still 0, it counts as 1.
+    """
+
+    low: float = 0.0
+    high: float = 1.0
+    _: KW_ONLY
+    minimum: NDArray[Any] | None = None
+    maximum: NDArray[Any] | None = None
+    min_spread: Annotated[float, Range(min=0)] = 0.0
+
+    def validate(self) -> None:
+        _check_range(self.low, self.high)
+        _check_statistics(minimum=self.minimum, maximum=self.maximum)
+        if self.minimum is not None and self.maximum is not None and (self.minimum > self.maximum).any():
+            raise ConfigError(f"minimum: above maximum for feature {(self.minimum > self.maximum).argmax()}")
+
+    @property
+    def fitted(self) -> bool:
+        return self.minimum is not None
+
+    def fit(self, batches: Any, axis: int = 1) -> Self:
+        minimum, maximum = np.array(np.inf), np.array(-np.inf)
+        for rows, valid in read_rows(batches, axis):
+            minimum = np.minimum(minimum, rows.min(axis=0, where=valid, initial=np.inf))
+            maximum = np.maximum(maximum, rows.max(axis=0, where=valid, initial=-np.inf))
+        return replace(self, minimum=minimum, maximum=maximum)
+
+    def _coefficients(self) -> tuple[Array, Array, float]:
+        assert self.minimum is not None and self.maximum is not None
+        spread = _divisor(np.subtract(self.maximum, self.minimum, dtype=np.float64), self.min_spread)
+        return self.minimum, spread / (self.high - self.low), self.low
+
+
+@register("confser.ImageScaling")
+class ImageScaling(_Affine):
+    """Maps pixel values from 0 to `max_pixel` onto `low` to `high`. It needs no fitting."""
+
+    low: float = 0.0
+    high: float = 1.0
+    max_pixel: Annotated[float, Range(min=0, min_inclusive=False)] = 255.0
+
+    def validate(self) -> None:
+        _check_range(self.low, self.high)
+
+    def _coefficients(self) -> tuple[Array, Array, float]:
+        return np.array(0.0), np.array(self.max_pixel / (self.high - self.low)), self.low
