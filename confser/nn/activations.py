@@ -236,7 +236,7 @@ class _DrawnLeak(_Leaky):
 
 @register("confser.RReLU")
 class RReLU(_Leaky):
-    """A leaky ReLU whose slope is drawn per entry from `lower` to `upper` in training, and else is their mean."""
+    """A leaky ReLU whose slope is drawn per entry from `lower` to `upper` in training, else their mean."""
 
     lower: NonNegative = 1 / 8
     upper: NonNegative = 1 / 3

@@ -26,7 +26,7 @@ def softplus(z: Array) -> Array:
 
 @cache
 def _tail_polynomial(degree: int) -> list[float]:
-    """Coefficients, highest first, of `P(Z > x)·exp(x²/2)` in `u = (3 − x)/(3 + x)`, where it is very smooth."""
+    """Coefficients, highest first, of `Φ(−x)·exp(x²/2)` in `u = (3 − x)/(3 + x)`, where it is smooth."""
 
     def scaled_tail(u: Array) -> list[float]:
         return [math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) for x in 3 * (1 - u) / (1 + u)]

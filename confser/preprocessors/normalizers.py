@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from confser.errors import ConfigError, DataError
 from confser.preprocessors.masks import align_mask
-from confser.preprocessors.statistics import Moments, feature_count, numbers, read_rows
+from confser.preprocessors.rows import feature_count, numbers
+from confser.preprocessors.statistics import Moments, read_rows
 from confser.preprocessors.workspace import Array
 from confser.serial import Config, register, replace
 

@@ -49,7 +49,7 @@ class RnnToFeedForward(_TimeFolding):
         return FeedForward(input_type.size)
 
     def convert_mask(self, mask: Array, batch_size: int) -> Array:
-        if mask.ndim != 2:
+        if mask.ndim > 2:
             raise DataError(f"{self!r} takes a mask of shape (examples, steps), not {mask.shape}")
         return mask.T.reshape(-1, 1)
 

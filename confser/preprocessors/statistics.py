@@ -9,6 +9,7 @@ import numpy as np
 
 from confser.errors import DataError
 from confser.preprocessors.masks import align_mask
+from confser.preprocessors.rows import as_rows, feature_count, numbers
 from confser.preprocessors.workspace import Array, Shape
 
 # Values converted to float64 at once, which bounds the memory of fitting a memory map or an HDF5 dataset.
@@ -40,23 +41,6 @@ class Moments:
         gap = other.mean - self.mean
         deviations = self.deviations + other.deviations + self.count * share * gap * gap
         return Moments(count, self.mean + share * gap, deviations)
-
-
-def feature_count(shape: Shape, axis: int) -> int:
-    """The size of a batch's feature axis. A batch of shape (N,) is one column."""
-    if len(shape) == 1:
-        return 1
-    if not -len(shape) < axis < len(shape) or axis == 0:
-        raise DataError(f"a batch of shape {shape} cannot have its features on axis {axis}")
-    return shape[axis]
-
-
-def as_rows(x: Array, axis: int) -> Array:
-    """A batch as (rows, features), with a row for every example, step or pixel."""
-    if x.ndim == 1:
-        return x[:, None]
-    by_row = np.moveaxis(x, axis, -1)
-    return by_row.reshape(math.prod(by_row.shape[:-1]), by_row.shape[-1])
 
 
 def read_rows(batches: Any, axis: int) -> Iterator[tuple[Array, Array]]:
@@ -97,17 +81,3 @@ def _pieces(data: Any, mask: Any, axis: int) -> Iterator[tuple[Array, Array]]:
     for start in range(0, shape[0], step):
         piece = numbers(data[start : start + step], "the data to fit").astype(np.float64, order="C")
         yield as_rows(piece, axis), as_rows(valid[start : start + step], axis)
-
-
-def numbers(values: Any, what: str) -> Array:
-    """`values` as an array of booleans, integers or floats."""
-    array = np.asarray(values)
-    if array.dtype.kind in "biuf":
-        return array
-    # Data frames with columns of mixed types give objects.
-    if array.dtype.kind == "O":
-        try:
-            return array.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise DataError(f"{what} must be real numbers: {error}") from None
-    raise DataError(f"{what} must be real numbers, not {array.dtype}")
