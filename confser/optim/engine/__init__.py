@@ -1,0 +1,71 @@
+"""Runs an elementwise function over flat arrays, with numpy or numba, on any number of threads.
+
+The function is written once. Every way of running it gives the same bits.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.optim.engine.blocked import PIECE, NumpyKernel
+from confser.optim.engine.compiled import Kernel, Upgradable, fuse
+from confser.optim.engine.threads import WORTH_SHARING, Task, share, thread_count
+from confser.optim.engine.tracing import INPUT, Operation, trace
+
+# What a rule computes with: an array, or the stand-in that records what is done to it.
+Elementwise: TypeAlias = Any
+
+# A program, its flat arrays of one length, and its constants.
+Job = tuple[Upgradable, Sequence[NDArray[Any]], tuple[float, ...]]
+
+DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def record(
+    function: Callable[..., Sequence[Elementwise]], inputs: int, dtype: np.dtype[Any]
+) -> tuple[Upgradable, tuple[float, ...]]:
+    """A program that replaces the function's first arrays by its results, and the constants that it met."""
+    operations, results, constants = trace(function, inputs)
+    return _program(operations, results, len(constants), dtype), tuple(constants)
+
+
+def run(jobs: Sequence[Job]) -> None:
+    """Run jobs whose arrays do not overlap."""
+    work: dict[Upgradable, int] = {}
+    for program, arrays, _ in jobs:
+        work[program] = work.get(program, 0) + len(arrays[0])
+    kernels = {program: program.choose(size) for program, size in work.items()}
+    total = sum(work.values())
+    threads = thread_count() if total >= max(WORTH_SHARING, len(jobs) * PIECE // 16) else 1
+    tasks: list[Task] = []
+    for program, arrays, constants in jobs:
+        kernel, size = kernels[program], len(arrays[0])
+        piece = PIECE if kernel is program.plain else max(PIECE, total // (4 * threads))
+        if size <= piece:
+            tasks.append((kernel, (*arrays, constants)))
+        else:
+            for at in range(0, size, piece):
+                tasks.append((kernel, (*[array[at : at + piece] for array in arrays], constants)))
+    share(tasks, threads)
+
+
+@lru_cache(maxsize=256)
+def _program(
+    operations: tuple[Operation, ...], results: tuple[int, ...], constants: int, dtype: np.dtype[Any]
+) -> Upgradable:
+    def probe(kernel: Kernel) -> bytes:
+        rng = np.random.default_rng(0)
+        shape = (operations.count(INPUT), 4099)
+        values = rng.standard_normal(shape) * 10.0 ** rng.integers(-6, 3, shape)
+        values[:, :1024] = abs(values[:, :1024])
+        values[:, -1024:] = rng.choice([0.0, -0.0, 1.0, -1.0, 1e-42, np.inf, np.nan], (shape[0], 1024))
+        arrays = values.astype(dtype)
+        kernel(*arrays, tuple(rng.uniform(0.1, 0.9, constants).tolist()))
+        # Which NaN comes out is up to the processor.
+        return np.where(np.isnan(arrays), np.nan, arrays).tobytes()
+
+    plain = NumpyKernel(operations, results, dtype)
+    return Upgradable(plain, lambda: fuse(operations, results, constants, dtype), probe)

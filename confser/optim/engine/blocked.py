@@ -1,0 +1,88 @@
+"""Runs recorded operations with numpy, over pieces that stay in the cache, without allocating."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.optim.engine.tracing import INPUT, Operation
+
+# Smaller pieces spend too much of their time holding the GIL, and larger ones leave the cache.
+PIECE = 1 << 17
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.buffers: dict[np.dtype[Any], list[NDArray[Any]]] = {}
+
+
+_scratch = _Scratch()
+
+
+def scratch(dtype: np.dtype[Any], count: int) -> list[NDArray[Any]]:
+    """This thread's own buffers of one piece each."""
+    buffers = _scratch.buffers.setdefault(dtype, [])
+    while len(buffers) < count:
+        buffers.append(np.empty(PIECE, dtype))
+    return buffers[:count]
+
+
+class NumpyKernel:
+    """Stores result i in array i, by ufunc calls that write to registers: the arrays, then scratch."""
+
+    def __init__(self, operations: Sequence[Operation], results: Sequence[int], dtype: np.dtype[Any]) -> None:
+        self._dtype = dtype
+        self._calls, self._spare = _allocate(operations, results)
+
+    def __call__(self, *arguments: Any) -> None:
+        *arrays, constants = arguments
+        size = len(arrays[0])
+        spare = [buffer[:size] for buffer in scratch(self._dtype, self._spare)]
+        # numba is silent too, and a warning turned into an error would leave half a step.
+        with np.errstate(all="ignore"):
+            numbers = np.array(constants, self._dtype)
+            # Constant k is operand ~k. ufuncs take 0-d arrays faster than Python's numbers.
+            registers = [*arrays, *spare, *[numbers[k, ...] for k in range(len(numbers) - 1, -1, -1)]]
+            for function, operands, target in self._calls:
+                if len(operands) == 2:
+                    function(registers[operands[0]], registers[operands[1]], out=registers[target])
+                else:
+                    function(*[registers[operand] for operand in operands], out=registers[target])
+
+
+def _allocate(
+    operations: Sequence[Operation], results: Sequence[int]
+) -> tuple[list[tuple[Any, tuple[int, ...], int]], int]:
+    """The calls on registers, and how many scratch registers they need. Work is in place where it can be."""
+    inputs = operations.count(INPUT)
+    last_use = {operand: index for index, (_, *operands) in enumerate(operations) for operand in operands}
+    last_use.update(dict.fromkeys(results, len(operations)))
+    register_of = {index: index for index in range(inputs)}
+    free = [index for index in range(len(results)) if index not in last_use]
+    registers = inputs
+    calls = []
+    for index, (function, *operands) in enumerate(operations[inputs:], inputs):
+        sources = tuple(register_of[operand] if operand >= 0 else operand for operand in operands)
+        ended = {register_of[operand] for operand in operands if operand >= 0 and last_use[operand] == index}
+        # Arrays that take no result are read-only.
+        ended -= set(range(len(results), inputs))
+        free += ended
+        home = results.index(index) if index in results else None
+        if home is not None and home in free:
+            target = home
+        else:
+            # A result must not sit in another result's array.
+            in_place = sorted(register for register in ended if home is None or register >= inputs)
+            choices = in_place or [register for register in free if register >= inputs]
+            target = choices[0] if choices else registers
+        if target in free:
+            free.remove(target)
+        registers = max(registers, target + 1)
+        register_of[index] = target
+        calls.append((function, sources, target))
+    strays = [
+        (home, register_of[result]) for home, result in enumerate(results) if register_of[result] != home
+    ]
+    return calls + [(np.positive, (register,), home) for home, register in strays], registers - inputs

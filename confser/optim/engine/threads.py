@@ -1,0 +1,65 @@
+"""Shares independent tasks among the cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from confser.errors import ConfigError
+
+Task = tuple[Callable[..., Any], Sequence[Any]]
+
+# Waking a thread costs as much as updating about 100,000 values.
+WORTH_SHARING = 300_000
+# More than this only queue for memory and the GIL.
+_MOST_BY_DEFAULT = 8
+
+
+def thread_count() -> int:
+    """CONFSER_THREADS, or else the cores that this process may use."""
+    given = os.environ.get("CONFSER_THREADS")
+    if not given:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MOST_BY_DEFAULT)
+    if not given.isdecimal() or int(given) < 1:
+        raise ConfigError(f"CONFSER_THREADS is {given!r}, but it must be a whole number from 1")
+    return int(given)
+
+
+@cache
+def shared_pool() -> ThreadPoolExecutor:
+    """This process's pool. Its threads start when they are first needed."""
+    return ThreadPoolExecutor(thread_name_prefix="confser")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=shared_pool.cache_clear)
+
+
+def share(tasks: Sequence[Task], threads: int) -> None:
+    """Run the tasks in any order, on this thread and on up to `threads - 1` others."""
+    waiting = deque(tasks)
+
+    def work(take: Callable[[], Task]) -> None:
+        while True:
+            try:
+                function, arguments = take()
+            except IndexError:
+                return
+            function(*arguments)
+
+    helpers = []
+    # The pool takes no work once the interpreter is shutting down; this thread then does it all.
+    with suppress(RuntimeError):
+        for _ in range(min(threads, len(tasks)) - 1):
+            # From opposite ends, so that each core tends to get the memory that it had last time.
+            helpers.append(shared_pool().submit(work, waiting.pop))
+    try:
+        work(waiting.popleft)
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

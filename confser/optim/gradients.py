@@ -1,0 +1,85 @@
+"""Gradients that a caller passes to `step`: checked, and read where they are if that is faster."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.checkpoint.flat import FlatViews
+from confser.errors import DataError
+from confser.optim.layout import allocate_grads, flatten, locations, working_dtype
+from confser.optim.plan import listing
+from confser.optim.selectors import Parameter
+
+# Flat arrays that hold gradients, and in which of them and where each parameter's gradient starts.
+Sources = Mapping[Any, NDArray[Any]]
+Places = Mapping[str, tuple[Hashable, int]]
+
+# From here on, copying a gradient costs more than running its parameter as a block of its own.
+_LARGE = 1 << 14
+
+
+def places_in(grads: FlatViews) -> Places:
+    return {name: place for (name, _), place in locations(grads).items()}
+
+
+class GivenGradients:
+    """Gathers small gradients in a buffer of its own, and hands large ones on as they are."""
+
+    def __init__(self, parameters: Sequence[Parameter], params: FlatViews, state: FlatViews) -> None:
+        self._parameters = {parameter.name: parameter for parameter in parameters}
+        self._written = [*params.buffers.values(), *state.buffers.values()]
+        staging = allocate_grads([p for p in parameters if prod(p.shape) < _LARGE], params)
+        self._buffers = staging.buffers
+        self._staged = dict(staging)
+        large = {name: ((name,), 0) for name in self._parameters if name not in staging}
+        self.places: Places = {**places_in(staging), **large}
+
+    def gather(self, grads: Mapping[str, Any], optional: Collection[str]) -> Sources:
+        """Check `grads`, which must cover all but the `optional` parameters, and return their sources."""
+        if not isinstance(grads, Mapping) or grads.keys() != self._parameters.keys():
+            grads = self._with_known_names(flatten(grads), optional)
+        sources: dict[Hashable, NDArray[Any]] = {}
+        sources.update(self._buffers)
+        problems = []
+        for name, given in grads.items():
+            parameter, gradient = self._parameters[name], np.asarray(given)
+            if gradient.shape != parameter.shape or gradient.dtype != parameter.dtype:
+                problem = _misfit(parameter, given, gradient)
+                if problem:
+                    problems += [] if given is None and name in optional else [problem]
+                    continue
+            staged = self._staged.get(name)
+            if staged is None:
+                sources[name,] = self._flat(gradient, parameter)
+            else:
+                staged[...] = gradient
+        if problems:
+            raise DataError("; ".join(problems[:12]))
+        return sources
+
+    def _with_known_names(self, grads: dict[str, Any], optional: Collection[str]) -> dict[str, Any]:
+        unknown = [name for name in grads if name not in self._parameters]
+        missing = [name for name in self._parameters if name not in grads and name not in optional]
+        problems = [f"there is no parameter for the gradient {listing(unknown)}"] if unknown else []
+        problems += [f"the gradient of {listing(missing)} is missing"] if missing else []
+        if problems:
+            raise DataError("; ".join(problems))
+        return grads
+
+    def _flat(self, gradient: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
+        flat = gradient.astype(working_dtype(parameter.dtype), copy=False).ravel(parameter.order)
+        changes_during_step = any(np.may_share_memory(flat, buffer) for buffer in self._written)
+        return flat.copy() if changes_during_step or not flat.flags.aligned else flat
+
+
+def _misfit(parameter: Parameter, given: Any, gradient: NDArray[Any]) -> str | None:
+    if given is None:
+        return f"the gradient of {parameter.name!r} is None"
+    if not np.can_cast(gradient.dtype, np.float64, "same_kind"):
+        return f"the gradient of {parameter.name!r} holds {gradient.dtype} values, not real numbers"
+    if gradient.shape != parameter.shape:
+        return f"the gradient of {parameter.name!r} has shape {gradient.shape}, not {parameter.shape}"
+    return None

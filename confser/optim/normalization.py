@@ -1,0 +1,73 @@
+"""Clipping and rescaling of the gradient g, before penalties are added to it."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+import numpy as np
+
+from confser.optim.engine import Elementwise
+from confser.optim.scalars import Positive
+from confser.optim.selectors import Parameter
+from confser.serial import Config, register
+
+
+class GradientNormalization(Config):
+    """Scales groups of gradients by a function of their L2 norm, changes them elementwise, or both."""
+
+    def group(self, parameter: Parameter) -> Hashable | None:
+        """Parameters with this same setting and an equal group share one norm. None needs no norm."""
+        return None
+
+    def factor(self, norm: float) -> float:
+        return 1.0
+
+    def rule(self, g: Elementwise) -> Elementwise:
+        return g
+
+
+@register("confser.ClipValue")
+class ClipValue(GradientNormalization):
+    """clip(g, −threshold, threshold)"""
+
+    threshold: Positive
+
+    def rule(self, g: Elementwise) -> Elementwise:
+        return np.clip(g, -self.threshold, self.threshold)
+
+
+class _ClipsNorm(GradientNormalization):
+    threshold: Positive
+
+    def factor(self, norm: float) -> float:
+        return 1.0 if norm <= self.threshold else self.threshold / norm
+
+
+@register("confser.ClipGlobalNorm")
+class ClipGlobalNorm(_ClipsNorm):
+    """g · min(1, threshold / ‖g‖), with one norm over all the parameters that have this setting."""
+
+    def group(self, parameter: Parameter) -> Hashable:
+        return ""
+
+
+@register("confser.ClipNorm")
+class ClipNorm(_ClipsNorm):
+    """g · min(1, threshold / ‖g‖), with one norm for each layer or for each parameter."""
+
+    per: Literal["layer", "parameter"] = "layer"
+
+    def group(self, parameter: Parameter) -> Hashable:
+        return parameter.layer if self.per == "layer" else parameter.name
+
+
+@register("confser.Renormalize")
+class Renormalize(GradientNormalization):
+    """g / ‖g‖, with one norm for each layer or for each parameter. A gradient of zeros stays as it is."""
+
+    per: Literal["layer", "parameter"] = "layer"
+
+    def group(self, parameter: Parameter) -> Hashable:
+        return parameter.layer if self.per == "layer" else parameter.name
+
+    def factor(self, norm: float) -> float:
+        return 1 / norm if norm else 1.0

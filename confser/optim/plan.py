@@ -1,0 +1,82 @@
+"""Which settings each parameter gets."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY
+from typing import Literal, NamedTuple
+
+from confser.errors import ConfigError
+from confser.optim.constraints import Constraint
+from confser.optim.normalization import GradientNormalization
+from confser.optim.regularization import Regularization
+from confser.optim.selectors import Parameter, Selector
+from confser.optim.updater import Updater
+from confser.optim.updaters import Frozen
+from confser.serial import Config, register
+
+Inherit = Literal["inherit"]
+
+
+class Settings(NamedTuple):
+    """How one parameter is updated."""
+
+    updater: Updater
+    regularization: Sequence[Regularization]
+    gradient_normalization: GradientNormalization | None
+    constraints: Sequence[Constraint]
+
+    @property
+    def frozen(self) -> bool:
+        return isinstance(self.updater, Frozen)
+
+
+class Overrides(Config):
+    """Settings that replace earlier ones, apart from those left at "inherit"."""
+
+    _: KW_ONLY
+    updater: Updater | Inherit = "inherit"
+    regularization: Sequence[Regularization] | Inherit = "inherit"
+    gradient_normalization: GradientNormalization | Inherit | None = "inherit"
+    constraints: Sequence[Constraint] | Inherit = "inherit"
+
+    def given(self) -> dict[str, object]:
+        values = {name: getattr(self, name) for name in Settings._fields}
+        return {name: value for name, value in values.items() if value != "inherit"}
+
+
+@register("confser.Rule")
+class Rule(Overrides):
+    """Other settings for the parameters that `selector` picks. For each setting, the last match wins."""
+
+    selector: Selector
+
+
+def resolve(
+    parameters: Sequence[Parameter], defaults: Settings, rules: Iterable[Rule]
+) -> dict[str, Settings]:
+    """Each parameter's settings. Equal settings are one object."""
+    plan = {parameter.name: defaults for parameter in parameters}
+    distinct = {defaults: defaults}
+    for rule in rules:
+        names = [parameter.name for parameter in parameters if rule.selector.matches(parameter)]
+        if not names:
+            raise ConfigError(
+                f"the rule for {rule.selector!r} matches no parameter; they are "
+                + listing(f"{parameter.name} ({parameter.role})" for parameter in parameters)
+            )
+        replaced = {}
+        for key, before in {id(plan[name]): plan[name] for name in names}.items():
+            after = before._replace(**rule.given())  # type: ignore[arg-type]
+            replaced[key] = distinct.setdefault(after, after)
+        plan.update({name: replaced[id(plan[name])] for name in names})
+    for parameter in parameters:
+        if not plan[parameter.name].frozen:
+            for constraint in plan[parameter.name].constraints:
+                constraint.check(parameter)
+    return plan
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Names for a message, cut short where there are many."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

@@ -1,0 +1,205 @@
+"""What an updater is, and one that is bound to its state."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.checkpoint.flat import Order
+from confser.errors import ConfigError, DataError
+from confser.optim import engine
+from confser.optim.engine import Elementwise
+from confser.optim.regularization import Regularization
+from confser.optim.schedules import value_at
+from confser.serial import Config
+
+
+class Updater(Config):
+    """Turns a gradient into the update that is subtracted from a parameter.
+
+    A subclass defines one pure elementwise method, such as
+
+        def rule(self, g, m, *, learning_rate):
+            m = self.beta * m + (1 - self.beta) * g
+            return learning_rate * m, m
+
+    After the gradient come the state slots. Keyword-only arguments are numbers: the current value of the
+    field of that name, `iteration`, `epoch`, or `t`, which counts the state's steps from 1.
+    It returns the update, and then the new value of each slot.
+    """
+
+    rule: ClassVar[Callable[..., Any]]
+
+    def initial_state(self) -> dict[str, float]:
+        """Each slot and the value that it starts at: by default the rule's slots, at 0."""
+        _, *others = inspect.signature(self.rule).parameters.values()
+        return {slot.name: 0.0 for slot in others if slot.kind is slot.POSITIONAL_OR_KEYWORD}
+
+    def own_regularization(self) -> Sequence[Regularization]:
+        """Penalties that are part of the method, as weight decay is of AdamW. They have no score."""
+        return ()
+
+    def state_family(self) -> Hashable:
+        """Updaters of one family mean the same by a slot's name, so `reconfigure` keeps it between them."""
+        return type(self).__qualname__
+
+    def rate(self, iteration: int, epoch: int = 0) -> float:
+        """The current learning rate; 1 for an updater that has none."""
+        return value_at(getattr(self, "learning_rate", 1.0), iteration, epoch)
+
+    def instantiate(self, view: NDArray[Any] | None = None, initialize: bool = True) -> "GradientUpdater":
+        """Bind this to `view`, which holds each slot whole, one after the other."""
+        bound = GradientUpdater(self)
+        if view is not None:
+            bound.set_state_view(view, (view.size // max(1, len(self.slots)),), "C", initialize)
+        return bound
+
+    @cached_property
+    def slots(self) -> tuple[str, ...]:
+        """The names of the state slots, in order."""
+        return tuple(self.initial_state())
+
+    @cached_property
+    def _numbers(self) -> tuple[str, ...]:
+        arguments = inspect.signature(self.rule).parameters.values()
+        return tuple(argument.name for argument in arguments if argument.kind is argument.KEYWORD_ONLY)
+
+    def run_rule(
+        self, g: Elementwise, state: Sequence[Elementwise], iteration: int, epoch: int, t: int
+    ) -> Sequence[Elementwise]:
+        """The update and the new slots."""
+        counters = {"t": t, "iteration": iteration, "epoch": epoch}
+        arguments = dict(zip(self.slots, state, strict=True))
+        for name in self._numbers:
+            arguments[name] = (
+                counters[name] if name in counters else value_at(getattr(self, name), iteration, epoch)
+            )
+        returned = self.rule(g, **arguments)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if len(results) != 1 + len(state):
+            raise ConfigError(
+                f"{type(self).__name__}.rule must return the update and then the slots {list(self.slots)}, "
+                f"but it returned {len(results)} value(s)"
+            )
+        return results
+
+
+class GradientUpdater:
+    """An updater together with its state, which lives in the caller's array."""
+
+    def __init__(self, config: Updater) -> None:
+        self.config = config
+        self._state: dict[str, NDArray[Any]] = {}
+        self._order: Order = "C"
+
+    def set_state_view(
+        self, view: NDArray[Any], shape: Sequence[int], order: Order = "C", initialize: bool = True
+    ) -> None:
+        """Keep the state for gradients of this shape and order in `view`; reset it if `initialize`."""
+        slots, size = self.config.slots, prod(shape)
+        if order not in ("C", "F", "c", "f"):
+            raise DataError(f"the order must be 'C' or 'F', not {order!r}")
+        if view.size != len(slots) * size:
+            raise DataError(
+                f"{type(self.config).__name__} needs {len(slots) * size} values for the slots {list(slots)} "
+                f"of shape {tuple(shape)}, but the view has {view.size}"
+            )
+        _require_writable("the state view", view, contiguous=True)
+        self._order = "F" if order.upper() == "F" else "C"
+        rows = view.reshape(len(slots), size)
+        self._state = {slot: rows[i].reshape(shape, order=self._order) for i, slot in enumerate(slots)}
+        if initialize:
+            self._initialize()
+
+    def get_state(self) -> dict[str, NDArray[Any]]:
+        """Each slot, as a view."""
+        return dict(self._state)
+
+    def set_state(self, slots: Mapping[str, NDArray[Any]], initialize: bool = False) -> None:
+        """Copy `slots` into the state view or, if there is none yet, keep the state in those arrays."""
+        if set(slots) != set(self.config.slots):
+            raise DataError(
+                f"{type(self.config).__name__} has the slots {self.config.slots}, not {tuple(slots)}"
+            )
+        state = self._state or {slot: slots[slot] for slot in self.config.slots}
+        for slot, array in state.items():
+            _require_writable(f"slot {slot!r}", array, contiguous=not self._state)
+            self._require_fit(f"slot {slot!r}", slots[slot], state)
+        self._state = state
+        # Copies, since the caller may hand back this updater's own slots under each other's names.
+        for slot, values in {slot: np.array(slots[slot]) for slot in state}.items():
+            np.copyto(state[slot], values.reshape(state[slot].shape, order=self._order))
+        if initialize:
+            self._initialize()
+
+    def apply(
+        self, gradient: NDArray[Any], iteration: int, epoch: int = 0, parameter: NDArray[Any] | None = None
+    ) -> None:
+        """Turn `gradient` into the update, in place. Only an updater such as AdamW needs `parameter`."""
+        updater, penalties = self.config, self.config.own_regularization()
+        if updater.slots and not self._state:
+            raise DataError(f"{type(updater).__name__} has no state yet: call set_state_view first")
+        _require_writable("the gradient", gradient, contiguous=False)
+        self._require_fit("the gradient", gradient, self._state)
+        arrays = [array.ravel(self._order) for array in (gradient, *self._state.values())]
+        if penalties:
+            if parameter is None or parameter.shape != gradient.shape:
+                raise DataError(f"{type(updater).__name__} needs `parameter`, of shape {gradient.shape}")
+            arrays.append(parameter.astype(gradient.dtype, copy=False).ravel(self._order))
+
+        def update(g: Elementwise, *others: Elementwise) -> Sequence[Elementwise]:
+            state, p = (others[:-1], others[-1]) if penalties else (others, None)
+            return regularized_update(updater, penalties, g, p, state, iteration, epoch, iteration + 1)
+
+        program, constants = engine.record(update, len(arrays), gradient.dtype)
+        engine.run([(program, arrays, constants)])
+        if not np.may_share_memory(arrays[0], gradient):
+            gradient[...] = arrays[0].reshape(gradient.shape, order=self._order)
+
+    def _initialize(self) -> None:
+        for slot, value in self.config.initial_state().items():
+            self._state[slot].fill(value)
+
+    @staticmethod
+    def _require_fit(what: str, array: NDArray[Any], state: Mapping[str, NDArray[Any]]) -> None:
+        for slot in state.values():
+            same_shape = array.shape == slot.shape or (
+                array.size == slot.size and 1 in (array.ndim, slot.ndim)
+            )
+            if not same_shape or array.dtype != slot.dtype:
+                raise DataError(
+                    f"{what} is {array.dtype}{array.shape}, but the state is {slot.dtype}{slot.shape}"
+                )
+
+
+def regularized_update(
+    updater: Updater,
+    penalties: Sequence[Regularization],
+    g: Elementwise,
+    p: Elementwise,
+    state: Sequence[Elementwise],
+    iteration: int,
+    epoch: int,
+    t: int,
+) -> Sequence[Elementwise]:
+    """The update and the new slots, with the penalties before and after the rule."""
+    if not penalties:
+        return updater.run_rule(g, state, iteration, epoch, t)
+    coefficients = [value_at(penalty.coefficient, iteration, epoch) for penalty in penalties]
+    for penalty, c in zip(penalties, coefficients, strict=True):
+        g = penalty.before_updater(g, p, c)
+    update, *state = updater.run_rule(g, state, iteration, epoch, t)
+    for penalty, c in zip(penalties, coefficients, strict=True):
+        update = penalty.after_updater(update, p, c, updater.rate(iteration, epoch))
+    return update, *state
+
+
+def _require_writable(what: str, array: NDArray[Any], contiguous: bool) -> None:
+    if not isinstance(array, np.ndarray) or array.dtype not in engine.DTYPES or not array.flags.writeable:
+        raise DataError(f"{what} must be a writable float32 or float64 array")
+    if contiguous and not array.flags.c_contiguous:
+        raise DataError(f"{what} must be contiguous")
