@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain, compress
 from math import prod
+from operator import add
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from confser.checkpoint.packing import pack, unpack
 from confser.errors import DataError
 
 Order = Literal["C", "F"]
@@ -32,6 +35,35 @@ class SliceTable:
     @cached_property
     def columns(self) -> tuple[tuple[Any, ...], ...]:
         return self.names, self.slots, self.dtypes, self.offsets, self.shapes, self.orders
+
+    @cached_property
+    def packed(self) -> bytes:
+        """The table as a checkpoint stores it. Equal tables give equal bytes."""
+        return pack(self.columns)
+
+    @cached_property
+    def lengths(self) -> dict[str, int]:
+        """How many elements each buffer needs."""
+        ends = list(map(add, self.offsets, map(prod, self.shapes)))
+        return {dtype: max(compress(ends, map(dtype.__eq__, self.dtypes))) for dtype in set(self.dtypes)}
+
+
+@lru_cache(maxsize=8)
+def unpack_table(packed: bytes) -> SliceTable:
+    """The inverse of `SliceTable.packed`. It checks whole columns, so as to run no Python for each slice."""
+    table = SliceTable(*unpack(packed))
+    numbers = (*table.offsets, *chain.from_iterable(set(table.shapes)))
+    if not (
+        len(set(map(len, table.columns))) == 1
+        and set(map(type, table.names + table.dtypes)) <= {str}
+        and set(map(type, table.slots)) <= {str, type(None)}
+        and set(table.orders) <= {"C", "F"}
+        and set(map(type, numbers)) <= {int}
+        and min(numbers, default=0) >= 0
+    ):
+        raise ValueError("a slice table is malformed")
+    vars(table)["packed"] = packed
+    return table
 
 
 class Views(Mapping[str, Any]):

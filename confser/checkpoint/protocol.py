@@ -38,6 +38,12 @@ class Stateful(ABC):
     def get_state(self) -> State:
         """What does change: anything that can be saved, with live arrays and no copies."""
 
+    def check_state(self, state: State) -> None:  # noqa: B027
+        """Refuse a saved state by raising a `ConfserError`; `restore` asks before it writes anything.
+
+        `state` is what `set_state` will get, except that its arrays and objects are not yet filled.
+        """
+
     @abstractmethod
     def set_state(self, state: State) -> None:
         """Finish a `restore`: the arrays and objects of `get_state` are already filled, so take the rest."""

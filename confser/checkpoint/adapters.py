@@ -1,0 +1,85 @@
+"""How objects of other libraries take part in a checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, ClassVar
+
+Peers = Iterable[tuple[str, Any]]
+"""The adapted objects in the tree that is being saved or restored, each with its path."""
+
+
+class Adapter(ABC):
+    """Turns one kind of foreign object into something that can be saved, and back."""
+
+    name: ClassVar[str]
+    """Stored in the file, as "package.Kind". `load` looks for the adapter under that package."""
+
+    @abstractmethod
+    def handles(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def get_state(self, value: Any, peers: Peers) -> Any:
+        """Anything that can be saved: an array, or a tree. Give views of the object's memory if possible."""
+
+    def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
+        """The tree for `restore` to match and fill, without changing `value`.
+
+        `saved` is the saved state, with only the `dtype` and `shape` of each array. Override this to make
+        room for state that the object does not have yet, or to refuse by raising a `ConfserError`.
+        """
+        return self.get_state(value, peers)
+
+    @abstractmethod
+    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
+        """Take the filled `restore_target`. Return `value`, or the object that replaces it in its parent."""
+
+    def replaces(self, value: Any) -> bool:
+        """Whether `set_state` returns a new object, because `value` cannot change."""
+        return False
+
+    def build(self, state: Any) -> Any:
+        """What `load` gives, having no object to fill."""
+        return state
+
+
+_registered: dict[str, Adapter] = {}
+
+
+def register_adapter(adapter: Adapter) -> None:
+    """Add an adapter without an entry point. It replaces any other of its name."""
+    _registered[adapter.name] = adapter
+
+
+def adapter_for(value: Any) -> Adapter | None:
+    candidates = (*_registered.values(), *_adapters_of_class(type(value)))  # type: ignore[arg-type]
+    return next((adapter for adapter in candidates if adapter.handles(value)), None)
+
+
+def adapter_named(name: str) -> Adapter | None:
+    """None if the adapter, or the library that it adapts, is not installed."""
+    if name in _registered:
+        return _registered[name]
+    return next((each for each in _installed_adapters(name.partition(".")[0]) if each.name == name), None)
+
+
+@cache
+def _adapters_of_class(cls: type) -> tuple[Adapter, ...]:
+    packages = dict.fromkeys(base.__module__.partition(".")[0] for base in cls.__mro__[:-1])
+    return tuple(adapter for package in packages for adapter in _adapters_of_package(package))
+
+
+@cache
+def _installed_adapters(package: str) -> tuple[Adapter, ...]:
+    try:
+        return _adapters_of_package(package)
+    except ImportError:
+        return ()
+
+
+@cache
+def _adapters_of_package(package: str) -> tuple[Adapter, ...]:
+    from importlib.metadata import entry_points
+
+    modules = [entry.load() for entry in entry_points(group="confser.adapters", name=package)]
+    return tuple(adapter for module in modules for adapter in module.ADAPTERS)

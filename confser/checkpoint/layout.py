@@ -1,0 +1,88 @@
+"""Decides what a save will write, before any file is touched."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from confser.checkpoint.header import DIGEST_BYTES, EXTENT, count_chunks
+from confser.checkpoint.manifest import Encoder
+from confser.checkpoint.memory import Array, Placement, in_memory_order, share
+from confser.checkpoint.nodes import describe
+from confser.errors import CheckpointError
+
+_SMALL_VARYING_BYTES = 1 << 20
+_LEAST_ROOM = 4096
+
+
+class Layout(NamedTuple):
+    """All that the HDF5 structure depends on. It stays equal from one save of a run to the next.
+
+    Small varying arrays are no part of it. They share one dataset, and the other blocks are numbered
+    without them.
+    """
+
+    index_room: int
+    varying_room: int
+    blocks: tuple[tuple[np.dtype[Any], int], ...]
+    arrays: tuple[tuple[str, Placement], ...]
+    views: tuple[tuple[str, bytes, tuple[tuple[str, Placement], ...]], ...]
+
+
+@dataclass(frozen=True)
+class Content:
+    """A tree that is ready to be written. The blocks are the caller's own arrays, to be read in C order."""
+
+    manifest: bytes
+    blocks: list[Array]
+    layout: Layout
+    layout_numbers: dict[int, int]
+    """Each block's number in the layout, unless it is a small varying one."""
+
+
+def prepare(tree: Any, metrics: Mapping[str, Any] | None) -> Content:
+    encoder = Encoder(describe(tree))
+    owners, placements = share(encoder.arrays)
+    blocks = [in_memory_order(encoder.arrays[owner]) for owner in owners]
+    manifest = encoder.manifest(placements, _check_metrics(metrics or {}))
+
+    steady = {at.block for at, varying in zip(placements, encoder.varying, strict=True) if not varying}
+    named = [n for n, block in enumerate(blocks) if n in steady or block.nbytes > _SMALL_VARYING_BYTES]
+    numbers = {block: number for number, block in enumerate(named)}
+    renumbered = {
+        i: Placement(numbers[at.block], *at[1:]) for i, at in enumerate(placements) if at.block in numbers
+    }
+    chunks = sum(count_chunks(block.nbytes) for block in blocks)
+    varying_bytes = sum(block.nbytes for n, block in enumerate(blocks) if n not in numbers)
+    layout = Layout(
+        index_room=_room_for(len(manifest) + len(blocks) * EXTENT.size + chunks * DIGEST_BYTES),
+        varying_room=_room_for(varying_bytes) if varying_bytes else 0,
+        blocks=tuple((blocks[n].dtype, blocks[n].size) for n in named),
+        arrays=tuple(
+            (path, renumbered[index]) for path, index in encoder.named_arrays if index in renumbered
+        ),
+        views=tuple(
+            (path, table, tuple((name, renumbered[index]) for name, index in indices.items()))
+            for path, table, indices in encoder.named_views
+        ),
+    )
+    return Content(manifest, blocks, layout, numbers)
+
+
+def _room_for(size: int) -> int:
+    """Rounded up by at most half, so that growth seldom changes the layout."""
+    step = max(_LEAST_ROOM, 1 << max(size.bit_length() - 2, 0))
+    return size + -size % step
+
+
+def _check_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    checked = {}
+    for name, value in metrics.items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            checked[name] = float(value)
+        except (TypeError, ValueError, OverflowError):
+            raise CheckpointError(f"a metric is a name and one number, but {name!r} is {value!r}") from None
+    return checked

@@ -1,0 +1,223 @@
+"""A folder of numbered checkpoints."""
+
+import operator
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from confser.checkpoint.atomic import freeing_later, locking, make_folder, sync_folder
+from confser.checkpoint.background import BackgroundSaver
+from confser.checkpoint.header import ForeignFileError
+from confser.checkpoint.index import read_index, verify
+from confser.checkpoint.layout import Content, prepare
+from confser.checkpoint.restoring import restore
+from confser.checkpoint.retention import Best, Retention, SavedStep
+from confser.checkpoint.saving import write
+from confser.errors import CheckpointError, ConfserWarning, CorruptCheckpointError
+from confser.serial import MigrationStep
+
+_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.h5")
+# A lost first page makes a checkpoint look foreign. A newer format or a failing disk is not damage.
+_UNSOUND = (CorruptCheckpointError, ForeignFileError)
+
+
+@dataclass
+class _Known:
+    """What was learnt about a file, valid for as long as its `signature` stays the same."""
+
+    signature: tuple[int, ...]
+    metrics: Mapping[str, float] | None
+    sound: bool | None
+
+
+class Checkpoints:
+    """Saves numbered checkpoints in a folder, and finds the latest sound one.
+
+    With no `keep`, all stay. With `background`, `save` returns once it has copied the state; see
+    `BackgroundSaver`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        keep: Retention | Iterable[Retention] = (),
+        *,
+        background: bool = False,
+    ) -> None:
+        self.folder = Path(folder).absolute()
+        self.keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
+        if not all(isinstance(policy, Retention) for policy in self.keep):
+            raise CheckpointError(f"keep takes policies such as [confser.Latest(3)], not {keep!r}")
+        self.background = background
+        self._saver = BackgroundSaver()
+        self._known: dict[Path, _Known] = {}
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.h5"
+
+    def steps(self) -> list[int]:
+        """The steps that have a file, sound or not, in order."""
+        self.wait()
+        return self._steps()
+
+    def save(
+        self, step: int, tree: Any, *, metrics: Mapping[str, float] | None = None, rewind: bool = False
+    ) -> Path:
+        """Save, and then delete what no policy keeps.
+
+        A step below a sound checkpoint is refused, unless `rewind` says to delete the later ones.
+        """
+        self.wait()
+        if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
+            raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}")
+        step = operator.index(step)
+        content = prepare(tree, metrics)
+        self._check_metric_names(metrics or {})
+        if self.background:
+            self._check_order(step, rewind)
+            self._saver.start(content, partial(self._commit, step, rewind))
+        else:
+            self._commit(step, rewind, content)
+        return self.path(step)
+
+    def wait(self) -> None:
+        """Return once the last background save is durable, or raise its error."""
+        self._saver.wait()
+
+    def latest(self) -> Path | None:
+        """The sound checkpoint with the highest step, or None if the folder has no checkpoint."""
+        step = self._newest_that_passes(verify)
+        return None if step is None else self.path(step)
+
+    def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Path | None:
+        """The sound checkpoint with the best value of a metric, or None if none has it."""
+        self.wait()
+        return next((each.path for each in Best(metric, 1, mode).select(self._saved(), self._is_sound)), None)
+
+    def restore(
+        self,
+        target: Any,
+        *,
+        only: str | Iterable[str] | None = None,
+        steps: list[MigrationStep] | None = None,
+    ) -> int | None:
+        """Restore from the latest sound checkpoint and return its step; with none, leave the target alone."""
+        patterns = only if only is None or isinstance(only, str) else list(only)
+        return self._newest_that_passes(partial(restore, target=target, only=patterns, steps=steps))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    def _steps(self) -> list[int]:
+        try:
+            names = os.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise CheckpointError(f"cannot list {self.folder}: {error.strerror}") from error
+        return sorted(int(match[1]) for name in names if (match := _NAME.fullmatch(name)))
+
+    def _newest_that_passes(self, attempt: Callable[[Path], None]) -> int | None:
+        damage = []
+        for step in reversed(self.steps()):
+            try:
+                attempt(self.path(step))
+            except _UNSOUND as error:
+                self._known.pop(self.path(step), None)
+                damage.append(str(error))
+                continue
+            except CheckpointError:
+                if step in self._steps():
+                    raise
+                return self._newest_that_passes(attempt)  # A writer has replaced it with a later one.
+            for message in damage:
+                warnings.warn(
+                    f"using {self.path(step).name}, because {message}", ConfserWarning, stacklevel=3
+                )
+            return step
+        if damage:
+            lines = "".join(f"\n  {message}" for message in damage)
+            raise CorruptCheckpointError(
+                f"no checkpoint in {self.folder} is sound; to start afresh, move them:{lines}"
+            )
+        return None
+
+    def _check_metric_names(self, metrics: Mapping[str, float]) -> None:
+        """A misspelt name would let the best checkpoint be deleted."""
+        for policy in self.keep:
+            if isinstance(policy, Best) and metrics and policy.metric not in metrics:
+                message = f"keep asks for the best {policy.metric!r}, but this save has only {list(metrics)}"
+                if not any(policy.metric in each.metrics for each in self._saved()):
+                    warnings.warn(message, ConfserWarning, stacklevel=3)
+
+    def _check_order(self, step: int, rewind: bool) -> None:
+        if not rewind and (later := next(filter(self._is_sound, reversed(self._saved(after=step))), None)):
+            raise CheckpointError(
+                f"step {step} is below {later.path}. Restore that first, save to another folder, "
+                "or pass rewind=True to delete the later checkpoints"
+            )
+
+    def _commit(self, step: int, rewind: bool, content: Content) -> None:
+        path = self.path(step)
+        try:
+            make_folder(self.folder)
+            with locking(self.folder):
+                self._check_order(step, rewind)
+                write(path, content)
+                self._learn(path).sound = True
+                if rewind:
+                    self._delete(self._saved(after=step))
+                    sync_folder(self.folder)
+                if self.keep:
+                    self._prune(step)
+        except OSError as error:
+            raise CheckpointError(f"cannot save {path}: {error.strerror or error}") from error
+
+    def _prune(self, newest: int) -> None:
+        saved = self._saved()
+        kept = {newest, *(each.step for policy in self.keep for each in policy.select(saved, self._is_sound))}
+        self._delete(each for each in saved if each.step not in kept)
+
+    def _delete(self, unwanted: Iterable[SavedStep]) -> None:
+        for each in unwanted:
+            with freeing_later(each.path):
+                each.path.unlink(missing_ok=True)
+            del self._known[each.path]
+
+    def _saved(self, after: int = -1) -> list[SavedStep]:
+        """The files whose index shows them to be checkpoints. No other file is ever deleted."""
+        saved = []
+        for step in self._steps():
+            with suppress(FileNotFoundError):
+                if step > after and (metrics := self._learn(self.path(step)).metrics) is not None:
+                    saved.append(SavedStep(step, self.path(step), metrics))
+        return saved
+
+    def _learn(self, path: Path) -> _Known:
+        status = path.stat()
+        signature = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if path not in self._known or self._known[path].signature != signature:
+            try:
+                self._known[path] = _Known(signature, read_index(path).metrics, None)
+            except _UNSOUND:
+                self._known[path] = _Known(signature, None, False)
+        return self._known[path]
+
+    def _is_sound(self, saved: SavedStep) -> bool:
+        known = self._known[saved.path]
+        if known.sound is None:
+            try:
+                verify(saved.path)
+                known.sound = True
+            except _UNSOUND:
+                known.sound = False
+        return known.sound

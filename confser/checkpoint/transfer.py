@@ -1,0 +1,155 @@
+"""Moves bytes between memory and a file, on a few threads."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import IO, Any, NamedTuple, TypeVar
+
+BATCH_BYTES = 4 << 20
+_BATCH_PIECES = 512  # Below every system's limit on the buffers of one call.
+_MAX_THREADS = 4
+_SYNC_FILE_RANGE_WRITE = 2
+
+Job = TypeVar("Job")
+
+
+class Piece(NamedTuple):
+    """A run of bytes in a file. `chunk` numbers its digest, if it has one of its own."""
+
+    offset: int
+    size: int
+    memory: Any
+    chunk: int | None = None
+
+
+def batch(pieces: Iterable[Piece]) -> list[list[Piece]]:
+    """Group pieces that follow each other in the file, so that one system call moves each group."""
+    batches: list[list[Piece]] = []
+    end = limit = -1
+    for piece in sorted(pieces, key=lambda piece: piece.offset):
+        if piece.offset != end or end + piece.size > limit or len(batches[-1]) == _BATCH_PIECES:
+            batches.append([])
+            limit = piece.offset + BATCH_BYTES
+        batches[-1].append(piece)
+        end = piece.offset + piece.size
+    return batches
+
+
+def run_on_threads(work: Callable[[Job], None], jobs: Sequence[Job], total_bytes: int) -> None:
+    """Do the jobs, about in order. Nothing is still running when this returns or raises."""
+    remaining = list(reversed(jobs))
+    errors: list[BaseException] = []
+
+    def serve() -> None:
+        try:
+            while not errors:
+                try:
+                    job = remaining.pop()
+                except IndexError:
+                    return
+                work(job)
+        except BaseException as error:
+            errors.append(error)
+
+    # No pool: it would not survive a fork, and takes no work while the interpreter waits for a last save.
+    helpers = []
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for _ in range(min(cores, _MAX_THREADS, len(jobs), 1 + total_bytes // BATCH_BYTES) - 1):
+        with suppress(RuntimeError):
+            helper = threading.Thread(target=serve, name="confser-io")
+            helper.start()
+            helpers.append(helper)
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+
+
+class RandomAccess:
+    """Reads and writes at given offsets of any seekable binary file, from several threads."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+
+    def size(self) -> int:
+        self._file.seek(0, os.SEEK_END)
+        return self._file.tell()
+
+    def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers, or raise EOFError."""
+        _repeat(self._read_some, offset, buffers)
+
+    def write(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        _repeat(self._write_some, offset, buffers)
+
+    def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        with self._lock:
+            self._file.seek(offset)
+            data = self._file.read(min(len(buffers[0]), BATCH_BYTES))
+        buffers[0][: len(data)] = data
+        return len(data)
+
+    def _write_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.write(buffers[0])
+
+
+class _Positional(RandomAccess):
+    """For a real file, whose threads then need no lock and no copies."""
+
+    def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        return os.preadv(self._file.fileno(), buffers, offset)
+
+    def _write_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        count = os.pwritev(self._file.fileno(), buffers, offset)
+        if sys.platform == "linux":
+            # The disk starts now, so that the final fsync has little left to wait for.
+            _sync_file_range()(self._file.fileno(), offset, count, _SYNC_FILE_RANGE_WRITE)
+        return count
+
+
+def direct_access(file: IO[bytes]) -> RandomAccess:
+    """The fastest access to an unbuffered file on disk."""
+    return _Positional(file) if hasattr(os, "preadv") else RandomAccess(file)
+
+
+def write_all(file: IO[bytes], buffers: Sequence[memoryview]) -> None:
+    """Write at the file's position. A raw file or a socket may take less than it is given."""
+
+    def write_some(_: int, remaining: Sequence[memoryview]) -> int:
+        count = file.write(remaining[0])
+        return len(remaining[0]) if count is None else count
+
+    _repeat(write_some, 0, buffers)
+
+
+def _repeat(
+    move: Callable[[int, Sequence[memoryview]], int], offset: int, buffers: Sequence[memoryview]
+) -> None:
+    remaining = [buffer for buffer in buffers if len(buffer)]
+    while remaining:
+        count = move(offset, remaining)
+        if not count:
+            raise EOFError(f"the file ends at byte {offset:,}")
+        offset += count
+        done = 0
+        while done < len(remaining) and count >= len(remaining[done]):
+            count -= len(remaining[done])
+            done += 1
+        remaining = remaining[done:]
+        if count:
+            remaining[0] = remaining[0][count:]
+
+
+@cache
+def _sync_file_range() -> Any:
+    function = ctypes.CDLL(None).sync_file_range
+    function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return function
