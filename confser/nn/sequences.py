@@ -1,0 +1,106 @@
+"""Reading a sequence in both directions, and keeping only its last step."""
+
+from typing import Literal
+
+import numpy as np
+
+from confser.errors import ConfigError
+from confser.nn.call import Array, Call, without_prefix
+from confser.nn.layer import Layer, ParameterSpec, Vertex
+from confser.nn.recurrent import RecurrentLayer
+from confser.nn.shapes import feature_count, from_steps, require_sequence, to_steps
+from confser.nn.vertices import ElementWise, Merge
+from confser.preprocessors import FeedForward, InputPreProcessor, InputType
+from confser.serial import register
+
+__all__ = ["Bidirectional", "LastTimeStep"]
+
+_FORWARD, _BACKWARD = "forward_", "backward_"
+_JOINS: dict[str, Vertex] = {
+    "concatenate": Merge(),
+    "sum": ElementWise("sum"),
+    "average": ElementWise("average"),
+    "product": ElementWise("product"),
+}
+
+
+def _reversed(x: Array, input: InputType) -> Array:
+    return from_steps(to_steps(x, input)[::-1], input)
+
+
+@register("confser.Bidirectional")
+class Bidirectional(Layer):
+    """Runs `layer` forward and, with other parameters, backward in time, and joins the two outputs.
+
+    The parameters' names start with "forward_" and "backward_". Only the forward direction carries
+    its state to the next piece of a sequence.
+    """
+
+    layer: RecurrentLayer
+    mode: Literal["concatenate", "sum", "average", "product"] = "concatenate"
+
+    def validate(self) -> None:
+        if self.layer.name is not None or self.layer.training is not None:
+            raise ConfigError("give name and training to the Bidirectional, not to the layer inside it")
+
+    def preprocessor(self, input: InputType) -> InputPreProcessor | None:
+        return self.layer.preprocessor(input)
+
+    def output_type(self, input: InputType) -> InputType:
+        return _JOINS[self.mode].combined_type([self.layer.output_type(input)] * 2)
+
+    def parameters(self, input: InputType) -> list[ParameterSpec]:
+        specs = self.layer.parameters(input)
+        return [spec._replace(name=prefix + spec.name) for prefix in (_FORWARD, _BACKWARD) for spec in specs]
+
+    def forward(self, x: Array, call: Call) -> Array:
+        input = call.input_type
+        ahead, back, join = call.saved = call.inner(_FORWARD), call.inner(_BACKWARD), call.inner("join")
+        ahead.carry, ahead.mask = call.carry, call.mask
+        back.mask = None if call.mask is None else call.mask[:, ::-1]
+        outputs = (
+            self.layer.forward(x, ahead),
+            _reversed(self.layer.forward(_reversed(x, input), back), input),
+        )
+        call.next_carry = ahead.next_carry
+        return _JOINS[self.mode].combine(outputs, join)
+
+    def backward(self, gradient: Array, call: Call) -> Array | None:
+        ahead, back, join = call.saved
+        ahead.grads, back.grads = without_prefix(call.grads, _FORWARD), without_prefix(call.grads, _BACKWARD)
+        dy_ahead, dy_back = _JOINS[self.mode].distribute(gradient, join)
+        assert dy_ahead is not None and dy_back is not None
+        dx_ahead = self.layer.backward(dy_ahead, ahead)
+        dx_back = self.layer.backward(_reversed(dy_back, call.input_type), back)
+        if dx_ahead is None or dx_back is None:
+            return None
+        dx: Array = dx_ahead + _reversed(dx_back, call.input_type)
+        return dx
+
+
+@register("confser.LastTimeStep")
+class LastTimeStep(Layer):
+    """Each example's last unmasked step, as (batch, features). It is 0 for an example that has none."""
+
+    def output_type(self, input: InputType) -> InputType:
+        require_sequence(input)
+        return FeedForward(feature_count(input))
+
+    def output_mask(self, mask: Array, call: Call) -> None:
+        return None
+
+    def forward(self, x: Array, call: Call) -> Array:
+        steps = to_steps(x, call.input_type)
+        mask = np.ones((len(x), 1), np.bool_) if call.mask is None else call.mask
+        rows = np.flatnonzero(mask.any(axis=1))
+        last = len(steps) - 1 - mask[rows, ::-1].argmax(axis=1)
+        call.saved = steps.shape, last, rows
+        y = call.zeros("y", steps.shape[1:])
+        y[rows] = steps[last, rows]
+        return y
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        shape, last, rows = call.saved
+        dx = call.zeros("dx", shape)
+        dx[last, rows] = gradient[rows]
+        return from_steps(dx, call.input_type)
