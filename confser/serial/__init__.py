@@ -3,6 +3,8 @@
 from confser.serial.config import Config, replace
 from confser.serial.differences import ABSENT, Change, diff
 from confser.serial.formats import from_dict, from_json, from_msgpack, to_dict, to_json, to_msgpack
+from confser.serial.json_schemas import json_schema
+from confser.serial.marshmallow_schemas import marshmallow_schema
 from confser.serial.migrations import MigrationStep, migration, state_migration, upgrade_state
 from confser.serial.opaque import Opaque
 from confser.serial.reader import walk
@@ -18,6 +20,8 @@ __all__ = [
     "from_dict",
     "from_json",
     "from_msgpack",
+    "json_schema",
+    "marshmallow_schema",
     "migration",
     "register",
     "registered_classes",

@@ -71,8 +71,9 @@ class ClassSchema:
 
 
 def _field_of(cls: type["Config"], declared: dataclasses.Field[Any], scope: Mapping[str, Any]) -> Field:
-    """The field for one annotation, made once by the class that declares it and shared with its subclasses."""
-    owner = next(base for base in cls.__mro__ if declared.name in inspect.get_annotations(base))
+    """The field for one annotation, made once for the class that declares it and its subclasses."""
+    lineage = reversed(cls.__mro__)
+    owner = next(base for base in lineage if declared in vars(base).get("__dataclass_fields__", {}).values())
     made: dict[str, Field] = vars(owner).get("_own_fields", {})
     if declared.name not in made:
         module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
@@ -88,9 +89,7 @@ def schema_of(cls: type["Config"]) -> ClassSchema:
         try:
             cls._schema = ClassSchema(cls, {})
         except NameError as error:
-            raise RegistrationError(
-                f"an annotation of {cls.__qualname__} cannot be resolved: {error}"
-            ) from None
+            raise RegistrationError(f"{cls.__qualname__} has an unresolved annotation: {error}") from None
     return cls._schema
 
 
@@ -120,13 +119,18 @@ class Config(Record):
         as_dataclass(cls)
         cls.__doc__ = documentation
         cls._field_names = tuple(field.name for field in dataclasses.fields(cls))
+        for name in (vars(cls).keys() & cls._field_names) - inspect.get_annotations(cls).keys():
+            raise RegistrationError(f"{cls.__qualname__}.{name} overrides a field, so it needs an annotation")
 
     def validate(self) -> None:
         """Check the fields against each other, raising `ConfigError`. Runs on construction and on load."""
 
     def __post_init__(self) -> None:
         self.__setstate__(self._values())
-        self.validate()
+        try:
+            self.validate()
+        except ValidationError as error:
+            raise report(error, type(self).__name__) from None
 
     def __getstate__(self) -> dict[str, Any]:
         # Cached properties stay behind: a hash, for one, is different in the next process.

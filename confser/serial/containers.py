@@ -40,7 +40,7 @@ def _read_items(fields: Iterable[Field], values: Iterable[Any], loader: Loader |
         except ValidationError as error:
             errors[index] = error.messages
     if errors:
-        raise ValidationError(errors)  # type: ignore[arg-type]
+        raise ValidationError(errors)
     return tuple(items)
 
 
@@ -199,7 +199,7 @@ class Document(Field):
         if isinstance(value, list | tuple):
             return list(Items(self).read(value, loader))
         if isinstance(value, Mapping) and not (loader is not None and is_tagged(value)):
-            nested = Record | Mapping | list | tuple | Unreadable
+            nested = (Record, Mapping, list, tuple, Unreadable)
             if loader is None or all(isinstance(item, nested) for item in value.values()):
                 return dict(Entries(PLAIN_DATA, self).read(value, loader))
             raise mismatch(value, f'a config, which has a "{TAG}" key, nor a mapping of configs')

@@ -31,7 +31,7 @@ class Field(marshmallow.fields.Field[Any]):
         raise NotImplementedError
 
     def _deserialize(self, value: Any, attr: str | None, data: Any, **kwargs: Any) -> Any:
-        return self.read(value, kwargs.get("loader"))
+        return self.read(value, None)
 
     def _serialize(self, value: Any, attr: str | None, obj: Any, **kwargs: Any) -> Any:
         return encode(value)
@@ -71,7 +71,7 @@ class Integer(Field):
             value = int(value)
         if value.bit_length() > MAX_INTEGER_BITS:
             raise ValidationError(f"the integer has more than {MAX_INTEGER_BITS} bits")
-        return value
+        return int(value)
 
 
 class Float(Field):

@@ -20,7 +20,7 @@ SCHEMA_KEY = "$schema"
 
 
 def to_dict(config: Any) -> Any:
-    """A tree of dicts, lists, text, finite numbers, booleans and None, which JSON and msgpack hold exactly."""
+    """A tree of dicts, lists, text, finite numbers, booleans and None, which both formats hold exactly."""
     try:
         return encode(DOCUMENT.read(config, None))
     except ValidationError as error:
@@ -129,5 +129,5 @@ def from_msgpack(data: bytes, *, steps: list[MigrationStep] | None = None, opaqu
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise ConfigError(
-            f"the document has {size} bytes, and the limit is {MAX_BYTES}; large arrays belong in a checkpoint"
+            f"the document has {size} bytes, and the limit is {MAX_BYTES}; put large arrays in a checkpoint"
         )

@@ -79,8 +79,8 @@ def _field_for_class(origin: Any, arguments: tuple[Any, ...], hint: Any) -> Fiel
 
 def _unsupported(hint: Any) -> RegistrationError:
     return RegistrationError(
-        f"{hint!r} cannot be saved. A field may be a bool, int, float, str, bytes, Literal, Enum, numpy dtype, "
-        "scalar or array, a subclass of Config, Any, or a union, Sequence, tuple or Mapping of those"
+        f"{hint!r} cannot be saved. A field may be a bool, int, float, str, bytes, Literal, Enum, numpy "
+        "dtype, scalar or array, a subclass of Config, Any, or a union, Sequence, tuple or Mapping of those"
     )
 
 

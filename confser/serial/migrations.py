@@ -67,8 +67,8 @@ def chain_of(cls: type, version: int) -> dict[int, Link]:
     for start in range(1, version):
         if start not in chain:
             raise RegistrationError(
-                f"{cls.__qualname__} is version {version} but has no way from version {start} to {start + 1}; "
-                f"add a function under @migration(from_version={start}), with a name of its own"
+                f"{cls.__qualname__} is version {version} but has no way from version {start} to "
+                f"{start + 1}; add a function under @migration(from_version={start}), with a name of its own"
             )
     return chain
 

@@ -25,7 +25,7 @@ _brief.maxlevel = 2
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands in a parsed tree for a value that was malformed, so that it is reported with the other faults."""
+    """Stands in a parsed tree for a value that was malformed, to be reported with the other faults."""
 
     reason: str
 

@@ -167,7 +167,13 @@ def _migrate(tree: Tree, registration: Registration, version: int) -> tuple[Tree
     fields = {name: value for name, value in tree.items() if name not in (TAG, VERSION)}
     migrate_state = link.state and bind_old_fields(link.state, fields)
     if link.config is not None:
-        fields = run_migration(link.config, fields, f"the migration of {tag} from version {version}")
+        try:
+            fields = run_migration(link.config, fields, f"the migration of {tag} from version {version}")
+        except ConfigError as error:
+            if VERSION in tree:
+                raise
+            remedy = f'if these are the current fields, add "{VERSION}": {registration.version}'
+            raise ConfigError(f"{error}; {remedy}") from error
     new_tag = _tag(fields) if TAG in fields else tag
     if REGISTRY.get(new_tag) is registration:
         new_tag, new_version = tag, version + 1

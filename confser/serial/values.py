@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar
@@ -52,7 +52,7 @@ class Record:
         return {name: self.__dict__[name] for name in self._field_names}
 
     @cached_property
-    def _identity(self) -> Hashable:
+    def _identity(self) -> tuple[Any, ...]:
         return tuple(map(identity, self._values().values()))
 
     @cached_property
@@ -76,7 +76,7 @@ class Record:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> tuple[Any, ...]:
     """A key that is equal for values that are written alike: NaN is NaN, but -0.0 is not 0.0, nor 1 True."""
     if isinstance(value, float | np.floating):
         return float, float(value).hex()

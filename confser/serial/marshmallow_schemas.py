@@ -1,0 +1,41 @@
+"""A config's fields as a marshmallow `Schema`, for programs that already speak marshmallow."""
+
+from copy import copy
+from functools import cache
+from typing import Any
+
+import marshmallow
+from marshmallow import ValidationError
+
+from confser.errors import ConfigError
+from confser.serial.config import Config, schema_of
+from confser.serial.containers import Items
+from confser.serial.fields import Nested
+from confser.serial.reader import Reader
+from confser.serial.registry import tag_of, version_of
+from confser.serial.tree import decode
+from confser.serial.values import TAG, VERSION
+
+
+@cache
+def marshmallow_schema(cls: type[Config]) -> marshmallow.Schema:
+    """A schema that dumps what `to_dict` does and loads what `from_dict` does, raising `ValidationError`."""
+    declared: dict[str, Any] = {
+        TAG: marshmallow.fields.Constant(tag_of(cls)),
+        VERSION: marshmallow.fields.Constant(version_of(cls)),
+        **{name: copy(field) for name, field in schema_of(cls).fields.items()},
+    }
+
+    class ConfigSchema(marshmallow.Schema):
+        class Meta:
+            include = declared
+            register = False
+
+        def load(self, data: Any, *, many: bool | None = None, **options: Any) -> Any:
+            field = Items(Nested(cls)) if many else Nested(cls)
+            try:
+                return field.read(decode(data), Reader())
+            except ConfigError as error:
+                raise ValidationError(str(error)) from None
+
+    return ConfigSchema()

@@ -1,0 +1,122 @@
+"""What a schema lock records of a class, and how it tells that the class has changed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from marshmallow import ValidationError
+from marshmallow.validate import Length, OneOf, Range
+
+from confser.serial import Config, containers, fields, tag_of, version_of
+from confser.serial.config import schema_of
+from confser.serial.reader import Reader
+from confser.serial.tree import decode, encode
+from confser.serial.values import as_code, identity
+
+# Recorded locks hold these words and those of `_describe`, so they may never change.
+_WORDS: dict[type, str] = {
+    fields.Null: "None",
+    fields.Boolean: "bool",
+    fields.Integer: "int",
+    fields.Float: "float",
+    fields.Text: "str",
+    fields.Bytes: "bytes",
+    fields.DType: "dtype",
+    fields.Nested: "config",
+    containers.PlainData: "Any",
+}
+
+
+def describe_class(cls: type[Config]) -> dict[str, Any]:
+    """Each field's type and default, in terms that stay the same when classes are renamed or moved."""
+    schema = schema_of(cls)
+    described = {name: {"type": _describe(field)} for name, field in schema.fields.items()}
+    for name, default in schema.defaults.items():
+        described[name]["default"] = encode(default)
+    return described
+
+
+def _describe(field: fields.Field) -> str:
+    match field:
+        case _ if type(field) in _WORDS:
+            return _WORDS[type(field)]
+        case fields.Choice():
+            return f"Literal[{', '.join(sorted(map(repr, field.written)))}]"
+        case fields.Flags():
+            return f"Flag{sorted(member.value for member in field.flags)}"
+        case fields.NumpyScalar():
+            return field.dtype.name
+        case fields.Array():
+            return "array" if field.dtype is None else f"array[{field.dtype.name}]"
+        case containers.Items():
+            return f"Sequence[{_describe(field.item)}]"
+        case containers.FixedItems():
+            return f"tuple[{', '.join(map(_describe, field.items))}]"
+        case containers.Entries():
+            return f"Mapping[{_describe(field.key)}, {_describe(field.item)}]"
+        case containers.Union():
+            return " | ".join(sorted(map(_describe, field.members)))
+        case containers.Checked():
+            limits = ", ".join(limit for check in field.checks for limit in _limits(check))
+            return _describe(field.inner) + (f" ({limits})" if limits else "")
+    raise TypeError(f"no description for {field!r}")
+
+
+def _limits(validator: Any) -> Iterator[str]:
+    if isinstance(validator, Range):
+        if validator.min is not None:
+            yield f"{'>=' if validator.min_inclusive else '>'} {validator.min}"
+        if validator.max is not None:
+            yield f"{'<=' if validator.max_inclusive else '<'} {validator.max}"
+    elif isinstance(validator, Length):
+        lengths = {">=": validator.min, "<=": validator.max, "==": validator.equal}
+        yield from (f"length {sign} {length}" for sign, length in lengths.items() if length is not None)
+    elif isinstance(validator, OneOf):
+        yield f"one of {', '.join(sorted(repr(encode(choice)) for choice in validator.choices))}"
+
+
+def compare(recorded: dict[str, Any], cls: type[Config]) -> list[str]:
+    """Nothing if the class is as it was recorded; otherwise what changed, with a migration to start from."""
+    changes = list(_changes(recorded, cls))
+    if not changes:
+        return []
+    tag, version = tag_of(cls), version_of(cls)
+    lines = [
+        f"{tag} changed, but is still version {version}: {'; '.join(change for change, _ in changes)}.",
+        f"Register it with version={version + 1}, and add to the class:",
+        f"    @migration(from_version={version})",
+        f"    def _from_version_{version}(old):",
+        *(f"        {code}" for _, code in changes),
+        "        return old",
+    ]
+    return ["\n  ".join(lines)]
+
+
+def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str, str]]:
+    current = describe_class(cls)
+    for name in recorded | current:
+        old, new = recorded.get(name), current.get(name)
+        if old is None:
+            yield f"{name} is new", f"old[{name!r}] = ...  # the value that behaves as before"
+        elif new is None:
+            yield f"{name} is gone", f"old.pop({name!r}, None)  # or move it to its new field"
+        else:
+            if old["type"] != new["type"]:
+                yield f"{name} was {old['type']} and is {new['type']}", f"# convert old[{name!r}] if needed"
+            if "default" not in old:
+                if "default" in new:
+                    yield f"{name} has gained a default", f"# old files all have {name!r}"
+            elif "default" not in new or not _is_default(old["default"], cls, name):
+                was = old["default"]
+                now = as_code(schema_of(cls).defaults[name]) if "default" in new else "gone"
+                yield f"the default of {name} was {was!r} and is {now}", f"old.setdefault({name!r}, {was!r})"
+
+
+def _is_default(recorded: Any, cls: type[Config], name: str) -> bool:
+    """The recorded default is loaded, so that a new version of a nested default is no change here."""
+    schema = schema_of(cls)
+    try:
+        return identity(schema.fields[name].read(decode(recorded), Reader())) == identity(
+            schema.defaults[name]
+        )
+    except ValidationError:
+        return False
