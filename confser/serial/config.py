@@ -1,7 +1,6 @@
 """The base of every config, and the schema that its annotations give."""
 
 import dataclasses
-import inspect
 import sys
 from collections.abc import Mapping
 from functools import cached_property
@@ -114,13 +113,17 @@ class Config(Record):
         cls._header = None
         cls._schema = None
         cls._own_fields = {}
+        inherited = getattr(cls, "__dataclass_fields__", {})
         # Given no docstring, dataclass spends half its time on making one.
         documentation, cls.__doc__ = cls.__doc__, cls.__name__
         as_dataclass(cls)
         cls.__doc__ = documentation
         cls._field_names = tuple(field.name for field in dataclasses.fields(cls))
-        for name in (vars(cls).keys() & cls._field_names) - inspect.get_annotations(cls).keys():
-            raise RegistrationError(f"{cls.__qualname__}.{name} overrides a field, so it needs an annotation")
+        for name in cls._field_names:
+            if name in vars(cls) and cls.__dataclass_fields__[name] is inherited.get(name):
+                raise RegistrationError(
+                    f"{cls.__qualname__}.{name} overrides a field, so it needs an annotation"
+                )
 
     def validate(self) -> None:
         """Check the fields against each other, raising `ConfigError`. Runs on construction and on load."""

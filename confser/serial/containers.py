@@ -45,7 +45,10 @@ def _read_items(fields: Iterable[Field], values: Iterable[Any], loader: Loader |
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    if isinstance(value, np.ndarray):
+        # An empty array can claim any number of rows.
+        return value.ndim == 1 or (value.ndim > 1 and value.size > 0)
+    return isinstance(value, list | tuple | range)
 
 
 class Items(Field):

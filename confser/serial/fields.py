@@ -9,7 +9,7 @@ import numpy as np
 from marshmallow import ValidationError
 
 from confser.serial.arrays import read_array, read_dtype
-from confser.serial.problems import mismatch, show, suggest
+from confser.serial.problems import mismatch, show, suggest, with_article
 from confser.serial.tree import encode, is_tagged, unregistered
 from confser.serial.values import TAG, Record
 
@@ -189,7 +189,9 @@ class Nested(Field):
     def __init__(self, *bases: type[Record]) -> None:
         super().__init__()
         self.bases = bases
-        self.expected = " or ".join("a config" if base is Record else f"a {base.__name__}" for base in bases)
+        self.expected = " or ".join(
+            "a config" if base is Record else with_article(base.__name__) for base in bases
+        )
 
     def read(self, value: Any, loader: Loader | None) -> Record:
         if loader is not None and is_tagged(value):

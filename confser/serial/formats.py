@@ -12,7 +12,7 @@ from confser.serial.containers import DOCUMENT
 from confser.serial.migrations import MigrationStep
 from confser.serial.problems import Unreadable, report, show
 from confser.serial.reader import Reader
-from confser.serial.tree import TOO_DEEP, decode, encode, from_pairs, is_tagged
+from confser.serial.tree import TOO_DEEP, decode, encode, from_pairs
 
 MAX_BYTES = 256 * 2**20
 # Editors find a file's JSON Schema under this key.
@@ -38,8 +38,8 @@ def from_dict(tree: Any, *, steps: list[MigrationStep] | None = None, opaque: bo
     reader = Reader(opaque)
     try:
         tree = decode(tree)
-        if is_tagged(tree):
-            tree.pop(SCHEMA_KEY, None)
+        if isinstance(tree, dict) and isinstance(tree.get(SCHEMA_KEY), str):
+            del tree[SCHEMA_KEY]
         loaded = DOCUMENT.read(tree, reader)
     except ValidationError as error:
         raise report(error) from None

@@ -30,10 +30,14 @@ class Unreadable:
     reason: str
 
 
+def with_article(name: str) -> str:
+    return f"an {name}" if name[:1] in "AEIOU" else f"a {name}"
+
+
 def show(value: Any) -> str:
     """A short rendering, with control characters escaped."""
     if isinstance(value, Record):
-        return f"a {type(value).__name__}"
+        return with_article(type(value).__name__)
     try:
         if isinstance(value, Mapping) and isinstance(value.get(TAG), str):
             return f"a {_brief.repr(value[TAG])}"
@@ -57,9 +61,11 @@ def suggest(word: Any, known: Iterable[str]) -> str:
     """The end of a message that offers near matches, or nothing if there are none."""
     by_lower_case = {name.lower(): name for name in known}
     matches = get_close_matches(word[:200].lower(), by_lower_case, n=3) if isinstance(word, str) else []
-    if not matches:
-        return ""
-    return f"; did you mean {' or '.join(repr(by_lower_case[match]) for match in matches)}?"
+    return offer([by_lower_case[match] for match in matches])
+
+
+def offer(matches: list[str]) -> str:
+    return f"; did you mean {' or '.join(map(repr, matches))}?" if matches else ""
 
 
 def extend(path: str, key: Any) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from confser.serial.containers import PLAIN_DATA, Entries
 from confser.serial.fields import INTEGER, TEXT
 from confser.serial.migrations import MigrationStep, Tree, bind_old_fields, run_migration
 from confser.serial.opaque import Opaque
-from confser.serial.problems import MAX_REPORTED, extend, mismatch, show, suggest
+from confser.serial.problems import MAX_REPORTED, extend, mismatch, offer, show
 from confser.serial.registry import (
     REGISTRY,
     Registration,
@@ -125,12 +126,15 @@ class Reader:
 
 
 def _near_tags(tag: str) -> str:
-    # A shared namespace makes all tags look alike, so an exact class name is the better clue.
-    name = tag.rpartition(".")[2].lower()
-    same_name = [known for known in REGISTRY if known.rpartition(".")[2].lower() == name]
-    if same_name:
-        return f"; did you mean {' or '.join(map(repr, same_name))}?"
-    return suggest(tag, REGISTRY)
+    # A shared namespace makes all tags look alike, so class names are compared.
+    name = _class_name(tag)[:200]
+    near = get_close_matches(name, set(map(_class_name, REGISTRY)), n=3, cutoff=0.7)
+    near = [name] if name in near else near
+    return offer([known for match in near for known in sorted(REGISTRY) if _class_name(known) == match])
+
+
+def _class_name(tag: str) -> str:
+    return tag.rpartition(".")[2].lower()
 
 
 def _assemble(cls: type[Config], values: dict[str, Any]) -> Config:

@@ -79,6 +79,7 @@ def test_constructor_and_load_hold_the_same_value(name, given, held):
         ("pair", [1], "pair: [1] is not a list of 2"),
         ("padding", [1, 2, 3], "is not a list of 2 or a list of 4"),
         ("padding", [1, 2, 3, "x"], "padding[3]: 'x' is not an integer"),
+        ("curves", np.empty((2**40, 0)), "is not a list"),
         ("curves", "abc", "curves: 'abc' is not a list or a Curve"),
         ("curves", Step(), "curves: a Step is not a Curve"),
         ("curves", Flat, "call the class: Flat(...)"),

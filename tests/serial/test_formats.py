@@ -61,6 +61,11 @@ def test_arrays_keep_their_bits(dtype, shape):
     assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
+def test_large_and_small_integers_in_one_array_stay_exact():
+    array = np.array([2**64 - 1, 1], "uint64")
+    assert from_json(to_json(Everything(array=array))).array.tolist() == [2**64 - 1, 1]
+
+
 def test_data_that_looks_like_markup_stays_data():
     extras = {"a": {"@class": "zoo.Flat"}, "b": {"@float": "nan"}, "c": {1: "x", "1": "y"}, "@map": ()}
     assert from_msgpack(to_msgpack(Everything(extras=extras))).extras == extras
