@@ -1,5 +1,8 @@
 """Activation functions. Each keeps its input's dtype, and overflows only where its true value does."""
 
+# numpy types most arithmetic on arrays of any dtype as Any.
+# mypy: disable-error-code="no-any-return"
+
 import math
 from typing import Annotated, Any, ClassVar, Literal
 

@@ -185,7 +185,6 @@ class IdentityInit(Initializer):
             raise ConfigError(
                 f"IdentityInit needs as many inputs as outputs and odd kernel sizes, not the shape {shape}"
             )
-        values = np.zeros(shape)
-        diagonal = np.arange(shape[0])
-        values[(diagonal, diagonal, *(size // 2 for size in shape[2:]))] = self.gain
-        return values
+        kernel = np.zeros(shape[2:])
+        kernel.flat[kernel.size // 2] = self.gain
+        return np.multiply.outer(np.eye(shape[0]), kernel)

@@ -133,7 +133,8 @@ class _Weighted(Loss):
 
 def _positive(values: Array) -> Array:
     """Keeps a value that underflowed to 0 out of logarithms and divisors."""
-    return np.maximum(values, np.finfo(values.dtype).tiny)
+    floored: Array = np.maximum(values, np.finfo(values.dtype).tiny)
+    return floored
 
 
 def _mean_of_columns(losses: Array, slopes: Array) -> tuple[Array, Array]:

@@ -28,8 +28,9 @@ def softplus(z: Array) -> Array:
 def _tail_polynomial(degree: int) -> list[float]:
     """Coefficients, highest first, of `Φ(−x)·exp(x²/2)` in `u = (3 − x)/(3 + x)`, where it is smooth."""
 
-    def scaled_tail(u: Array) -> list[float]:
-        return [math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) for x in 3 * (1 - u) / (1 + u)]
+    def scaled_tail(u: Array) -> Array:
+        distances = 3 * (1 - u) / (1 + u)
+        return np.array([math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) for x in distances])
 
     domain = [(3 - NORMAL_LIMIT) / (3 + NORMAL_LIMIT), 1]
     series = np.polynomial.Chebyshev.interpolate(scaled_tail, degree, domain)

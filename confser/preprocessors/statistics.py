@@ -46,7 +46,7 @@ class Moments:
 def read_rows(batches: Any, axis: int) -> Iterator[tuple[Array, Array]]:
     """Yield finite float64 pieces of shape (rows, features), each with which of its entries are unmasked."""
     first: Shape | None = None
-    seen = np.False_
+    seen = np.array(False)
     for index, (data, mask) in enumerate(_pairs([batches] if hasattr(batches, "shape") else batches)):
         shape = tuple(data.shape)
         first = first or shape

@@ -45,7 +45,7 @@ class Evaluator(Config):
         raise NotImplementedError
 
     def add(self, state: Totals, scores: Array, labels: Array, valid: Array) -> Totals:
-        """The totals with a batch added. The arrays are (rows, features), and `valid` is False where masked."""
+        """The totals with a batch added. The arrays are (rows, features); `valid` is False where masked."""
         raise NotImplementedError
 
     def result(self, state: Totals) -> Metrics:
@@ -170,9 +170,9 @@ class BinaryAccuracy(_HitRate):
 
 
 def _ratio(numerator: Array, denominator: Array, otherwise: float) -> Array:
-    return np.divide(
-        numerator, denominator, out=np.full(np.shape(numerator), otherwise), where=denominator != 0
-    )
+    ratio = np.full(numerator.shape, otherwise)
+    np.divide(numerator, denominator, out=ratio, where=denominator != 0)
+    return ratio
 
 
 def _mean_of_defined(values: Array, weights: Array | None = None) -> float:
@@ -184,7 +184,7 @@ def _mean_of_defined(values: Array, weights: Array | None = None) -> float:
 
 @register("confser.PrecisionRecallF1")
 class PrecisionRecallF1(_ByClass):
-    """Gives "precision", "recall" and "f1", each also "_by_class", and "confusion_matrix" [actual, predicted].
+    """Gives "precision", "recall" and "f1", each also "_by_class", and "confusion_matrix" (row: actual).
 
     "macro" averages the classes that occur as a label or a prediction, "weighted" weighs them by their
     labels, "micro" pools all rows, and "binary" reports class 1. A ratio of 0/0 is 0.
