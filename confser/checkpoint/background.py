@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class BackgroundSaver:
     def start(self, content: Content, finish: Callable[[Content], None]) -> None:
         """Run `finish` on a copy of the content."""
         self.wait()
+        # Imported here, since the thread may run while the interpreter exits or the program forks.
+        import_module("confser.checkpoint.skeleton")
         copy = self._copy(content)
 
         def run() -> None:

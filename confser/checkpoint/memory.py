@@ -13,7 +13,7 @@ Bytes = NDArray[np.uint8]
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
-# Arrays share allocations of about this size, so that one array kept alive holds on to no more.
+# Arrays share allocations of about this size: one array that is kept alive holds on to no more.
 _ARENA_BYTES = 64 << 20
 
 

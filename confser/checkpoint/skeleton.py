@@ -3,11 +3,9 @@
 h5py builds it once for each layout. Saving then only writes bytes at the offsets that h5py chose.
 """
 
-import io
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -22,9 +20,12 @@ from confser.checkpoint.flat import unpack_table
 from confser.checkpoint.header import HEADER_BYTES, gaps
 from confser.checkpoint.layout import Layout
 from confser.checkpoint.memory import Placement
+from confser.checkpoint.sparse import SparseFile
 from confser.checkpoint.transfer import Piece
 
 _PAGE = 4096
+_CACHE_BYTES = 128 << 10
+_MAX_OPEN_GROUPS = 256
 _ALIGNED_FROM_BYTES = 1 << 20
 # HDF5 shows an array that is not in C order by one mapping for each line, and is slow with many.
 _MAX_MAPPINGS = 1024
@@ -44,15 +45,25 @@ class Skeleton:
 
 @lru_cache(maxsize=4)
 def build_skeleton(layout: Layout) -> Skeleton:
-    recorder = _Recorder()
+    recorded = SparseFile()
     options = {"alignment_threshold": _ALIGNED_FROM_BYTES, "alignment_interval": _PAGE}
-    with h5py.File(recorder, "w", libver=("v108", "v110"), userblock_size=HEADER_BYTES, **options) as file:
+    with h5py.File(recorded, "w", libver=("v108", "v110"), userblock_size=HEADER_BYTES, **options) as file:
+        _limit_cache(file.id)
         builder = _Builder(file.id)
         index_offset = builder.dataset(".confser/index", _BYTE, (layout.index_room,))
         varying_offset = builder.dataset(".confser/varying", _BYTE, (layout.varying_room,))
         block_offsets = _add_arrays(builder, layout)
-    end = recorder.seek(0, os.SEEK_END)
-    return Skeleton(end, index_offset, varying_offset, block_offsets, recorder.between(builder.extents))
+    end = recorded.seek(0, os.SEEK_END)
+    pieces = [piece for start, stop in gaps(builder.extents, end) for piece in recorded.pieces(start, stop)]
+    return Skeleton(end, index_offset, varying_offset, block_offsets, pieces)
+
+
+def _limit_cache(file: Any) -> None:
+    """HDF5 sizes its cache in bytes on disk, but a cached view takes some fifty times that in memory."""
+    config = file.get_mdc_config()
+    config.set_initial_size = True
+    config.min_size = config.initial_size = config.max_size = _CACHE_BYTES
+    file.set_mdc_config(config)
 
 
 def _add_arrays(builder: "_Builder", layout: Layout) -> dict[int, int]:
@@ -74,7 +85,9 @@ def _add_arrays(builder: "_Builder", layout: Layout) -> dict[int, int]:
     for path, packed, named_buffers in layout.views:
         buffers = dict(named_buffers)
         prefix = f"{path}/" if path else ""
-        for name, slot, dtype_key, offset, shape, order in zip(*unpack_table(packed).columns, strict=True):
+        # By name, so that a group gets all its slots while it is open.
+        rows = sorted(zip(*unpack_table(packed).columns, strict=True), key=lambda row: row[0])
+        for name, slot, dtype_key, offset, shape, order in rows:
             placement = buffers[dtype_key].slice(offset, shape, order)
             builder.view(
                 prefix + (name if slot is None else f"{name}/{slot}"), placement, sources[placement.block]
@@ -96,7 +109,10 @@ class _Builder:
 
     def __init__(self, file: Any) -> None:
         self.extents: list[tuple[int, int]] = []
-        self._groups: dict[str, tuple[Any, set[str]]] = {"": (file, set())}
+        self._file = file
+        self._groups = {"": b"/"}
+        self._open: dict[bytes, Any] = {}
+        self._taken: set[bytes] = set()
         self._group_options = _untimed(h5p.GROUP_CREATE)
         self._view_options = _untimed(h5p.DATASET_CREATE)
         self._dataset_options = _untimed(h5p.DATASET_CREATE)
@@ -156,28 +172,29 @@ class _Builder:
         group, name = self._claim(self._group(path[:split]), path[split:])
         return h5d.create(group, name, _hdf5_type(dtype), space, dcpl=options, lcpl=self._link_options)
 
-    def _group(self, prefix: str) -> tuple[Any, set[str]]:
-        """The group for a path that ends in a slash, and the names taken in it."""
+    def _group(self, prefix: str) -> bytes:
+        """The HDF5 path of the group for a tree's path. Both end in a slash."""
         if prefix not in self._groups:
             parent = ""
             for key in prefix.split("/")[:-1]:
                 if (child := f"{parent}{key}/") not in self._groups:
                     group, name = self._claim(self._groups[parent], key)
-                    self._groups[child] = (
-                        h5g.create(group, name, self._link_options, self._group_options),
-                        set(),
-                    )
+                    self._groups[child] = created = self._groups[parent] + name + b"/"
+                    self._open[created] = h5g.create(group, name, self._link_options, self._group_options)
                 parent = child
         return self._groups[prefix]
 
-    @staticmethod
-    def _claim(parent: tuple[Any, set[str]], key: str) -> tuple[Any, bytes]:
-        group, taken = parent
-        name = _UNFIT_IN_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", key) or "%"
-        if name in taken:
-            name = f"{name}%~{len(taken)}"
-        taken.add(name)
-        return group, name.encode()
+    def _claim(self, group: bytes, key: str) -> tuple[Any, bytes]:
+        """The open group, and a name for the key that is still free in it."""
+        name = (_UNFIT_IN_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", key) or "%").encode()
+        if group + name in self._taken:
+            name += b"%%~%d" % len(self._taken)
+        self._taken.add(group + name)
+        if len(self._open) > _MAX_OPEN_GROUPS:
+            self._open.clear()
+        if group not in self._open:
+            self._open[group] = h5g.open(self._file, group)
+        return self._open[group], name
 
 
 def _untimed(kind: Any) -> Any:
@@ -198,51 +215,3 @@ def _hdf5_type(dtype: np.dtype[Any]) -> Any:
     if name == dtype.str and dtype.kind in "biufcS":
         return h5t.py_create(np.dtype(name), logical=True)
     return h5t.create(h5t.OPAQUE, dtype.itemsize)
-
-
-class _Recorder(io.RawIOBase):
-    """A file that keeps only the pages that were written, so that a skeleton for gigabytes stays small."""
-
-    def __init__(self) -> None:
-        self._pages: dict[int, bytearray] = {}
-        self._position = self._size = 0
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def truncate(self, size: int | None = None) -> int:
-        self._size = self._position if size is None else size
-        return self._size
-
-    def write(self, data: Any) -> int:
-        source = memoryview(data).cast("B")
-        for window, done in self._windows(len(source)):
-            window[:] = source[done : done + len(window)]
-        self._size = max(self._size, self._position)
-        return len(source)
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        for window, done in self._windows(len(target)):
-            target[done : done + len(window)] = window
-        return len(target)
-
-    def between(self, extents: list[tuple[int, int]]) -> list[Piece]:
-        pieces = []
-        for start, stop in gaps(extents, self._size):
-            self.seek(start)
-            pieces.append(Piece(start, stop - start, memoryview(self.read(stop - start))))
-        return pieces
-
-    def _windows(self, count: int) -> Iterator[tuple[memoryview, int]]:
-        """The next `count` bytes, page by page, each with the number of bytes before it."""
-        done = 0
-        while done < count:
-            number, start = divmod(self._position, _PAGE)
-            if number not in self._pages:
-                self._pages[number] = bytearray(_PAGE)
-            window = memoryview(self._pages[number])[start : start + count - done]
-            yield window, done
-            done += len(window)
-            self._position += len(window)

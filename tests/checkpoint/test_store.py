@@ -1,0 +1,150 @@
+import os
+import subprocess
+import sys
+import threading
+
+import h5py
+import numpy as np
+import pytest
+
+from confser.checkpoint import Best, Checkpoints, Every, Latest, atomic, load, read_index, save, verify
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfserWarning, CorruptCheckpointError
+from confser.serial import from_json, to_json
+from tests.checkpoint.helpers import damage, flip
+
+
+def state(step):
+    return {"step": step, "w": np.full(4, step)}
+
+
+def filled(folder, losses, **options):
+    store = Checkpoints(folder, **options)
+    for step, loss in enumerate(losses, start=1):
+        store.save(step, state(step), metrics={"loss": loss})
+    return store
+
+
+def test_an_empty_folder_leaves_the_state_alone(tmp_path):
+    store, target = Checkpoints(tmp_path / "new"), state(7)
+    assert (store.latest(), store.restore(target), store.best("loss"), target["step"]) == (
+        None,
+        None,
+        None,
+        7,
+    )
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [
+        ((), [1, 2, 3, 4, 5, 6, 7]),
+        (Latest(2), [6, 7]),
+        ([Best("loss")], [2, 7]),
+        ([Best("loss", 2, "max")], [3, 6, 7]),
+        ([Every(3), Latest(1), Best("loss", 2)], [2, 3, 4, 6, 7]),
+    ],
+)
+def test_retention(tmp_path, keep, expected, background):
+    store = filled(tmp_path, [np.nan, 1, 9, 1, np.nan, 5, 3], keep=keep, background=background)
+    assert store.steps() == expected
+    assert store.restore(target := state(0)) == target["step"] == 7
+    assert read_index(store.latest()).metrics == {"loss": 3}
+    assert tuple(from_json(to_json(store.keep))) == store.keep
+
+
+def test_damaged_files_are_passed_over_aloud_but_not_all_of_them(tmp_path):
+    store = filled(tmp_path, [3, 2, 1])
+    damage(store.path(3), "w")
+    store.path(2).write_bytes(bytes(9000))
+    with pytest.warns(ConfserWarning) as warned:
+        assert store.latest() == store.best("loss") == store.path(1)
+        assert store.restore(state(0)) == 1
+    assert "step-00000003.h5 is damaged" in str(warned[0].message) and warned[0].filename == __file__
+    flip(store.path(1), 20)
+    for attempt in (store.latest, lambda: store.restore(state(0))):
+        with pytest.raises(CorruptCheckpointError, match=r"no checkpoint in .* is sound"):
+            attempt()
+
+
+def test_a_mismatch_is_no_reason_to_fall_back(tmp_path):
+    store = filled(tmp_path, [1])
+    store.save(2, {"other": 1})
+    with pytest.raises(CheckpointMismatchError):
+        store.restore(state(0))
+
+
+def test_a_damaged_file_counts_for_nothing(tmp_path):
+    store = filled(tmp_path, [1, 2, 3, 4], keep=[Latest(2), Best("loss", 2)])
+    damage(store.path(1), "w")
+    damage(store.path(4), "w")
+    Checkpoints(tmp_path, keep=[Latest(2), Best("loss")]).save(5, state(5), metrics={"loss": 5})
+    assert store.steps() == [2, 3, 5]
+
+
+def test_saving_below_a_sound_step_needs_a_rewind(tmp_path):
+    store = filled(tmp_path, [1, 1, 1, 1], keep=Latest(3))
+    with pytest.raises(CheckpointError, match=r"step 3 is below .*00000004.*rewind=True"):
+        store.save(3, "new")
+    assert load(store.path(3))["step"] == 3
+    damage(store.path(4), "w")
+    store.save(3, "new")
+    store.save(1, "rewound", rewind=True)
+    assert store.steps() == [1] and load(store.latest()) == "rewound"
+
+
+def test_only_its_own_files_and_dead_writers_leftovers_are_deleted(tmp_path):
+    others = ["notes.txt", "step-1.h5", "step-00000000.h5", "step-00000001.h5.bak", "x.tmp"]
+    for name in [*others, ".confser-0123456789abcdef.tmp"]:
+        (tmp_path / name).write_text("mine")
+    with atomic.replacing(tmp_path / "in-progress") as file:
+        filled(tmp_path, [1, 1], keep=Latest(1))
+        file.write(b"still here")
+    assert sorted(os.listdir(tmp_path)) == sorted([*others, "in-progress", "step-00000002.h5"])
+
+
+def test_a_child_that_inherits_a_writer_does_not_keep_the_file_locked(tmp_path):
+    save(tmp_path / "a.h5", state(1))
+    with atomic.replacing(tmp_path / "b.h5") as file:
+        file.write((tmp_path / "a.h5").read_bytes())
+        child = subprocess.Popen(
+            [sys.executable, "-c", "input()"], stdin=subprocess.PIPE, pass_fds=[file.fileno()]
+        )
+    with child, h5py.File(tmp_path / "b.h5") as opened:
+        assert opened["w"][0] == 1
+        child.communicate(b"\n")
+
+
+def test_two_writers_and_a_reader_share_a_folder(tmp_path):
+    failures = []
+
+    def write(first):
+        store = Checkpoints(tmp_path, keep=Latest(2))
+        for step in range(first, 60, 2):
+            try:
+                store.save(step, state(step))
+            except Exception as error:
+                failures.extend([] if "is below" in str(error) else [error])
+
+    writers = [threading.Thread(target=write, args=(first,)) for first in (0, 1)]
+    reader = Checkpoints(tmp_path)
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        target = state(-1)
+        assert reader.restore(target) in (None, target["step"]) and (target["w"] == target["step"]).all()
+    assert not failures and len(os.listdir(tmp_path)) == 2 and reader.steps()[-1] == 59
+    verify(reader.path(reader.steps()[0]))
+
+
+def test_bad_arguments_are_named(tmp_path):
+    store = Checkpoints(tmp_path, keep=Best("val_loss"))
+    for step in (-1, 1.5, True, {"a": 1}):
+        with pytest.raises(CheckpointError, match="a step is a whole number"):
+            store.save(step, 0)
+    with pytest.raises(CheckpointError, match="'loss' is 'low'"):
+        store.save(1, 0, metrics={"loss": "low"})
+    with pytest.raises(CheckpointError, match="keep takes policies"):
+        Checkpoints(tmp_path, keep=3)
+    with pytest.warns(ConfserWarning, match="val_loss"):
+        store.save(np.int64(1), 0, metrics={"loss": np.float32(1)})
