@@ -92,7 +92,7 @@ class Call:
         return buffer
 
     def activate(self, activation: Activation, z: Array, axis: int = -1, *, overwrite: bool = True) -> Array:
-        """Apply an activation, in place if allowed and possible, and keep what `activation_gradient` needs."""
+        """Apply an activation, in place where possible, and keep what `activation_gradient` needs."""
         if type(activation) is Identity:
             return z
         # Making a generator takes longer than a small layer does, so only an activation that draws gets one.
@@ -112,8 +112,8 @@ class Call:
 
     def inner(self, prefix: str) -> "Call":
         """The call for a layer inside this one, which owns the parameters whose names start with `prefix`."""
-        name = f"{self.name}/{prefix}"
-        call = Call(name, self.dtype, self.training, self.batch_size, self.workspace, self._generators)
+        workspace = self.workspace.scope((self.name, prefix))
+        call = Call(self.name, self.dtype, self.training, self.batch_size, workspace, lambda _: self.rng())
         call.input_type = self.input_type
         call.needs_input_gradient = self.needs_input_gradient
         call.params = without_prefix(self.params, prefix)

@@ -20,7 +20,7 @@ from confser.nn.shapes import (
     unflattening,
 )
 from confser.nn.windows import Padding, Placement, Window, output_sizes, place, window_mask, window_on
-from confser.preprocessors import InputPreProcessor, InputType, Recurrent
+from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 
 __all__ = ["Convolution", "DepthwiseConvolution", "SeparableConvolution", "TransposedConvolution"]
@@ -148,7 +148,7 @@ class Convolution(Filtering):
 
 @register("confser.DepthwiseConvolution")
 class DepthwiseConvolution(Filtering):
-    """Filters each channel on its own. `weight` is (channels·multiplier, 1, kernel...), channel by channel."""
+    """Filters each channel alone. `weight` is (channels·multiplier, 1, kernel...), channel by channel."""
 
     kernel: Sizes
     _: KW_ONLY
@@ -199,7 +199,7 @@ class SeparableConvolution(Filtering):
 
 @register("confser.TransposedConvolution")
 class TransposedConvolution(Filtering):
-    """The transpose of a convolution, which enlarges by `stride`. `weight` is (channels, filters, kernel...)."""
+    """A convolution's transpose, which enlarges by `stride`. `weight` is (channels, filters, kernel...)."""
 
     filters: Count
     kernel: Sizes
@@ -222,13 +222,7 @@ class TransposedConvolution(Filtering):
         return resized(input, self.filters, sizes)
 
     def output_mask(self, mask: Array, call: Call) -> Array:
-        if not isinstance(call.input_type, Recurrent):
-            return mask
-        (axis,) = self.window(call.input_type)
-        steps = np.arange(axis.transposed_size(mask.shape[1]))
-        # A step is real if the input steps that make the output reach that far are.
-        needed = -((axis.transposed_size(1) - 1 - steps) // axis.stride)
-        return mask[:, np.maximum(needed, 0)]
+        return window_mask(self.window(call.input_type), mask, call.input_type, transposed=True)
 
     def weights(self, channels: int, kernel: tuple[int, ...]) -> list[ParameterSpec]:
         cells = math.prod(kernel)

@@ -89,7 +89,7 @@ class Vertex(Config):
         return mask
 
     def pretrain(self, x: Array, call: Call) -> float:
-        """Return an unsupervised loss, as a mean over the batch, and overwrite `call.grads` with its gradient."""
+        """Return the batch's mean unsupervised loss, and overwrite `call.grads` with its gradient."""
         raise NotImplementedError
 
 

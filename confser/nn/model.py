@@ -1,7 +1,7 @@
 """Configs that say which layers there are and how they are wired."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated
 
@@ -13,6 +13,12 @@ from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import Config, register
 
 __all__ = ["Graph", "Input", "Model", "Node", "Sequential"]
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 class Model(Config):
@@ -39,8 +45,8 @@ class Node(Config):
     inputs: Annotated[Sequence[str], Length(min=1)]
 
     def validate(self) -> None:
-        if not self.name or "/" in self.name:
-            raise ConfigError(f"{self.name!r} cannot name a layer: a name is not empty and has no '/'")
+        if not all(self.name.split("/")):
+            raise ConfigError(f"{self.name!r} cannot name a layer: it, or a part between slashes, is empty")
         if isinstance(self.layer, Vertex) and self.layer.name not in (None, self.name):
             raise ConfigError(f"node {self.name!r} holds a layer named {self.layer.name!r}; keep one name")
 
@@ -99,7 +105,7 @@ class Sequential(Model):
             layer.name if isinstance(layer, Vertex) and layer.name is not None else f"layer{position}"
             for position, layer in enumerate(self.layers)
         ]
-        source = "/input" if "input" in names else "input"
+        source = unused_name("input", names)
         nodes = [
             Node(name, layer, [previous])
             for name, layer, previous in zip(names, self.layers, [source, *names], strict=False)

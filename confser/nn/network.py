@@ -13,6 +13,7 @@ from confser.nn.feeding import checked_input, masked_input
 from confser.nn.model import Model
 from confser.nn.wiring import NetworkNode, Wiring, arithmetic_dtype
 from confser.preprocessors import Workspace
+from confser.serial import Opaque, walk
 
 __all__ = ["Network", "Trace"]
 
@@ -40,6 +41,9 @@ class Network:
     """A model made ready to run. It holds no values, so threads may share it, each with its own workspace."""
 
     def __init__(self, model: Model, dtype: DTypeLike = np.float32) -> None:
+        for path, config in walk(model):
+            if isinstance(config, Opaque):
+                raise ConfigError(f"{path or 'model'}: cannot run {config.tag!r}, which is not registered")
         self.model = model
         self.dtype = np.dtype(dtype)
         self.output_dtype = arithmetic_dtype(self.dtype)

@@ -41,6 +41,7 @@ class RecurrentLayer(Layer):
 
     Gates lie side by side in the columns of `weight` (features, gates·units), `recurrent_weight`
     (units, gates·units) and `bias`. Gradients stop at a state that was carried in.
+    A random activation behaves as it does in prediction.
     """
 
     units: Count

@@ -11,6 +11,7 @@ from confser.nn.shapes import (
     from_planes,
     masked,
     per_axis,
+    real_range,
     resized,
     spatial_sizes,
     to_planes,
@@ -54,11 +55,6 @@ class Bordering(Layer):
         return from_planes(to_planes(x, call.input_type)[:, *interior], call.input_type)
 
 
-def _real_range(mask: Array) -> tuple[Array, Array]:
-    """For each row, its first real step and the one after its last."""
-    return mask.argmax(axis=1, keepdims=True), mask.shape[1] - mask[:, ::-1].argmax(axis=1, keepdims=True)
-
-
 @register("confser.ZeroPadding")
 class ZeroPadding(Bordering):
     """Adds zeros around the input. In a masked sequence they go around the real steps."""
@@ -70,7 +66,7 @@ class ZeroPadding(Bordering):
         if not isinstance(call.input_type, Recurrent):
             return mask
         ((before, after),) = self._margins(call.input_type)
-        start, stop = _real_range(mask)
+        start, stop = real_range(mask)
         steps = np.arange(before + mask.shape[1] + after) - before
         added = ((start - before <= steps) & (steps < start)) | ((stop <= steps) & (steps < stop + after))
         real: Array = np.pad(mask, [(0, 0), (before, after)]) | (added & mask.any(axis=1, keepdims=True))
@@ -97,7 +93,7 @@ class Cropping(Bordering):
         if not isinstance(call.input_type, Recurrent):
             return mask
         ((before, after),) = self._margins(call.input_type)
-        start, stop = _real_range(mask)
+        start, stop = real_range(mask)
         steps = np.arange(before, mask.shape[1] - after)
         real: Array = mask[:, steps] & (start + before <= steps) & (steps < stop - after)
         return real

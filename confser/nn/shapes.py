@@ -114,6 +114,11 @@ def masked(x: Array, mask: Array | None, input: InputType, fill: float = 0) -> A
     return x if mask is None else np.where(broadcast_mask(mask, input), x, x.dtype.type(fill))
 
 
+def real_range(mask: Array) -> tuple[Array, Array]:
+    """For each row, its first real step and the one after its last."""
+    return mask.argmax(axis=1, keepdims=True), mask.shape[1] - mask[:, ::-1].argmax(axis=1, keepdims=True)
+
+
 def to_steps(x: Array, input: InputType) -> Array:
     """View a sequence as (steps, batch, features), in which each step is one matrix."""
     return x.transpose(2, 0, 1) if input.feature_axis == 1 else x.transpose(1, 0, 2)

@@ -8,7 +8,7 @@ import numpy as np
 
 from confser.errors import ConfigError, DataError
 from confser.nn.call import Array, Call
-from confser.nn.shapes import Margins, Sizes, per_axis, spatial_sizes
+from confser.nn.shapes import Margins, Sizes, per_axis, real_range, spatial_sizes
 from confser.preprocessors import InputType, Recurrent
 
 Padding: TypeAlias = Literal["valid", "same", "causal"] | Margins
@@ -72,15 +72,22 @@ def output_sizes(window: Window, input: InputType) -> list[int | None]:
     return outputs
 
 
-def window_mask(window: Window, mask: Array, input: InputType) -> Array:
+def window_mask(window: Window, mask: Array, input: InputType, transposed: bool = False) -> Array:
     """An output step is real if the sequence, run without its padding, would have it."""
     if not isinstance(input, Recurrent):
         return mask
     (axis,) = window
-    starts = np.arange(axis.output_size(mask.shape[1])) * axis.stride
-    reach = axis.span - 1 - 2 * axis.padding if isinstance(axis.padding, int) else 0
-    ends = np.maximum(starts + reach, 0)
-    real: Array = mask[:, np.minimum(starts, ends)] & mask[:, ends]
+    _, stop = real_range(mask)
+    if transposed:
+        steps = np.arange(axis.transposed_size(mask.shape[1]))
+        sources = steps // axis.stride
+        inside = steps < axis.transposed_size(1) + (stop - 1) * axis.stride
+    else:
+        sources = np.arange(axis.output_size(mask.shape[1])) * axis.stride
+        reach = axis.span - 1 - 2 * axis.padding if isinstance(axis.padding, int) else 0
+        inside = sources + reach < stop
+    # A gap inside the sequence stays a gap, and all before the first real step is one.
+    real: Array = inside & np.take_along_axis(mask, np.minimum(sources, stop - 1), axis=1)
     return real
 
 

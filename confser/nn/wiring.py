@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, DataError
 from confser.nn.call import Array, Call
 from confser.nn.layer import Layer, ParameterSpec, Vertex
-from confser.nn.model import Graph
-from confser.nn.shapes import describe
-from confser.preprocessors import InputPreProcessor, InputType, MaskState
+from confser.nn.model import Graph, unused_name
+from confser.nn.shapes import describe, sizes_of
+from confser.preprocessors import InputPreProcessor, InputType, MaskState, Recurrent
 
 FLOATS = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
 
@@ -38,14 +38,26 @@ class Preprocessing(Layer):
         return self.step.output_type(input)
 
     def forward(self, x: Array, call: Call) -> Array:
-        call.saved = x.shape
-        return self.step.pre_process(x, call.batch_size, call.workspace.scope(call.name))
+        y = self.step.pre_process(x, call.batch_size, call.workspace.scope(call.name))
+        call.saved = x.shape, y
+        return y
 
     def backward(self, gradient: Array, call: Call) -> Array:
-        return self.step.backprop(gradient, call.saved, call.batch_size, call.workspace.scope(call.name))
+        return self.step.backprop(gradient, call.saved[0], call.batch_size, call.workspace.scope(call.name))
 
     def output_mask(self, mask: Array, call: Call) -> Array | None:
-        return self.step.feed_forward_mask(mask, MaskState.ACTIVE, call.batch_size)[0]
+        converted, _ = self.step.feed_forward_mask(mask, MaskState.ACTIVE, call.batch_size)
+        if converted is None:
+            return None
+        y, output_type = call.saved[1], self.output_type(call.input_type)
+        steps = sizes_of(y, output_type)[0] if isinstance(output_type, Recurrent) else 1
+        if converted.size == len(y):
+            return np.broadcast_to(converted.reshape(-1, 1), (len(y), steps))
+        if not isinstance(output_type, Recurrent):
+            return None  # The steps have become features or positions, which have no mask.
+        if converted.shape != (len(y), steps):
+            raise DataError(f"the mask of shape {mask.shape} does not fit its output, of {steps} steps")
+        return converted
 
 
 def arithmetic_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -62,6 +74,7 @@ class Wiring:
         self.types = {input.name: input.type for input in graph.inputs}
         self._dtype = dtype
         self._trainable: set[str] = set()
+        self._names = {*self.types, *(node.name for node in graph.nodes)}
         for node in graph.sorted_nodes():
             layer = node.layer if isinstance(node.layer, Vertex) else Preprocessing(node.layer)
             try:
@@ -76,8 +89,10 @@ class Wiring:
         if isinstance(layer, Layer) and len(inputs) == 1:
             step = layer.preprocessor(self.types[inputs[0]])
             if step is not None:
-                self._add(f"{name}/input", Preprocessing(step), inputs)
-                return (f"{name}/input",)
+                inserted = unused_name(f"{name}/input", self._names)
+                self._names.add(inserted)
+                self._add(inserted, Preprocessing(step), inputs)
+                return (inserted,)
         return inputs
 
     def _add(self, name: str, layer: Vertex, inputs: tuple[str, ...]) -> None:
