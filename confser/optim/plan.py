@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from confser.errors import ConfigError
 from confser.optim.constraints import Constraint
@@ -38,7 +38,7 @@ class Overrides(Config):
     gradient_normalization: GradientNormalization | Inherit | None = "inherit"
     constraints: Sequence[Constraint] | Inherit = "inherit"
 
-    def given(self) -> dict[str, object]:
+    def given(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in Settings._fields}
         return {name: value for name, value in values.items() if value != "inherit"}
 
@@ -48,6 +48,9 @@ class Rule(Overrides):
     """Other settings for the parameters that `selector` picks. For each setting, the last match wins."""
 
     selector: Selector
+    _: KW_ONLY
+    note: str = ""
+    """Where the rule comes from or what it is for, for tools to show."""
 
 
 def resolve(
@@ -65,7 +68,7 @@ def resolve(
             )
         replaced = {}
         for key, before in {id(plan[name]): plan[name] for name in names}.items():
-            after = before._replace(**rule.given())  # type: ignore[arg-type]
+            after = before._replace(**rule.given())
             replaced[key] = distinct.setdefault(after, after)
         plan.update({name: replaced[id(plan[name])] for name in names})
     for parameter in parameters:
