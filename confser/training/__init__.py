@@ -1,1 +1,49 @@
-__all__: list[str] = []
+"""The trainer, its config, evaluators and listeners."""
+
+from confser.training.config import Device, Initialize, TrainingConfig, cpus
+from confser.training.evaluators import (
+    Accuracy,
+    BinaryAccuracy,
+    Evaluator,
+    PrecisionRecallF1,
+    RegressionErrors,
+    RocAuc,
+    TopKAccuracy,
+)
+from confser.training.listener import Event, Listener, Operation
+from confser.training.listeners import (
+    Checkpointing,
+    DivergenceCheck,
+    EarlyStopping,
+    History,
+    Logging,
+    ProgressBar,
+    Timing,
+)
+from confser.training.trainer import Trainer, TrainerConfig
+
+__all__ = [
+    "Accuracy",
+    "BinaryAccuracy",
+    "Checkpointing",
+    "Device",
+    "DivergenceCheck",
+    "EarlyStopping",
+    "Evaluator",
+    "Event",
+    "History",
+    "Initialize",
+    "Listener",
+    "Logging",
+    "Operation",
+    "PrecisionRecallF1",
+    "ProgressBar",
+    "RegressionErrors",
+    "RocAuc",
+    "Timing",
+    "TopKAccuracy",
+    "Trainer",
+    "TrainerConfig",
+    "TrainingConfig",
+    "cpus",
+]

@@ -1,0 +1,157 @@
+"""The loop of `fit`. Between any two batches, all that it knows is in a `Progress`, which is saved."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from confser.checkpoint import Preemption
+from confser.checkpoint.protocol import State
+from confser.errors import DataError
+from confser.training.batch import Array
+from confser.training.config import TrainingConfig
+from confser.training.data import Dataset
+from confser.training.inference import Inference
+from confser.training.learner import Learner
+from confser.training.listener import Audience
+from confser.training.metrics import metrics_of, numbers_in, start_totals
+from confser.training.normalizing import Normalizing
+from confser.training.parts import Carry
+from confser.training.randomness import generator, shuffled
+
+
+@dataclass
+class Progress:
+    totals: State
+    position: int = 0  # the examples of this epoch that are done
+    time: int = 0  # the steps of the current batch's sequences that are done
+    carry: Carry = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)  # of the last whole epoch
+    stop_reason: str | None = None
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def restart_epoch(self, config: TrainingConfig) -> None:
+        self.totals, self.position, self.time, self.carry = start_totals(config.evaluators), 0, 0, {}
+
+    def take_data(self, fingerprints: dict[str, dict[str, str]], new: bool, config: TrainingConfig) -> None:
+        """Refuse other data than the run has had so far, unless it is meant to be `new`."""
+        changes = {
+            f"{use} {name} was {known.get(name, 'absent')}, and is {given.get(name, 'absent')}": use
+            for use, given in fingerprints.items()
+            if (known := self.fingerprints.get(use, given)) != given
+            for name in known | given
+            if known.get(name) != given.get(name)
+        }
+        if changes and not new:
+            lines = "".join(f"\n  {change}" for change in changes)
+            raise DataError(
+                f"this is not the data that the run has had; if that is meant, pass new_data=True:{lines}"
+            )
+        if "training" in changes.values():
+            self.restart_epoch(config)
+        if changes:
+            self.stop_reason = None
+        self.fingerprints |= fingerprints
+
+
+def epoch_order(config: TrainingConfig, size: int, *place: int | str) -> Array | None:
+    return shuffled(size, generator(config.seed, "shuffle", *place)) if config.shuffle else None
+
+
+def rows_at(order: Array | None, start: int, count: int) -> slice | Array:
+    return slice(start, start + count) if order is None else order[start : start + count]
+
+
+@dataclass
+class Fitting:
+    """One call of `fit`."""
+
+    learner: Learner
+    normalizing: Normalizing
+    inference: Inference
+    progress: Progress
+    data: Dataset
+    audience: Audience
+    validate: Callable[[], dict[str, Any]] | None
+    save: Callable[[dict[str, float]], None] | None
+    _unsaved: bool = False
+
+    def run(self, epochs: float, until_step: float) -> None:
+        optimizer, progress, event = self.learner.optimizer, self.progress, self.audience.event
+        event.done, event.total = self._extent(epochs, until_step)
+        order, ordered_epoch = None, None
+        with Preemption(self._save_progress) as preemption, self.audience:
+            while optimizer.epoch < epochs and optimizer.iteration < until_step and not progress.stop_reason:
+                if ordered_epoch != optimizer.epoch:
+                    ordered_epoch = optimizer.epoch
+                    order = epoch_order(self.learner.config, self.data.size, optimizer.epoch)
+                self._learn_batch(order, until_step, preemption)
+            self._save_progress()
+
+    def _learn_batch(self, order: Array | None, until_step: float, preemption: Preemption) -> None:
+        learner, progress, event = self.learner, self.progress, self.audience.event
+        raw = self.data.take(rows_at(order, progress.position, learner.config.batch_size))
+        batch = self.normalizing.apply(learner.network, raw)
+        starts = learner.piece_starts(batch)
+        for start in starts[progress.time // starts.step :]:
+            last = start == starts[-1]
+            ends_epoch = last and progress.position + raw.rows >= self.data.size
+            totals = dict(progress.totals)
+            observe = partial(
+                self.inference.add, totals, learner.config.evaluators, learner.piece(raw, start)
+            )
+            carry = progress.carry if len(starts) > 1 else None
+            event.loss, event.stepped, carry = learner.learn(
+                learner.piece(batch, start), carry, ends_epoch, observe
+            )
+
+            self._unsaved = True
+            if last:
+                progress.totals, progress.time, progress.carry = totals, 0, {}
+                progress.position += raw.rows
+                event.done += 1
+            else:
+                # An example counts once, however many pieces it has.
+                progress.totals = totals | {"rows": progress.totals["rows"]}
+                progress.time, progress.carry = start + starts.step, carry
+            self._tell(ends_epoch)
+            preemption.stop_if_requested()
+            if learner.optimizer.iteration >= until_step or progress.stop_reason:
+                return
+
+    def _tell(self, ends_epoch: bool) -> None:
+        progress, event, config = self.progress, self.audience.event, self.learner.config
+        try:
+            self.audience.batch()
+        finally:
+            # Even if a listener raises, so that the run is never left past the end of its data.
+            if ends_epoch:
+                progress.metrics = metrics_of(progress.totals, config.evaluators, self.learner.network)
+                progress.restart_epoch(config)
+                self.learner.optimizer.epoch += 1
+        if ends_epoch:
+            if self.validate:
+                progress.metrics |= {f"validation_{name}": value for name, value in self.validate().items()}
+            self.audience.epoch(progress.metrics)
+        progress.stop_reason = event.stop_reason
+        if event.save_requested:
+            event.save_requested = False
+            self._save_progress()
+
+    def _save_progress(self) -> None:
+        if self.save and self._unsaved:
+            # An epoch's metrics describe the parameters only at its end.
+            at_epoch_end = self.progress.position == self.progress.time == 0
+            self.save(numbers_in(self.progress.metrics) if at_epoch_end else {})
+            self._unsaved = False
+
+    def _extent(self, epochs: float, until_step: float) -> tuple[int, int]:
+        """How many batches are done, and how many there will be; the second is a guess under `truncate`."""
+        learner, config = self.learner, self.learner.config
+        per_epoch = math.ceil(self.data.size / config.batch_size)
+        done = learner.optimizer.epoch * per_epoch + math.ceil(self.progress.position / config.batch_size)
+        pieces = len(learner.piece_starts(self.data.take(slice(0, 1)))) if config.truncate else 1
+        batches_per_step = per_epoch / math.ceil(per_epoch * pieces / config.accumulate)
+        total = min(epochs * per_epoch, done + (until_step - learner.optimizer.iteration) * batches_per_step)
+        return done, done if self.progress.stop_reason else max(done, math.ceil(total))

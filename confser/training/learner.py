@@ -1,0 +1,141 @@
+"""Turns batches into updates."""
+
+import math
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+from confser.checkpoint.flat import FlatViews
+from confser.checkpoint.protocol import State
+from confser.errors import ConfserWarning, DivergenceError
+from confser.nn.network import Network
+from confser.optim import Optimizer
+from confser.optim.plan import listing
+from confser.preprocessors import Workspace
+from confser.training.batch import Batch, time_piece, time_steps
+from confser.training.config import TrainingConfig
+from confser.training.machine import environment, usual_blas_threads
+from confser.training.parts import Carry, Parts, Result, Work
+from confser.training.plan import losses_of
+
+
+class Lesson(NamedTuple):
+    loss: float  # with the penalties, before the update
+    stepped: bool
+    carry: Carry
+
+
+class Learner:
+    """One batch, or one piece of its sequences, at a time. A batch that fails changes nothing."""
+
+    def __init__(
+        self, network: Network, config: TrainingConfig, optimizer: Optimizer, executor: Executor | None
+    ) -> None:
+        self.network, self.config, self.optimizer, self.executor = network, config, optimizer, executor
+        self.losses = losses_of(network, config)
+        self._parts = Parts(optimizer, len(config.devices), executor)
+        self.idle_workspaces: list[Workspace] = []
+        self.blas_threads = usual_blas_threads()
+        self._environment = environment()
+        self._batches = self._rows = 0
+        self._sums: FlatViews | None = None
+
+    @property
+    def accumulating(self) -> bool:
+        return self._batches > 0
+
+    def get_state(self) -> State:
+        return {
+            "blas_threads": self.blas_threads,
+            "environment": self._environment,
+            "accumulated": {"batches": self._batches, "rows": self._rows, "gradients": self._sums},
+        }
+
+    def set_state(self, state: State) -> None:
+        self.blas_threads, self._environment = state["blas_threads"], state["environment"]
+        accumulated = state["accumulated"]
+        self._batches, self._rows, self._sums = (accumulated[key] for key in ("batches", "rows", "gradients"))
+
+    def piece_starts(self, batch: Batch) -> range:
+        """The first time step of each piece in which a batch is learnt."""
+        if self.config.truncate is None:
+            return range(1)
+        return range(0, max(1, time_steps(batch, self.network)), self.config.truncate)
+
+    def piece(self, batch: Batch, start: int) -> Batch:
+        starts = self.piece_starts(batch)
+        return batch if len(starts) == 1 else time_piece(batch, self.network, start, start + starts.step)
+
+    def learn(
+        self,
+        batch: Batch,
+        carry: Carry | None,
+        ends_epoch: bool = False,
+        observe: Callable[[Result], None] | None = None,
+    ) -> Lesson:
+        """Learn from a normalized batch. `observe` sees its result before anything changes."""
+        config, optimizer = self.config, self.optimizer
+        self._notice_another_machine()
+        averaged = config.reduction == "mean"
+        scale = 1 / batch.rows if averaged and config.accumulate == 1 else 1.0
+        place = optimizer.iteration, self._batches
+        work = Work(self.network, self.losses, optimizer.params, scale, config.seed, place, self.blas_threads)
+        result = self._parts.compute(work, batch, carry)
+        loss = (result.loss / batch.rows if averaged else result.loss) + optimizer.penalty()
+        require_finite(loss, optimizer)
+        if observe:
+            observe(result)
+
+        stepped = ends_epoch or self._batches + 1 >= config.accumulate
+        if config.accumulate > 1:
+            self._accumulate(batch.rows, stepped)
+        if stepped:
+            optimizer.step()
+            self._batches, self._rows, self._sums = 0, 0, None
+        for name, values in result.statistics.items():
+            optimizer.params[name] = values
+        return Lesson(loss, stepped, result.carry)
+
+    def _accumulate(self, rows: int, finish: bool) -> None:
+        grads, sums = self.optimizer.grads, self._sums
+        if finish:
+            for name, gradient in grads.items():
+                if sums is not None:
+                    gradient += sums[name]
+                if self.config.reduction == "mean":
+                    gradient /= self._rows + rows
+            return
+        if sums is None:
+            self._sums = FlatViews(
+                grads.table, {dtype: buffer.copy() for dtype, buffer in grads.buffers.items()}
+            )
+        else:
+            for name, total in sums.items():
+                total += grads[name]
+        self._batches, self._rows = self._batches + 1, self._rows + rows
+
+    def _notice_another_machine(self) -> None:
+        here, there = environment(), self._environment
+        if here != there:
+            self._environment = here
+            changes = [
+                f"{key} was {there.get(key)!r}, and is {here[key]!r}"
+                for key in here
+                if here[key] != there.get(key)
+            ]
+            message = "this run began elsewhere, so from here its last bits may differ: " + "; ".join(changes)
+            warnings.warn(message, ConfserWarning, stacklevel=4)
+
+
+def require_finite(loss: float, optimizer: Optimizer) -> None:
+    if not math.isfinite(loss):
+        cause = f"the loss is {loss}"
+    elif names := optimizer.non_finite_grads():
+        cause = f"the gradient of {listing(names)} is not finite"
+    else:
+        return
+    raise DivergenceError(
+        f"after {optimizer.iteration} steps {cause}, so no update was made; "
+        "look for NaN in the data, or lower the learning rate"
+    )

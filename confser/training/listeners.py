@@ -1,0 +1,208 @@
+"""The built-in listeners."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from marshmallow.validate import Range
+
+from confser.checkpoint import Latest, Retention
+from confser.checkpoint.protocol import State
+from confser.errors import ConfigError, DivergenceError
+from confser.optim.scalars import Count, NotNegative, Positive
+from confser.serial import register
+from confser.training.listener import Event, Listener, Operation
+from confser.training.metrics import numbers_in
+
+_log = logging.getLogger("confser")
+
+
+def _summary(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(f"{ascii(name)[1:-1]} {value:.4g}" for name, value in numbers_in(metrics).items())
+
+
+@register("confser.ProgressBar")
+class ProgressBar(Listener):
+    """A bar on standard error, if that is a terminal."""
+
+    def on_start(self, event: Event, state: State) -> None:
+        if event.total is None or event.done >= event.total or not (sys.stderr and sys.stderr.isatty()):
+            return
+        from rich import progress
+        from rich.console import Console
+
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=14),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            progress.TextColumn("{task.fields[note]}", markup=False),
+            console=Console(stderr=True),
+            transient=event.operation is not Operation.TRAINING,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        task = bar.add_task(event.operation.value, total=event.total, completed=event.done, note="")
+        state[f"_{event.operation.value}"] = bar, task
+        bar.start()
+
+    def on_batch(self, event: Event, state: State) -> None:
+        if shown := state.get(f"_{event.operation.value}"):
+            bar, task = shown
+            metrics = numbers_in(event.metrics)
+            # The line has room for one metric of the last epoch: the first evaluator's, if there is one.
+            held_out = [name for name in metrics if name.startswith("validation_")][:2][-1:]
+            note = _summary({"loss": event.loss} | {name: metrics[name] for name in held_out})
+            bar.update(task, completed=event.done, note=note)
+
+    def on_end(self, event: Event, state: State) -> None:
+        self.on_batch(event, state)
+        if shown := state.pop(f"_{event.operation.value}", None):
+            shown[0].stop()
+
+
+@register("confser.Logging")
+class Logging(Listener):
+    """Logs each epoch's metrics, and the loss `every` so many steps, as INFO to the logger "confser"."""
+
+    every: Count | None = None
+
+    def on_batch(self, event: Event, state: State) -> None:
+        if self.every and event.stepped and event.run.step % self.every == 0:
+            _log.info("step %d: loss %.4g", event.run.step, event.loss)
+
+    def on_epoch(self, event: Event, state: State) -> None:
+        _log.info("%s, epoch %d: %s", event.operation.value, event.run.epoch, _summary(event.metrics))
+
+
+@register("confser.History")
+class History(Listener):
+    """Keeps columns of each epoch's metrics, and of the loss and learning rate by step, as `run.history`.
+
+    Whenever there are more than `points` steps, every other one is dropped, so checkpoints stay small.
+    """
+
+    points: Annotated[int, Range(min=2)] = 2000
+
+    def initial_state(self) -> State:
+        return {"stride": 1, "steps": {"step": [], "loss": [], "learning_rate": []}, "epochs": {"epoch": []}}
+
+    def on_batch(self, event: Event, state: State) -> None:
+        optimizer, steps = event.run.optimizer, state["steps"]
+        if not event.stepped or optimizer.iteration % state["stride"]:
+            return
+        steps["step"].append(optimizer.iteration)
+        steps["loss"].append(event.loss)
+        steps["learning_rate"].append(optimizer.config.updater.rate(optimizer.iteration - 1, optimizer.epoch))
+        if len(steps["step"]) > self.points:
+            state["stride"] *= 2
+            kept = [row for row, step in enumerate(steps["step"]) if step % state["stride"] == 0]
+            state["steps"] = {name: [column[row] for row in kept] for name, column in steps.items()}
+
+    def on_epoch(self, event: Event, state: State) -> None:
+        epochs = state["epochs"]
+        row = {"epoch": event.run.epoch, "step": event.run.step, **numbers_in(event.metrics)}
+        for name in row.keys() - epochs.keys():
+            epochs[name] = [math.nan] * len(epochs["epoch"])
+        state["epochs"] = {name: epochs[name] for name in sorted(epochs)}
+        for name, column in epochs.items():
+            column.append(row.get(name, math.nan))
+
+
+@register("confser.Timing")
+class Timing(Listener):
+    """Adds up seconds and batches for each operation. Of a run's state, this alone does not repeat."""
+
+    _: KW_ONLY
+    operations: Sequence[Operation] = tuple(Operation)
+
+    def on_start(self, event: Event, state: State) -> None:
+        state[f"_{event.operation.value}"] = time.perf_counter()
+
+    def on_batch(self, event: Event, state: State) -> None:
+        totals = state.setdefault(event.operation.value, {"seconds": 0.0, "batches": 0})
+        totals["seconds"] += time.perf_counter() - state[f"_{event.operation.value}"]
+        totals["batches"] += 1
+        self.on_start(event, state)
+
+
+@register("confser.DivergenceCheck")
+class DivergenceCheck(Listener):
+    """Raises DivergenceError at a loss above `limit`. One that is not finite stops every run anyway."""
+
+    limit: float
+
+    def on_batch(self, event: Event, state: State) -> None:
+        if event.loss is not None and not event.loss <= self.limit:
+            raise DivergenceError(
+                f"the loss at step {event.run.step} is {event.loss:.4g}, above {self.limit:g}"
+            )
+
+
+@register("confser.EarlyStopping")
+class EarlyStopping(Listener):
+    """Stops after `patience` epochs in which `metric` has not beaten its best by more than `min_delta`.
+
+    The best epoch's parameters are kept. They are put back on stopping, and `run.best()` always has them.
+    """
+
+    metric: str = "validation_loss"
+    patience: Count = 3
+    mode: Literal["min", "max"] | None = None
+    """By default "max" for the built-in metrics of which more is better, and otherwise "min"."""
+    min_delta: NotNegative = 0.0
+
+    def initial_state(self) -> State:
+        return {"best": None, "epoch": None, "waited": 0, "params": {}}
+
+    def on_epoch(self, event: Event, state: State) -> None:
+        metrics, run = numbers_in(event.metrics), event.run
+        if self.metric not in metrics:
+            raise ConfigError(f"EarlyStopping watches {self.metric!r}, but the metrics are {list(metrics)}")
+        value, best = metrics[self.metric], state["best"]
+        if math.isfinite(value) and (best is None or self._sign * (value - best) > self.min_delta):
+            params = {name: np.array(p) for name, p in run.params.items()}
+            state.update(best=value, epoch=run.epoch, waited=0, params=params)
+            return
+        state["waited"] += 1
+        if state["waited"] >= self.patience:
+            for name, values in state["params"].items():
+                run.params[name] = values
+            event.stop(f"{self.metric} was best in epoch {state['epoch']}")
+
+    @property
+    def _sign(self) -> int:
+        rising = self.metric.endswith(("accuracy", "precision", "recall", "f1", "roc_auc", "r2"))
+        return 1 if self.mode == "max" or (self.mode is None and rising) else -1
+
+
+@register("confser.Checkpointing")
+class Checkpointing(Listener):
+    """When `fit` saves to its `checkpoints` folder, besides at its end, and which files it keeps there."""
+
+    _: KW_ONLY
+    steps: Count | None = None
+    epochs: Count | None = None
+    minutes: Positive | None = None
+    keep: Sequence[Retention] = (Latest(3),)
+    background: bool = False
+
+    def on_start(self, event: Event, state: State) -> None:
+        state["_last"] = time.monotonic()
+
+    def on_batch(self, event: Event, state: State) -> None:
+        on_step = self.steps and event.stepped and event.run.step % self.steps == 0
+        if on_step or (self.minutes and time.monotonic() - state["_last"] >= 60 * self.minutes):
+            self._request(event, state)
+
+    def on_epoch(self, event: Event, state: State) -> None:
+        if self.epochs and event.run.epoch % self.epochs == 0:
+            self._request(event, state)
+
+    def _request(self, event: Event, state: State) -> None:
+        event.save()
+        self.on_start(event, state)

@@ -1,0 +1,100 @@
+"""Applies a run's normalizers, so that its methods take and return raw data."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from confser.nn.feeding import checked_input
+from confser.nn.model import Input
+from confser.nn.network import Network
+from confser.preprocessors import Normalizer
+from confser.training.batch import Array, Batch
+from confser.training.config import TrainingConfig
+from confser.training.data import Dataset
+from confser.training.plan import one_for_each
+
+# Statistics are summed in batches of this size, so that they do not depend on the run's.
+_ROWS_AT_ONCE = 256
+
+
+class Normalizing(NamedTuple):
+    """A normalizer, or None, for each input and each output."""
+
+    features: list[Normalizer | None]
+    labels: list[Normalizer | None]
+
+    @classmethod
+    def of(cls, network: Network, config: TrainingConfig) -> "Normalizing":
+        return cls(
+            one_for_each(config.normalizer, network.input_names, "normalizer"),
+            one_for_each(config.label_normalizer, network.output_names, "label_normalizer"),
+        )
+
+    def fitted(self, network: Network, data: Dataset) -> "Normalizing":
+        """With those fitted that were not yet, and for which `data` has values."""
+
+        def features(index: int) -> Iterator[tuple[Array, Array | None]]:
+            for batch in data.batches(_ROWS_AT_ONCE):
+                yield _features(network, batch, index), batch.features_mask[index]
+
+        def labels(index: int) -> Iterator[tuple[Array, Array | None]]:
+            for batch in data.batches(_ROWS_AT_ONCE):
+                yield _labels(network, batch, index), _labels_mask(network, batch, index)
+
+        fitted = Normalizing(list(self.features), list(self.labels))
+        for index, normalizer in enumerate(self.features):
+            if normalizer and not normalizer.fitted:
+                fitted.features[index] = normalizer.fit(
+                    features(index), network.input_types[index].feature_axis
+                )
+        for index, normalizer in enumerate(self.labels):
+            if normalizer and not normalizer.fitted and data.take(slice(0, 1)).labels:
+                fitted.labels[index] = normalizer.fit(labels(index), network.output_types[index].feature_axis)
+        return fitted
+
+    def apply(self, network: Network, batch: Batch) -> Batch:
+        if not any(self.features) and not any(self.labels):
+            return batch
+        features, labels = list(batch.features), list(batch.labels)
+        for index, normalizer in enumerate(self.features):
+            if normalizer:
+                axis, mask = network.input_types[index].feature_axis, batch.features_mask[index]
+                features[index] = normalizer.transform(_features(network, batch, index), mask, axis)
+        for index, normalizer in enumerate(self.labels if labels else ()):
+            if normalizer:
+                axis = network.output_types[index].feature_axis
+                labels[index] = normalizer.transform(_labels(network, batch, index), axis=axis)
+        return batch._replace(features=features, labels=labels)
+
+    def revert(self, network: Network, index: int, prediction: Array) -> Array:
+        normalizer = self.labels[index]
+        return (
+            normalizer.revert(prediction, network.output_types[index].feature_axis)
+            if normalizer
+            else prediction
+        )
+
+
+def _features(network: Network, batch: Batch, index: int) -> Array:
+    input = Input(network.input_names[index], network.input_types[index])
+    return _widened(checked_input(input, batch.features[index], any_length=False), network)
+
+
+def _labels(network: Network, batch: Batch, index: int) -> Array:
+    y, kind = batch.labels[index], network.output_types[index]
+    # Labels for a single column may come without its axis.
+    return _widened(np.expand_dims(y, kind.feature_axis) if y.ndim == len(kind.shape) else y, network)
+
+
+def _labels_mask(network: Network, batch: Batch, index: int) -> Array | None:
+    """The label mask or, for padded sequences of labels, the feature mask that the loss will inherit."""
+    mask: Array | None = batch.labels_mask[index]
+    labels, axis = _labels(network, batch, index), network.output_types[index].feature_axis
+    steps = labels.shape[:axis] + labels.shape[axis + 1 :]
+    inherited = [given for given in batch.features_mask if given is not None and given.shape == steps]
+    return np.any(inherited, axis=0) if mask is None and inherited else mask
+
+
+def _widened(array: Array, network: Network) -> Array:
+    return array.astype(np.promote_types(array.dtype, network.output_dtype), copy=False)

@@ -1,0 +1,403 @@
+"""A model, its optimizer and its place in the data: one run."""
+
+import copy
+import math
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from confser import checkpoint
+from confser.checkpoint import Blueprint, Checkpoints, FlatViews, Stateful, Varying
+from confser.checkpoint.protocol import State, StateUpgrade
+from confser.checkpoint.reader import File
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
+from confser.nn.model import Model
+from confser.nn.network import Network
+from confser.optim import Optimizer, StateReport
+from confser.optim.plan import listing
+from confser.preprocessors import Normalizer
+from confser.serial import register, replace
+from confser.training import pretraining
+from confser.training.config import TrainingConfig
+from confser.training.data import Dataset, columns_of
+from confser.training.evaluators import Evaluator
+from confser.training.fitting import Fitting, Progress
+from confser.training.folder import Folder, open_folder, require_finite_state
+from confser.training.inference import Inference
+from confser.training.learner import Learner
+from confser.training.listener import Audience, Event, Listener, Listening, Operation, lasting
+from confser.training.listeners import EarlyStopping, History
+from confser.training.metrics import check_outputs, start_totals
+from confser.training.normalizing import Normalizing
+from confser.training.plan import first_values, losses_of, optimizer_settings, without_layer_dtypes
+
+_SHAPING_AN_EPOCH = {"seed", "shuffle", "evaluators"}
+_SHAPING_A_STEP = {"batch_size", "truncate", "accumulate", "reduction"}
+
+
+@register("confser.TrainerConfig")
+class TrainerConfig(Blueprint):
+    """A model and how to train it: all that defines a run, apart from its data."""
+
+    model: Model
+    training: TrainingConfig
+
+    def build(self, state: State) -> "Trainer":
+        network, optimizer = Network(self.model, self.training.dtype), state["optimizer"]
+        wanted = {(spec.name, spec.shape) for spec in network.parameters}
+        if differing := wanted ^ {(name, values.shape) for name, values in optimizer.params.items()}:
+            names = listing(sorted({name for name, _ in differing}))
+            raise CheckpointMismatchError(f"the saved parameters do not fit the saved model in {names}")
+        run = Trainer.__new__(Trainer)
+        run._learner = Learner(network, self.training, optimizer, None)
+        run.set_state(state)
+        return run
+
+    def upgrade_state(self, state: State, upgrade: StateUpgrade) -> State:
+        state = upgrade(self, state)
+        totals = state["progress"]["totals"]
+        totals["evaluators"] = list(map(upgrade, self.training.evaluators, totals["evaluators"]))
+        return state | {"listeners": list(map(upgrade, self.training.listeners, state["listeners"]))}
+
+
+class Trainer(Stateful):
+    """Trains a model so that a saved run carries on bit for bit.
+
+    Every method takes and returns raw data. For several inputs, outputs or masks, pass and get lists.
+    `params` gives some or all parameters their first values. `executor` runs the parts of a batch that
+    `config.devices` asks for; it never changes the result.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        config: TrainingConfig,
+        *,
+        params: Mapping[str, Any] | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        TrainerConfig(model, config)
+        network = Network(model, config.dtype)
+        check_outputs(config.evaluators, network)
+        optimizer = Optimizer(
+            first_values(network, config, params or {}), **optimizer_settings(network, config)
+        )
+        self._learner = Learner(network, config, optimizer, executor)
+        self._normalizing = Normalizing.of(network, config)
+        self._progress = Progress(start_totals(config.evaluators))
+        self._listener_states = [listener.initial_state() for listener in config.listeners]
+        self._pretraining: dict[str, Optimizer] = {}
+
+    @classmethod
+    def load(cls, file: File, *, executor: Executor | None = None) -> "Trainer":
+        """The run in a file, or the latest sound one in a folder of checkpoints."""
+        if isinstance(file, str | os.PathLike) and os.path.isdir(file):
+            if (latest := Checkpoints(file).latest()) is None:
+                raise CheckpointError(f"the folder {os.fspath(file)} holds no checkpoint")
+            file = latest
+        run = checkpoint.load(file)
+        if not isinstance(run, Trainer):
+            raise CheckpointError(
+                f"{file} holds a {type(run).__name__}, not a Trainer; open it with confser.load"
+            )
+        run._relearn(run.network, run.config, executor)
+        return run
+
+    def save(self, file: File) -> None:
+        checkpoint.save(file, self)
+
+    @property
+    def model(self) -> Model:
+        return self.network.model
+
+    @property
+    def network(self) -> Network:
+        return self._learner.network
+
+    @property
+    def config(self) -> TrainingConfig:
+        return self._learner.config
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._learner.optimizer
+
+    @property
+    def params(self) -> FlatViews:
+        """From "layer/parameter" to its array."""
+        return self.optimizer.params
+
+    @property
+    def step(self) -> int:
+        """How many updates have been made."""
+        return self.optimizer.iteration
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self.optimizer.epoch
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Those of the last finished epoch."""
+        return dict(self._progress.metrics)
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why a listener has finished the run, if one has."""
+        return self._progress.stop_reason
+
+    @property
+    def normalizers(self) -> tuple[Sequence[Normalizer | None], Sequence[Normalizer | None]]:
+        """As fitted: those of the inputs, and those of the labels."""
+        return tuple(self._normalizing.features), tuple(self._normalizing.labels)
+
+    @property
+    def history(self) -> State:
+        """The columns that the `History` listener keeps, under "steps" and "epochs"."""
+        return {key: self.listener_state(History)[key] for key in ("steps", "epochs")}
+
+    def listener_state(self, kind: type[Listener]) -> State:
+        """The state of the config's first listener of this class."""
+        for listener, state in self._listening():
+            if isinstance(listener, kind):
+                return lasting(state)
+        raise ConfigError(f"the run has no {kind.__name__} among its listeners")
+
+    def best(self) -> "Trainer":
+        """A copy of this run, with the parameters of the epoch that `EarlyStopping` has found best."""
+        params, best = self.listener_state(EarlyStopping)["params"], copy.deepcopy(self)
+        for name, values in params.items():
+            best.params[name] = values
+        return best
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        epochs: int | None = None,
+        until_step: int | None = None,
+        features_mask: Any = None,
+        labels_mask: Any = None,
+        validation: Any = None,
+        checkpoints: Folder = None,
+        listeners: Sequence[Listener] = (),
+        new_data: bool = False,
+    ) -> "Trainer":
+        """Train until the run has finished `epochs` or reached `until_step`, both counted from its start.
+
+        `validation` is a tuple (x, y[, features_mask[, labels_mask]]) to evaluate after each epoch.
+        A `checkpoints` folder is saved to, and resumed from if it is ahead of this run. `listeners` hear
+        just this call, and are not saved. Other data than the run has had is refused, unless `new_data`.
+        """
+        limits = _limits(epochs, until_step)
+        sets = {"training": Dataset(self.network, x, y, features_mask, labels_mask)}
+        if validation is not None:
+            given = (
+                validation if isinstance(validation, tuple | list) and len(validation) <= 4 else (validation,)
+            )
+            sets["validation"] = Dataset(self.network, *given, *[None] * (4 - len(given)))
+        fingerprints = {use: data.fingerprint() for use, data in sets.items()}
+        store, added = open_folder(checkpoints, [*self.config.listeners, *listeners])
+        # A run that has just been built may also be behind within a step, by some accumulated batches.
+        ahead = self.step + 1 if self._progress.fingerprints else self.step
+        if store and any(step >= ahead for step in store.steps()):
+            store.restore(self)
+
+        # A mistake in the data should show now, not after it has been recorded or trained on.
+        normalizing = self._normalizing.fitted(self.network, sets["training"])
+        inference = Inference(self._learner, normalizing)
+        for use, data in sets.items():
+            if fingerprints[use] != self._progress.fingerprints.get(use):
+                inference.try_on(data)
+        self._progress.take_data(fingerprints, new_data, self.config)
+        self._normalizing = normalizing
+
+        listening = [
+            *self._listening(),
+            *((listener, listener.initial_state()) for listener in (*listeners, *added)),
+        ]
+
+        def validate() -> dict[str, Any]:
+            audience = Audience(listening, Event(self, Operation.TRAINING_VALIDATION))
+            return inference.evaluate(sets["validation"], self.config.evaluators, audience)
+
+        fitting = Fitting(
+            self._learner,
+            normalizing,
+            inference,
+            self._progress,
+            sets["training"],
+            Audience(listening, Event(self, Operation.TRAINING)),
+            validate if "validation" in sets else None,
+            partial(self._save_to, store) if store else None,
+        )
+        with store or nullcontext():
+            fitting.run(*limits)
+        return self
+
+    def train_batch(self, x: Any, y: Any, features_mask: Any = None, labels_mask: Any = None) -> float:
+        """One step, or one for each piece under `truncate`. Returns the last loss, with penalties."""
+        if y is None:
+            raise DataError("the labels are missing")
+        learner = self._learner
+        raw = columns_of(self.network, x, y, features_mask, labels_mask).take(slice(None))
+        batch = self._normalizing.apply(self.network, raw)
+        starts = learner.piece_starts(batch)
+        carry: Any = {} if len(starts) > 1 else None
+        with self._audience(Operation.TRAINING) as audience:
+            for start in starts:
+                loss, audience.event.stepped, carry = learner.learn(learner.piece(batch, start), carry)
+                audience.event.loss = loss
+                audience.batch()
+        return loss
+
+    def pretrain(
+        self, x: Any, *, epochs: int, until_step: int | None = None, features_mask: Any = None
+    ) -> "Trainer":
+        """Train each autoencoder layer in turn, without labels, until it has had `epochs`.
+
+        `until_step` stops early; it counts the steps of all layers.
+        """
+        each, steps_left = _limits(epochs, until_step)
+        if not self.network.pretrainable:
+            raise ConfigError("the model has no layer that can be pretrained, such as an AutoEncoder")
+        data = Dataset(self.network, x, None, features_mask, None, labelled=False)
+        self._normalizing = self._normalizing.fitted(self.network, data)
+        for layer in self.network.pretrainable:
+            if steps_left <= 0:
+                break
+            if layer not in self._pretraining:
+                self._pretraining[layer] = pretraining.layer_optimizer(self._learner, layer)
+            optimizer = self._pretraining[layer]
+            pretraining.pretrain(self._learner, self._normalizing, layer, optimizer, data, each, steps_left)
+            steps_left -= optimizer.iteration
+        return self
+
+    def predict(self, x: Any, features_mask: Any = None) -> Any:
+        """The model's output, through the loss's `activation` if it has one."""
+        data = Dataset(self.network, x, None, features_mask, None, labelled=False)
+        outputs = self._inference().predict(data, self._audience(Operation.INFERENCE))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        features_mask: Any = None,
+        labels_mask: Any = None,
+        *,
+        evaluators: Sequence[Evaluator] | None = None,
+    ) -> dict[str, Any]:
+        """The "loss" per example, without penalties, and the results of these or the run's evaluators."""
+        data = Dataset(self.network, x, y, features_mask, labels_mask)
+        evaluators = self.config.evaluators if evaluators is None else evaluators
+        return self._inference().evaluate(data, evaluators, self._audience(Operation.EVALUATION))
+
+    def reconfigure(self, **changes: Any) -> StateReport:
+        """Change fields of the config, keeping parameters, counters and all state that still applies."""
+        return self._change(self.model, replace(self.config, **changes))
+
+    def cast(self, dtype: DTypeLike) -> StateReport:
+        """Convert every layer's parameters and state."""
+        return self._change(without_layer_dtypes(self.model), replace(self.config, dtype=dtype))
+
+    def blueprint(self) -> TrainerConfig:
+        return TrainerConfig(self.model, self.config)
+
+    def get_state(self) -> State:
+        return {
+            "optimizer": self.optimizer,
+            "learner": Varying(self._learner.get_state()),
+            "normalizers": Varying(self._normalizing._asdict()),
+            "progress": Varying(vars(self._progress)),
+            "listeners": Varying([lasting(state) for state in self._listener_states]),
+            "pretraining": Varying(self._pretraining),
+        }
+
+    def set_state(self, state: State) -> None:
+        self._learner.set_state(state["learner"])
+        self._normalizing = Normalizing(**state["normalizers"])
+        self._progress = Progress(**state["progress"])
+        self._listener_states = state["listeners"]
+        self._pretraining = state["pretraining"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {
+            key: part.value if isinstance(part, Varying) else part for key, part in self.get_state().items()
+        }
+        return self.blueprint().build, (state,)
+
+    def __repr__(self) -> str:
+        return f"<Trainer of {len(self.network.nodes)} layers at step {self.step}, epoch {self.epoch}>"
+
+    def _listening(self) -> Listening:
+        return zip(self.config.listeners, self._listener_states, strict=True)
+
+    def _audience(self, operation: Operation) -> Audience:
+        return Audience(self._listening(), Event(self, operation))
+
+    def _inference(self) -> Inference:
+        return Inference(self._learner, self._normalizing)
+
+    def _save_to(self, store: Checkpoints, metrics: dict[str, float]) -> None:
+        require_finite_state(self.optimizer)
+        store.save(self.step, self, metrics=metrics)
+
+    def _relearn(self, network: Network, config: TrainingConfig, executor: Executor | None) -> None:
+        state = self._learner.get_state()
+        self._learner = Learner(network, config, self.optimizer, executor)
+        self._learner.set_state(state)
+
+    def _change(self, model: Model, config: TrainingConfig) -> StateReport:
+        old, progress = self.config, self._progress
+        changed = {
+            name
+            for name in _SHAPING_AN_EPOCH | _SHAPING_A_STEP
+            if getattr(old, name) != getattr(config, name)
+        }
+        if (progress.position or progress.time) and (fields := changed & _SHAPING_AN_EPOCH):
+            raise ConfigError(f"{listing(sorted(fields))} can change only between epochs")
+        if (progress.time or self._learner.accumulating) and (fields := changed & _SHAPING_A_STEP):
+            raise ConfigError(
+                f"{listing(sorted(fields))} cannot change in the middle of a batch or an update"
+            )
+        network = Network(model, config.dtype)
+        check_outputs(config.evaluators, network)
+        losses_of(network, config)
+        fresh, fitted = Normalizing.of(network, config), self._normalizing
+        dtypes = {spec.name: spec.dtype for spec in network.parameters}
+        report = self.optimizer.reconfigure(dtype=dtypes, **optimizer_settings(network, config))
+
+        states = dict(self._listening())
+        self._listener_states = [states.pop(one, {}) or one.initial_state() for one in config.listeners]
+        self._normalizing = Normalizing(
+            fitted.features if config.normalizer == old.normalizer else fresh.features,
+            fitted.labels if config.label_normalizer == old.label_normalizer else fresh.labels,
+        )
+        if config.evaluators != old.evaluators:
+            progress.restart_epoch(config)
+        if config.listeners != old.listeners:
+            progress.stop_reason = None
+        self._relearn(network, config, self._learner.executor)
+        for layer, optimizer in self._pretraining.items():
+            rules = pretraining.layer_optimizer(self._learner, layer).config.rules
+            optimizer.reconfigure(dtype={name: dtypes[name] for name in optimizer.params}, rules=rules)
+        return report
+
+
+def _limits(epochs: int | None, until_step: int | None) -> tuple[float, float]:
+    if epochs is None and until_step is None:
+        raise ConfigError(
+            "say how far to train, with epochs= or until_step=; both count from the run's start"
+        )
+    for name, limit in (("epochs", epochs), ("until_step", until_step)):
+        if limit is not None and (isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 0):
+            raise ConfigError(f"{name}: {limit!r} is not a whole number from 0")
+    return math.inf if epochs is None else epochs, math.inf if until_step is None else until_step
