@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from confser.errors import ConfigError
 from confser.serial import Config, containers, fields, registered_classes, replace
 from confser.serial.config import schema_of
 
-# Below this many configs, fields keep their defaults and lists are short, so that recursion ends.
+# Configs nested deeper than this are plain, so that recursion ends.
 MAX_NESTING = 2
-ATTEMPTS = 6
+ATTEMPTS = 20
 
 _PLAIN_DATA = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.binary(max_size=5),
@@ -29,11 +30,15 @@ _DTYPES = st.sampled_from(["float32", "float64", "float16", "int64", "uint8", "b
 _FIXED: dict[type, st.SearchStrategy[Any]] = {
     fields.Null: st.none(),
     fields.Boolean: st.booleans(),
-    # Names often have to match each other, which random text never would.
-    fields.Text: st.sampled_from("ab") | st.text(max_size=5),
+    fields.Text: st.text(max_size=5),
     fields.Bytes: st.binary(max_size=5),
     fields.DType: _DTYPES,
     containers.PlainData: _PLAIN_DATA,
+}
+_PLAIN: dict[type, Sequence[Any]] = {
+    fields.Text: ("a", "b"),
+    fields.Integer: (1, 2, 0, 3),
+    fields.Float: (0.5, 0.125, 2.0),
 }
 
 
@@ -55,11 +60,13 @@ def configs(base: type[Config], examples: Sequence[Config] = ()) -> st.SearchStr
     return build()
 
 
+@dataclass
 class _Drawer:
-    def __init__(self, draw: st.DrawFn, classes: list[type[Config]], examples: Sequence[Config]) -> None:
-        self.draw = draw
-        self.classes = classes
-        self.examples = examples
+    draw: st.DrawFn
+    classes: list[type[Config]]
+    examples: Sequence[Config]
+    # Two names, small numbers and short lists: what checks across fields accept most often.
+    plain: bool = False
 
     def member(self, bases: tuple[type, ...], depth: int) -> Config:
         members = [cls for cls in self.classes if issubclass(cls, bases)]
@@ -71,25 +78,29 @@ class _Drawer:
         return self.instance(self.draw(st.sampled_from(members)), depth)
 
     def instance(self, cls: type[Config], depth: int) -> Config:
-        schema = schema_of(cls)
+        """A plain instance, with some fields then varied freely wherever that keeps it valid."""
         known = [example for example in self.examples if type(example) is cls]
-        start = self.draw(st.sampled_from(known))._values() if known else schema.defaults
-        config = self._required(cls, start, depth)
-        for name, field in schema.fields.items() if depth < MAX_NESTING else ():
+        config = self.draw(st.sampled_from(known)) if known else self._plain_instance(cls, depth)
+        if self.plain or depth >= MAX_NESTING:
+            return config
+        for name, field in schema_of(cls).fields.items():
             if self.draw(st.booleans()):
                 with suppress(ConfigError):
                     config = replace(config, **{name: self.value(field, (), depth)})
         return config
 
-    def _required(self, cls: type[Config], start: dict[str, Any], depth: int) -> Config:
-        """The first valid instance. Some attempts vary the defaults too, which may not fit the rest."""
-        declared = schema_of(cls).fields
-        for attempt in range(ATTEMPTS if depth < MAX_NESTING else 1):
-            names = [
-                name for name in declared if name not in start or (attempt % 2 and self.draw(st.booleans()))
+    def _plain_instance(self, cls: type[Config], depth: int) -> Config:
+        schema = schema_of(cls)
+        drawer = _Drawer(self.draw, self.classes, self.examples, plain=True)
+        for attempt in range(ATTEMPTS if depth == 0 else 2):
+            # Some attempts vary the defaults too, which may not fit the rest.
+            given = [
+                (name, field)
+                for name, field in schema.fields.items()
+                if name not in schema.defaults or (attempt % 2 and self.draw(st.booleans()))
             ]
             with suppress(ConfigError):
-                return cls(**start | {name: self.value(declared[name], (), depth) for name in names})
+                return cls(**{name: drawer.value(field, (), depth) for name, field in given})
         raise ConfigError("no instance fits")
 
     def value(self, field: fields.Field, checks: Sequence[Any], depth: int) -> Any:
@@ -99,6 +110,8 @@ class _Drawer:
                 if choices is not None:
                     return self.draw(st.sampled_from(list(choices)))
                 return self.value(field.inner, [*checks, *field.checks], depth)
+            case _ if self.plain and (options := _plain_values(field, checks)):
+                return self.draw(st.sampled_from(options))
             case _ if type(field) in _FIXED:
                 return self.draw(_FIXED[type(field)])
             case fields.Nested():
@@ -118,7 +131,8 @@ class _Drawer:
     def _length(self, checks: Sequence[Any]) -> int:
         length = next((check for check in checks if isinstance(check, Length)), Length(min=0))
         low = length.equal or length.min or 0
-        return self.draw(st.integers(low, length.equal or min(length.max or low + 2, low + 2)))
+        high = max(low, 1) if self.plain else low + 2
+        return self.draw(st.integers(low, length.equal or min(length.max or high, high)))
 
 
 def _hashable(key: Any) -> Any:
@@ -134,16 +148,19 @@ def _leaf(field: fields.Field, checks: Sequence[Any]) -> st.SearchStrategy[Any]:
     bounds = next((check for check in checks if isinstance(check, Range)), Range())
     match field:
         case fields.Integer():
-            low = None if bounds.min is None else math.floor(bounds.min) + (not bounds.min_inclusive)
+            low = (
+                None
+                if bounds.min in (None, -math.inf)
+                else math.floor(bounds.min) + (not bounds.min_inclusive)
+            )
             high = (
                 None if bounds.max in (None, math.inf) else math.ceil(bounds.max) - (not bounds.max_inclusive)
             )
-            return _everyday((1, 2, 3, 8), bounds) | st.integers(low, high)
+            return st.integers(low, high)
         case fields.Float():
             exclude_min = bounds.min is not None and not bounds.min_inclusive
             exclude_max = bounds.max is not None and not bounds.max_inclusive
-            anything = st.floats(bounds.min, bounds.max, exclude_min=exclude_min, exclude_max=exclude_max)
-            return _everyday((0.5, 0.125, 2.0), bounds) | anything
+            return st.floats(bounds.min, bounds.max, exclude_min=exclude_min, exclude_max=exclude_max)
         case fields.Choice():
             return st.sampled_from(field.options)
         case fields.Flags():
@@ -156,10 +173,9 @@ def _leaf(field: fields.Field, checks: Sequence[Any]) -> st.SearchStrategy[Any]:
     raise TypeError(f"no strategy for {field!r}")
 
 
-def _everyday(numbers: Sequence[float], bounds: Range) -> st.SearchStrategy[float]:
-    """Small numbers, which checks across fields accept more often than arbitrary ones."""
-    inside = []
-    for number in numbers:
+def _plain_values(field: fields.Field, checks: Sequence[Any]) -> list[Any]:
+    accepted = []
+    for value in _PLAIN.get(type(field), ()):
         with suppress(ValidationError):
-            inside.append(bounds(number))
-    return st.sampled_from(inside) if inside else st.nothing()
+            accepted.append(containers.Checked(field, checks, "").read(value, None))
+    return accepted
