@@ -79,7 +79,12 @@ def _installed_adapters(package: str) -> tuple[Adapter, ...]:
 
 @cache
 def _adapters_of_package(package: str) -> tuple[Adapter, ...]:
+    modules = [entry.load() for entry in _entry_points() if entry.name == package]
+    return tuple(adapter for module in modules for adapter in module.ADAPTERS)
+
+
+@cache
+def _entry_points() -> tuple[Any, ...]:
     from importlib.metadata import entry_points
 
-    modules = [entry.load() for entry in entry_points(group="confser.adapters", name=package)]
-    return tuple(adapter for module in modules for adapter in module.ADAPTERS)
+    return tuple(entry_points(group="confser.adapters"))

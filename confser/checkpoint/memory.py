@@ -18,7 +18,7 @@ _ARENA_BYTES = 64 << 20
 
 
 class Placement(NamedTuple):
-    """An array as a view of a block of bytes. `offset` and `strides` count bytes; no strides means C order."""
+    """An array as a view of a block of bytes. `offset` and `strides` count bytes; None means C order."""
 
     block: int
     offset: int

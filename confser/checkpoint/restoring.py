@@ -110,7 +110,7 @@ class _Restorer:
             key = id(target), saved
             if key not in self._objects:
                 if adapter:
-                    outcome = self._adapted(unwrap(saved), target, adapter, path, depth)
+                    outcome = self._adapted(saved, target, adapter, path, depth)
                 else:
                     outcome = self._object(saved, target, path, depth)
                 # An object that occurs twice is restored once. Keeping it keeps its id from being reused.
@@ -210,6 +210,10 @@ class _Restorer:
         return describe(upgraded(blueprint, steps, self._builder(saved).children(saved, path)))
 
     def _adapted(self, saved: Node, target: Any, adapter: Adapter, path: str, depth: int) -> Outcome:
+        if saved.kind == "adapted" and saved.value[0] != adapter.name and unwrap(saved).kind != "array":
+            self._problem(path, f"the checkpoint has a {saved.value[0]!r}, the target a {adapter.name!r}")
+            return _constant(target)
+        saved = unwrap(saved)
         try:
             if saved.kind == "part":
                 tree = adapter.get_state(target, self._peers)
@@ -218,6 +222,8 @@ class _Restorer:
         except ConfserError as error:
             self._problem(path, str(error))
             return _constant(target)
+        if isinstance(tree, Mapping) and saved.kind not in (*_FITTING["dict"], "part"):
+            return self._wrong_kind(saved, target, path)
         state = self.match(saved, tree, path, depth + 1)
 
         def outcome(apply: bool) -> Any:

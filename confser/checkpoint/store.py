@@ -72,11 +72,15 @@ class Checkpoints:
         """Save, and then delete what no policy keeps.
 
         A step below a sound checkpoint is refused, unless `rewind` says to delete the later ones.
+        Saving a step again without `metrics` keeps those that it had.
         """
         self.wait()
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}")
         step = operator.index(step)
+        if metrics is None and not rewind:
+            # A save on pre-emption often repeats the last step, which must not stop being the best for that.
+            metrics = next((each.metrics for each in self._saved(after=step - 1) if each.step == step), None)
         content = prepare(tree, metrics)
         self._check_metric_names(metrics or {})
         if self.background:

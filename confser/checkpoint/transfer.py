@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 BATCH_BYTES = 4 << 20
 _BATCH_PIECES = 512  # Below every system's limit on the buffers of one call.
 _MAX_THREADS = 4
+_SHARED_JOB_BYTES = 32 << 10  # Over smaller jobs, threads would only queue for the interpreter.
 _SYNC_FILE_RANGE_WRITE = 2
 
 Job = TypeVar("Job")
@@ -57,8 +58,7 @@ def run_on_threads(work: Callable[[Job], None], jobs: Sequence[Job], total_bytes
 
     # No pool: it would not survive a fork, and takes no work while the interpreter waits for a last save.
     helpers = []
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    for _ in range(min(cores, _MAX_THREADS, len(jobs), 1 + total_bytes // BATCH_BYTES) - 1):
+    for _ in range(_count_threads(len(jobs), total_bytes) - 1):
         with suppress(RuntimeError):
             helper = threading.Thread(target=serve, name="confser-io")
             helper.start()
@@ -68,6 +68,13 @@ def run_on_threads(work: Callable[[Job], None], jobs: Sequence[Job], total_bytes
         helper.join()
     if errors:
         raise errors[0]
+
+
+def _count_threads(jobs: int, total_bytes: int) -> int:
+    if total_bytes < max(BATCH_BYTES, jobs * _SHARED_JOB_BYTES):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _MAX_THREADS, jobs)
 
 
 class RandomAccess:
@@ -133,19 +140,19 @@ def write_all(file: IO[bytes], buffers: Sequence[memoryview]) -> None:
 def _repeat(
     move: Callable[[int, Sequence[memoryview]], int], offset: int, buffers: Sequence[memoryview]
 ) -> None:
-    remaining = [buffer for buffer in buffers if len(buffer)]
-    while remaining:
-        count = move(offset, remaining)
+    """Call `move` until it has moved all the bytes; it may stop short anywhere."""
+    end = offset + sum(map(len, buffers))
+    while offset < end:
+        count = move(offset, buffers)
         if not count:
             raise EOFError(f"the file ends at byte {offset:,}")
         offset += count
-        done = 0
-        while done < len(remaining) and count >= len(remaining[done]):
-            count -= len(remaining[done])
-            done += 1
-        remaining = remaining[done:]
-        if count:
-            remaining[0] = remaining[0][count:]
+        if offset < end:
+            done = 0
+            while count >= len(buffers[done]):
+                count -= len(buffers[done])
+                done += 1
+            buffers = [buffers[done][count:], *buffers[done + 1 :]]
 
 
 @cache

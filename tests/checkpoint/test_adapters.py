@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from confser.checkpoint import differences, load, read_index, restore, save
+from confser.checkpoint import adapters, differences, load, read_index, restore, save
 from confser.errors import CheckpointError, CheckpointMismatchError
 from tests.checkpoint.helpers import run_python
 
@@ -29,6 +29,7 @@ def site(tmp_path_factory):
 def toy(site):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)
+        adapters._entry_points.cache_clear()
         yield importlib.import_module("toy")
     del sys.modules["toy"]
 
@@ -68,6 +69,13 @@ def test_a_refusal_names_the_path_and_changes_nothing(tmp_path, toy):
     with pytest.raises(CheckpointMismatchError):
         restore(tmp_path / "a.h5", target)
     assert differences(target, training_state(toy, 2.0, stepped=False)) == []
+
+
+def test_another_kind_of_object_is_refused_even_if_its_state_would_fit(tmp_path, toy):
+    for saved in (np.random.default_rng(0), 5):
+        save(tmp_path / "a.h5", {"model": saved})
+        with pytest.raises(CheckpointMismatchError, match="'model': the checkpoint has a"):
+            restore(tmp_path / "a.h5", {"model": toy.Module()})
 
 
 def test_immutable_leaves_are_replaced_in_their_parents(tmp_path, toy):

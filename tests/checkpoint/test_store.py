@@ -67,6 +67,13 @@ def test_damaged_files_are_passed_over_aloud_but_not_all_of_them(tmp_path):
             attempt()
 
 
+def test_saving_the_best_step_again_keeps_it_the_best(tmp_path):
+    store = filled(tmp_path, [2, 1], keep=Best("loss"))
+    store.save(2, state(2))
+    store.save(3, state(3), metrics={"loss": 3})
+    assert store.best("loss") == store.path(2)
+
+
 def test_a_mismatch_is_no_reason_to_fall_back(tmp_path):
     store = filled(tmp_path, [1])
     store.save(2, {"other": 1})
