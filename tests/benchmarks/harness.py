@@ -4,7 +4,7 @@ import statistics
 import time
 
 # Long enough for a peer's spinning worker threads to go to sleep.
-SETTLE_SECONDS = 0.05
+SETTLE_SECONDS = 0.15
 
 
 def race(contenders, rounds=7, calls=1):

@@ -1,0 +1,34 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+# `make test ENV=dev` adds PyTorch, JAX and MPI, whose tests are otherwise skipped.
+ENV ?= test
+
+.PHONY: demo test lint stress bench
+.PRECIOUS: .venv-%/installed
+
+demo: .venv-examples/installed
+	@.venv-examples/bin/python docs/examples/digits.py
+
+test: .venv-$(ENV)/installed
+	.venv-$(ENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: .venv-dev/installed
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+stress: .venv-bench/installed
+	.venv-bench/bin/python -m pytest -m stress $(PYTEST_ARGS)
+
+# `make bench ONLY=updates` runs one. The two variables would hold OpenBLAS to an old kernel.
+ONLY ?= $(patsubst tests/benchmarks/bench_%.py,%,$(wildcard tests/benchmarks/bench_*.py))
+bench: .venv-bench/installed
+	@for topic in $(ONLY); do \
+	    env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m tests.benchmarks.bench_$$topic || exit; \
+	done
+
+.venv-%/installed: setup.cfg
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --editable ".[$*]" $(PIP_ARGS)
+	@touch $@

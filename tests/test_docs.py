@@ -1,0 +1,47 @@
+"""Runs the examples of the manual, as a reader would."""
+
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = ("torch", "jax", "optax", "mpi4py")
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S))
+
+
+def run(script, folder):
+    finished = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path):
+    code = examples(page)
+    for library in OPTIONAL:
+        if re.search(rf"^(import|from) {library}\b", code, re.M) and not find_spec(library):
+            pytest.skip(f"needs {library}")
+    (tmp_path / "example.py").write_text(code, encoding="utf-8")
+    run("example.py", tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+)[^)]*\)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_demo_resumes_exactly_and_learns(tmp_path):
+    printed = run(ROOT / "docs/examples/digits.py", tmp_path)
+    resumed, unbroken = re.findall(r"SHA-256 +(\w+)", printed)
+    assert resumed == unbroken
+    assert float(re.search(r"accuracy +([\d.]+)%", printed)[1]) >= 96
+    assert (tmp_path / re.search(r"checkpoint +(\S+)", printed)[1]).is_file()
