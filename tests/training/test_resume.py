@@ -194,3 +194,33 @@ def test_pretraining_resumes_and_moves_only_its_layers(tmp_path):
     before = [unbroken.params[name].copy() for name in frozen]
     assert frozen
     np.testing.assert_equal([unbroken.fit(**data, epochs=1).params[name] for name in frozen], before)
+
+
+def counting(version):
+    """A listener and an updater whose second versions keep their state under other names."""
+    name = {1: "old", 2: "new"}[version]
+
+    class Count(cs.Listener):
+        def on_batch(self, event, state):
+            state[name] = state.get(name, 0) + 1
+
+    class Drift(cs.Updater):
+        def initial_state(self):
+            return {name: 0.0}
+
+        def rule(self, g, **slots):
+            return 0.01 * slots[name], 0.5 * slots[name] + g
+
+    for cls in (Count, Drift):
+        if version == 2:
+            cls._rename = cs.state_migration(from_version=1)(lambda state: {"new": state["old"]})
+        cs.register(f"tests.{cls.__name__}", version=version)(cls)
+    return dense(listeners=[Count()], updater=Drift())
+
+
+def test_an_old_folder_resumes_through_state_migrations(tmp_path):
+    trained(counting(1), until_step=4, checkpoints=tmp_path)
+    case = counting(2)
+    unbroken = trained(case, epochs=2)
+    assert_same_run(cs.Trainer.load(tmp_path).fit(**case[2], epochs=2), unbroken)
+    assert_same_run(trained(case, epochs=2, checkpoints=tmp_path), unbroken)
