@@ -1,0 +1,143 @@
+"""`confser diff`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from confser import checkpoint, serial
+from confser.checkpoint import CheckpointIndex, Difference
+from confser.checkpoint.loading import BLUEPRINT_KEY
+from confser.checkpoint.nodes import join
+from confser.cli import sources
+from confser.cli.describing import as_call
+from confser.cli.output import Tables, print_json, say
+from confser.errors import ConfigError
+from confser.serial import ABSENT, Change
+from confser.serial.tree import encode
+from confser.serial.values import TAG
+
+
+class _Side:
+    """One of the two paths. Its configs are in their current versions, with every field."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = None if sources.kind_of(path).is_config else sources.checkpoint_of(path)
+        if self.file is None:
+            self.configs = {"": serial.to_dict(sources.read_config(path, opaque=True))}
+        else:
+            self.index = checkpoint.read_index(self.file)
+            self.configs = {place: _current(tree) for place, tree in self.index.configs.items()}
+
+
+def _current(tree: Any) -> Any:
+    with suppress(ConfigError):  # One from a newer release is compared as it was written.
+        return serial.to_dict(serial.from_dict(tree, opaque=True))
+    return tree
+
+
+def diff(path_a: Path, path_b: Path, everything: bool, as_json: bool) -> bool:
+    """Whether the two are the same. Beside a config, only a checkpoint's config counts."""
+    a, b = _Side(path_a), _Side(path_b)
+    both_saved = a.file is not None and b.file is not None
+    changes = list(_config_changes(a, b, both_saved))
+    arrays: list[Difference] = []
+    values: list[Difference] = []
+    environment: list[Change] = []
+    parting = None
+    if both_saved:
+        parting = _parting(a.index, b.index)
+        for difference in _state_differences(a, b):
+            is_array = difference.path in a.index.arrays or difference.path in b.index.arrays
+            (arrays if is_array else values).append(difference)
+        environment = serial.diff(a.index.environment, b.index.environment)
+    same = not (changes or arrays or values)
+
+    if as_json:
+        print_json(
+            {
+                "same": same,
+                "config": [{"object": place, **_as_json(change)} for place, change in changes],
+                "loss_parts": parting,
+                "values": [asdict(difference) for difference in values],
+                "arrays": [asdict(difference) for difference in arrays],
+                "environment": [_as_json(change) for change in environment],
+            }
+        )
+        return same
+    tables = Tables(everything)
+    tables.show("Config", [_as_row(change, place) for place, change in changes])
+    tables.show("Loss", [(name.replace("_", " "), step) for name, step in (parting or {}).items() if step])
+    tables.show("Arrays", [(each.path, each.description) for each in arrays])
+    tables.show("Counters and other values", [(each.path, each.description) for each in values])
+    tables.show("Written with", map(_as_row, environment))
+    if same:
+        say("no config, array or value differs" if both_saved else "the configs are the same")
+    return same
+
+
+def _config_changes(a: _Side, b: _Side, both_saved: bool) -> Iterator[tuple[str, Change]]:
+    if not both_saved:
+        first, second = (side.configs[sources.main_config(side.path, side.configs)] for side in (a, b))
+        yield from (("", change) for change in serial.diff(first, second))
+        return
+    derived = set()
+    for place in a.configs | b.configs:
+        first, second = (side.configs.get(place) for side in (a, b))
+        if place not in derived and (changes := serial.diff(first, second)):
+            yield from ((place, change) for change in changes)
+            # A trainer's optimizer would repeat its changes.
+            if first and first[TAG] == sources.TRAINER_TAG:
+                derived.add(join(place, "optimizer"))
+
+
+def _state_differences(a: _Side, b: _Side) -> list[Difference]:
+    """Those outside configs. The trees are raw, so that no class is needed."""
+    assert a.file is not None and b.file is not None
+    trees = [checkpoint.load(file, raw=True) for file in (a.file, b.file)]
+    objects = set()
+    for tree in trees:
+        for place, state in list(sources.objects_in(tree)):
+            state.pop(BLUEPRINT_KEY, None)
+            objects.add(place)
+    configs = (a.configs.keys() & b.configs.keys()) - objects
+    return [
+        difference
+        for difference in checkpoint.differences(*trees)
+        if not any(sources.is_under(difference.path, place) for place in configs)
+    ]
+
+
+def _parting(a: CheckpointIndex, b: CheckpointIndex) -> dict[str, int | None] | None:
+    """Between which of the steps that both histories have the losses part, if they do."""
+    histories = [sources.history_in(index) for index in (a, b)]
+    if not all(histories):
+        return None
+    first, second = (
+        dict(zip(each["steps"]["step"], each["steps"]["loss"], strict=True)) for each in histories
+    )
+    agreed = None
+    for step in sorted(first.keys() & second.keys()):
+        if first[step] != second[step]:
+            return {"same_at_step": agreed, "differs_at_step": step}
+        agreed = step
+    return None
+
+
+def _as_row(change: Change, place: str = "") -> tuple[str, str]:
+    path = ": ".join(filter(None, (place, change.path)))
+    return path or "the root", f"{as_call(change.old)} -> {as_call(change.new)}"
+
+
+def _as_json(change: Change) -> dict[str, Any]:
+    sides = {"old": change.old, "new": change.new}
+    return {"path": change.path} | {key: _written(side) for key, side in sides.items() if side is not ABSENT}
+
+
+def _written(value: Any) -> Any:
+    """A side of a change, whose nested configs are tagged dicts, as a file would have it."""
+    if isinstance(value, dict):
+        return {key: _written(item) for key, item in value.items()}
+    return [_written(item) for item in value] if isinstance(value, list) else encode(value)

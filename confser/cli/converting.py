@@ -1,0 +1,84 @@
+"""`confser convert`."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from typer import BadParameter
+
+from confser import checkpoint, serial
+from confser.cli import importing, sources
+from confser.cli.messages import naming
+from confser.cli.output import Tables, counted, print_json, say
+from confser.cli.sources import CHECKPOINT_SUFFIXES, MSGPACK_SUFFIXES, Kind
+from confser.errors import CheckpointError
+from confser.interop import weight_files, weights
+from confser.optim.plan import listing
+from confser.training import Trainer
+
+_CONFIG_SUFFIXES = (".json", *MSGPACK_SUFFIXES)
+_SUFFIXES = (*_CONFIG_SUFFIXES, *CHECKPOINT_SUFFIXES, *weight_files.SUFFIXES)
+
+
+def convert(
+    source: Path, target: Path, part: str | None, force: bool, dl4j_options: Mapping[str, str], as_json: bool
+) -> None:
+    suffix = target.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise BadParameter(f"it must end in one of {', '.join(_SUFFIXES)}", param_hint="OUT")
+    if part is not None and suffix in CHECKPOINT_SUFFIXES:
+        raise BadParameter("a checkpoint is written whole", param_hint="--part")
+    sources.require_free(target, force)
+    run = imported = None
+    if sources.kind_of(source) is Kind.DL4J:
+        run = importing.load(source, dl4j_options)
+        imported = importing.findings(run.config)
+
+    if suffix in _CONFIG_SUFFIXES:
+        config = _config_in(source, part) if run is None else run.blueprint()
+        content = f"{serial.to_json(config)}\n".encode() if suffix == ".json" else serial.to_msgpack(config)
+        sources.write_bytes(target, content)
+        what = "the config"
+    elif suffix in CHECKPOINT_SUFFIXES:
+        _write_checkpoint(source, run, target)
+        what = "a checkpoint"
+    else:
+        importing.require_weights(source)
+        arrays = weights.weights_of(sources.checkpoint_of(source) if run is None else run, part=part)
+        weights.save_weights(target, arrays)
+        what = counted(len(arrays), "array")
+
+    if as_json:
+        print_json({"path": target, "bytes": target.stat().st_size, "import": imported})
+    else:
+        if imported:
+            importing.show(imported, Tables(everything=True))
+        say(f"wrote {what} to {target}")
+
+
+def _config_in(source: Path, part: str | None) -> Any:
+    if sources.kind_of(source).is_config:
+        if part is not None:
+            raise BadParameter("a config is written whole", param_hint="--part")
+        return sources.read_config(source, opaque=True)
+    configs = checkpoint.read_index(sources.checkpoint_of(source)).configs
+    place = sources.main_config(source, configs) if part is None else part
+    if place not in configs:
+        raise CheckpointError(f"{source} has no config at {place!r}, only at {listing(configs)}")
+    with naming(source):
+        return serial.from_dict(configs[place], opaque=True)
+
+
+def _write_checkpoint(source: Path, run: Trainer | None, target: Path) -> None:
+    if run is not None:
+        run.save(target)
+    elif sources.kind_of(source).is_config:
+        config = sources.read_trainer_config(source)
+        Trainer(config.model, config.training).save(target)
+    else:
+        file = sources.checkpoint_of(source)
+        assert isinstance(file, Path)
+        checkpoint.verify(file)
+        with file.open("rb") as original, sources.writing(target) as copy:
+            shutil.copyfileobj(original, copy)

@@ -1,0 +1,58 @@
+"""Opens DL4J files with the options of `--dl4j`, and shows what the import did."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from typer import BadParameter
+
+from confser import serial
+from confser.cli.messages import explain, naming
+from confser.cli.output import Tables
+from confser.cli.overrides import parse_value
+from confser.errors import CheckpointError
+from confser.interop import dl4j
+from confser.serial.values import children
+from confser.training import Trainer, TrainingConfig
+
+_OPTIONS = ("batch_size", "conv1d_release", "ignore_keys", "input_types")
+_TITLES = {
+    "steps": "Import: steps applied",
+    "prediction_caveats": "Import: predictions differ from DL4J's",
+    "caveats": "Import: training differs from DL4J's",
+    "blockers": "Import: training is blocked",
+}
+
+
+def is_dl4j(path: Path) -> bool:
+    return dl4j.kind_of(path) is not None
+
+
+def require_weights(path: Path) -> None:
+    """The importer would draw some at random."""
+    if path.is_file() and dl4j.kind_of(path) == "configuration":
+        raise CheckpointError(f"{path} is a DL4J configuration, which has no weights")
+
+
+def load(path: Path, options: Mapping[str, str]) -> Trainer:
+    arguments: dict[str, Any] = {}
+    for name, text in options.items():
+        if name not in _OPTIONS:
+            raise BadParameter(f"{name!r} is none of {', '.join(_OPTIONS)}", param_hint="--dl4j")
+        with naming(f"--dl4j {name}"):
+            value = text.split(",") if name == "ignore_keys" else parse_value(text)
+            arguments[name] = serial.from_dict(value) if name == "input_types" else value
+    with naming(path):
+        return dl4j.load(path, **arguments)
+
+
+def findings(config: TrainingConfig) -> dict[str, list[str]] | None:
+    """The report of the import that a run stems from, if it does."""
+    if (report := dl4j.report(config)) is None:
+        return None
+    return {name: list(map(explain, lines)) for name, lines in children(report) if name in _TITLES}
+
+
+def show(found: Mapping[str, list[str]], tables: Tables) -> None:
+    for name, title in _TITLES.items():
+        tables.show(title, [("-", line) for line in found[name]])

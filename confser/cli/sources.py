@@ -1,0 +1,194 @@
+"""Tells what a path holds, and opens it."""
+
+import io
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import IO, Any
+
+import msgpack
+
+from confser import checkpoint, serial
+from confser.checkpoint import CheckpointIndex, Checkpoints
+from confser.checkpoint.atomic import replacing
+from confser.checkpoint.loading import BLUEPRINT_KEY
+from confser.checkpoint.nodes import join
+from confser.checkpoint.reader import File
+from confser.cli import importing
+from confser.cli.messages import naming
+from confser.errors import CheckpointError, ConfigError, ConfserError
+from confser.optim.plan import listing
+from confser.serial.formats import parse_json
+from confser.serial.values import TAG, children
+from confser.training import Trainer, TrainerConfig
+
+CHECKPOINT_SUFFIXES = (".h5", ".hdf5")
+MSGPACK_SUFFIXES = (".msgpack", ".mpk")
+TRAINER_TAG = "confser.TrainerConfig"
+
+# Byte order marks, white space, and the zeros of UTF-16 and UTF-32.
+_BEFORE_JSON = b"\xef\xbb\xbf\xfe\xff \t\r\n\0"
+
+
+class Kind(StrEnum):
+    JSON = "JSON config"
+    MSGPACK = "msgpack config"
+    CHECKPOINT = "checkpoint"
+    FOLDER = "folder of checkpoints"
+    DL4J = "DL4J model"
+
+    @property
+    def is_config(self) -> bool:
+        return self in (Kind.JSON, Kind.MSGPACK)
+
+
+def kind_of(path: Path) -> Kind:
+    """Any file of no other kind counts as a checkpoint, whose reader then says what it is instead."""
+    if path.is_dir():
+        return Kind.FOLDER
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ConfserError(f"{path} is not a regular file")
+    with path.open("rb") as file:
+        start = file.read(256)
+    if importing.is_dl4j(path):
+        return Kind.DL4J
+    if start.startswith(b"\x89CONFSER"):
+        return Kind.CHECKPOINT
+    if b"\xa6@class" in start:
+        return Kind.MSGPACK
+    if path.suffix.lower() == ".json" or start.lstrip(_BEFORE_JSON).startswith((b"{", b"[")):
+        return Kind.JSON
+    return Kind.MSGPACK if path.suffix.lower() in MSGPACK_SUFFIXES else Kind.CHECKPOINT
+
+
+def read_config(path: Path, **options: Any) -> Any:
+    read = serial.from_json if kind_of(path) is Kind.JSON else serial.from_msgpack
+    with naming(path):
+        config = read(path.read_bytes(), **options)
+        if not any(serial.walk(config)):
+            raise ConfigError(f'it holds no config; each has a tag, such as "{TAG}": "{TRAINER_TAG}"')
+    return config
+
+
+def read_trainer_config(path: Path) -> TrainerConfig:
+    config = read_config(path)
+    if not isinstance(config, TrainerConfig):
+        raise ConfigError(
+            f"{path} holds a {type(config).__name__}, but training needs "
+            f'{{"@class": "{TRAINER_TAG}", "model": ..., "training": ...}}'
+        )
+    return config
+
+
+def read_tree(path: Path) -> Any:
+    """A config that `read_config` has accepted, as it was written."""
+    content = path.read_bytes()
+    return parse_json(content) if kind_of(path) is Kind.JSON else msgpack.unpackb(content)
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    store = Checkpoints(folder)
+    if not (steps := store.steps()):
+        raise CheckpointError(f"the folder {folder} holds no checkpoint")
+    return {step: folder / store.path(step).name for step in steps}
+
+
+def checkpoint_of(path: Path) -> File:
+    """The checkpoint itself, a folder's latest sound one, or one made in memory from a DL4J zip."""
+    kind = kind_of(path)
+    if kind.is_config:
+        raise CheckpointError(f"{path} is a config, which has no weights; `confser train` makes them")
+    if kind is Kind.FOLDER:
+        if (latest := Checkpoints(path).latest()) is None:
+            raise CheckpointError(f"the folder {path} holds no checkpoint")
+        return path / latest.name
+    return _in_memory(importing.load(path, {})) if kind is Kind.DL4J else path
+
+
+def _in_memory(run: Trainer) -> File:
+    file = io.BytesIO()
+    run.save(file)
+    return file
+
+
+def load_run(path: Path, dl4j_options: Mapping[str, str]) -> Trainer:
+    """The one trainer that a path holds, at its root or further in."""
+    if kind_of(path) is Kind.DL4J:
+        return importing.load(path, dl4j_options)
+    file = checkpoint_of(path)
+    places = [
+        place for place, config in checkpoint.read_index(file).configs.items() if config[TAG] == TRAINER_TAG
+    ]
+    runs = [value for value in _values(checkpoint.load(file)) if isinstance(value, Trainer)] if places else []
+    if len(runs) != 1:
+        raise CheckpointError(f"{path} must hold one Trainer, but has {len(runs) or 'none'}")
+    return runs[0]
+
+
+def _values(tree: Any) -> Iterator[Any]:
+    yield tree
+    for _, child in children(tree):
+        yield from _values(child)
+
+
+def objects_in(raw: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The stateful objects of a raw tree, with their paths."""
+    if isinstance(raw, dict) and BLUEPRINT_KEY in raw:
+        yield path, raw
+    for key, child in raw._asdict().items() if hasattr(raw, "_asdict") else children(raw):
+        if key != BLUEPRINT_KEY and isinstance(child, dict | list | tuple):
+            yield from objects_in(child, join(path, key))
+
+
+def history_in(index: CheckpointIndex) -> Any:
+    """The columns of the first trainer that has a `History`, or None."""
+    for _, state in objects_in(index.tree):
+        blueprint = state[BLUEPRINT_KEY]
+        if blueprint[TAG] == TRAINER_TAG:
+            for listener, kept in zip(blueprint["training"]["listeners"], state["listeners"], strict=True):
+                if listener[TAG] == "confser.History":
+                    return kept
+    return None
+
+
+def tagged_in(tree: Any) -> Iterator[Mapping[str, Any]]:
+    """The tagged mappings of a tree as it was written."""
+    return (value for value in _values(tree) if isinstance(value, dict) and isinstance(value.get(TAG), str))
+
+
+def main_config(file: Path, configs: Mapping[str, Any]) -> str:
+    """The path of the config that all of a checkpoint's others are part of."""
+    outermost: list[str] = []
+    for path in configs:
+        if not outermost or not is_under(path, outermost[-1]):
+            outermost.append(path)
+    if len(outermost) != 1:
+        found = f"the configs {listing(outermost)}; `confser convert --part` takes one out"
+        raise CheckpointError(f"{file} holds {found if outermost else 'no config'}")
+    return outermost[0]
+
+
+def is_under(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(f"{parent}/")
+
+
+def require_free(path: Path, force: bool) -> None:
+    if path.exists() and not force:
+        raise ConfserError(f"{path} exists; add --force to overwrite it")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole."""
+    try:
+        with replacing(path) as raw, open(raw.fileno(), "wb", closefd=False) as file:
+            yield file
+    except OSError as error:
+        raise ConfserError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
