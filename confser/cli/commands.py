@@ -22,7 +22,7 @@ app = typer.Typer(
 USUAL_EPOCHS = 10
 
 
-def _import_modules(modules: list[str] | None) -> None:
+def _import_modules(modules: list[str] | None) -> list[str]:
     for module in modules or ():
         folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else ("", module)
         sys.path.insert(0, str(Path(folder).absolute()))
@@ -30,6 +30,7 @@ def _import_modules(modules: list[str] | None) -> None:
             importlib.import_module(name)
         except Exception as error:
             raise ConfigError(f"--import {module}: {type(error).__name__}: {error}") from error
+    return modules or []
 
 
 def _show_version(asked: bool) -> None:

@@ -31,7 +31,8 @@ def convert(
         raise BadParameter("a checkpoint is written whole", param_hint="--part")
     sources.require_free(target, force)
     run = imported = None
-    if sources.kind_of(source) is Kind.DL4J:
+    is_dl4j = sources.kind_of(source) is Kind.DL4J
+    if is_dl4j and suffix not in weight_files.SUFFIXES:
         run = importing.load(source, dl4j_options)
         imported = importing.findings(run.config)
 
@@ -44,8 +45,8 @@ def convert(
         _write_checkpoint(source, run, target)
         what = "a checkpoint"
     else:
-        importing.require_weights(source)
-        arrays = weights.weights_of(sources.checkpoint_of(source) if run is None else run, part=part)
+        held = importing.read_weights(source, dl4j_options) if is_dl4j else sources.checkpoint_of(source)
+        arrays = weights.weights_of(held, part=part)
         weights.save_weights(target, arrays)
         what = counted(len(arrays), "array")
 

@@ -35,6 +35,20 @@ def require_weights(path: Path) -> None:
 
 
 def load(path: Path, options: Mapping[str, str]) -> Trainer:
+    arguments = _arguments(options)
+    with naming(path):
+        return dl4j.load(path, **arguments)
+
+
+def read_weights(path: Path, options: Mapping[str, str]) -> Mapping[str, Any]:
+    """These can be read even where a layer is a user's Java class."""
+    require_weights(path)
+    release = _arguments(options).get("conv1d_release")
+    with naming(path):
+        return dl4j.read_weights(path, conv1d_release=release)
+
+
+def _arguments(options: Mapping[str, str]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, text in options.items():
         if name not in _OPTIONS:
@@ -42,8 +56,7 @@ def load(path: Path, options: Mapping[str, str]) -> Trainer:
         with naming(f"--dl4j {name}"):
             value = text.split(",") if name == "ignore_keys" else parse_value(text)
             arguments[name] = serial.from_dict(value) if name == "input_types" else value
-    with naming(path):
-        return dl4j.load(path, **arguments)
+    return arguments
 
 
 def findings(config: TrainingConfig) -> dict[str, list[str]] | None:

@@ -64,3 +64,11 @@ def test_a_zip_that_is_cut_short(confser, old):
     Path("model.bin").write_bytes(old.read_bytes()[:-100])
     outcome = confser("verify model.bin")
     assert outcome.status == 1 and "damaged" in outcome.err
+
+
+def test_weights_of_a_model_with_a_custom_layer(confser, corpus):
+    shutil.copy(corpus / "regression_testing/100b6/CustomLayerExample_100b6_float.bin", "model.bin")
+    assert "--import" in confser("convert model.bin run.h5").err
+    assert confser("convert model.bin w.npz").status == 0
+    with np.load("w.npz") as weights:
+        assert "layer0/weight" in weights
