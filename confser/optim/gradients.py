@@ -18,7 +18,7 @@ Sources = Mapping[Any, NDArray[Any]]
 Places = Mapping[str, tuple[Hashable, int]]
 
 # From here on, copying a gradient costs more than running its parameter as a block of its own.
-_LARGE = 1 << 14
+LARGE = 1 << 14
 
 
 def places_in(grads: FlatViews) -> Places:
@@ -31,7 +31,7 @@ class GivenGradients:
     def __init__(self, parameters: Sequence[Parameter], params: FlatViews, state: FlatViews) -> None:
         self._parameters = {parameter.name: parameter for parameter in parameters}
         self._written = [*params.buffers.values(), *state.buffers.values()]
-        staging = allocate_grads([p for p in parameters if prod(p.shape) < _LARGE], params)
+        staging = allocate_grads([p for p in parameters if prod(p.shape) < LARGE], params)
         self._buffers = staging.buffers
         self._staged = dict(staging)
         large = {name: ((name,), 0) for name in self._parameters if name not in staging}

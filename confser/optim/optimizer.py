@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from confser.checkpoint.flat import FlatViews, Views
 from confser.checkpoint.protocol import Blueprint, State, Stateful, StateUpgrade, Varying
@@ -19,7 +19,7 @@ from confser.optim.normalization import GradientNormalization
 from confser.optim.plan import Rule, Settings, listing, resolve
 from confser.optim.regularization import Regularization
 from confser.optim.selectors import Parameter, usual_role_and_layer
-from confser.optim.stepper import Stepper
+from confser.optim.stepper import Adjust, Stepper
 from confser.optim.transfer import StateReport
 from confser.optim.updater import Updater
 from confser.optim.updaters import Adam
@@ -161,9 +161,22 @@ class Optimizer(Stateful):
         stepper = self._stepper(grads is not None, skipped)
         sources = self._grads.buffers if grads is None else self._given.gather(grads, self._frozen | skipped)
         stepper.step(sources, self.iteration, self.epoch)
-        for name in skipped:
-            self._lags[name] = self._lags.get(name, 0) + 1
-        self.iteration += 1
+        self._count_step(skipped)
+
+    def step_adjusted(
+        self, adjust: Adjust, elsewhere: Mapping[str, NDArray[Any]], skip: Collection[str]
+    ) -> None:
+        """An unchecked `step`, for a framework that keeps the hyperparameters and some gradients itself.
+
+        `adjust` maps the planned settings to this step's, which have the same slots, normalization and
+        constraints. `elsewhere` holds gradients that are read instead of those in `self.grads`; they are
+        flat, in the same order and dtype.
+        """
+        skipped = frozenset(skip)
+        sources: dict[Any, NDArray[Any]] = dict(self._grads.buffers)
+        sources |= {(name,): flat for name, flat in elsewhere.items()}
+        self._stepper(frozenset(elsewhere), skipped).step(sources, self.iteration, self.epoch, adjust)
+        self._count_step(skipped)
 
     def penalty(self) -> float:
         """What the regularization adds to the loss, for the parameters as they are now."""
@@ -248,16 +261,25 @@ class Optimizer(Stateful):
         for derived in ("parameters", "_grads", "_slots", "_frozen", "_given"):
             self.__dict__.pop(derived, None)
         self._config, self._plan, self._params, self._state = config, plan, params, state
-        self._steppers: dict[tuple[bool, frozenset[str]], Stepper] = {}
+        self._steppers: dict[tuple[bool | frozenset[str], frozenset[str]], Stepper] = {}
 
-    def _stepper(self, given: bool, skipped: frozenset[str]) -> Stepper:
+    def _count_step(self, skipped: frozenset[str]) -> None:
+        for name in skipped:
+            self._lags[name] = self._lags.get(name, 0) + 1
+        self.iteration += 1
+
+    def _stepper(self, given: bool | frozenset[str], skipped: frozenset[str]) -> Stepper:
+        """`given` says whether the caller passes all gradients or none, or names those that it passes."""
         if (given, skipped) not in self._steppers:
             if unknown := skipped - self._plan.keys():
                 raise DataError(f"cannot skip {listing(sorted(unknown))}: there is no such parameter")
             # Lags have moved since any stepper with other skips was made.
             self._steppers = {key: stepper for key, stepper in self._steppers.items() if key[1] == skipped}
             idle = self._frozen | skipped
-            places = self._given.places if given else places_in(self._grads)
+            if given is True:
+                places = self._given.places
+            else:
+                places = {**places_in(self._grads), **{name: ((name,), 0) for name in given or ()}}
             moving = [parameter for parameter in self.parameters if parameter.name not in idle]
             self._steppers[given, skipped] = Stepper(
                 moving, self._plan, self._params, self._state, places, self._lags

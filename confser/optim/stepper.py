@@ -1,6 +1,6 @@
 """One step over flat buffers: normalization, penalties, rule and subtraction in one pass over each block."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -20,6 +20,8 @@ from confser.optim.scaling import Scaling
 from confser.optim.schedules import value_at
 from confser.optim.selectors import Parameter
 from confser.optim.updater import regularized_update
+
+Adjust = Callable[[Settings], Settings]
 
 
 class _Kind(NamedTuple):
@@ -81,13 +83,14 @@ class Stepper:
             for constraint in plan[p.name].constraints
         ]
 
-    def step(self, sources: Sources, iteration: int, epoch: int) -> None:
+    def step(self, sources: Sources, iteration: int, epoch: int, adjust: Adjust | None = None) -> None:
         """Whatever can fail, such as a schedule or a rule, runs before the first value changes."""
         factors = self._scaling.factors(sources)
         jobs: list[engine.Job] = []
         for (_, dtype, lag), (settings, blocks) in self._kinds.items():
             scaled = blocks[0].group is not None
-            function = partial(_step, settings, scaled, iteration, epoch, max(1, iteration + 1 - lag))
+            current = adjust(settings) if adjust else settings
+            function = partial(_step, current, scaled, iteration, epoch, max(1, iteration + 1 - lag))
             program, constants = engine.record(function, len(blocks[0].arrays) + 1, dtype)
             for group, source, span, arrays in blocks:
                 own = constants if group is None else (factors[group], *constants[1:])
