@@ -1,8 +1,10 @@
 """How objects of other libraries take part in a checkpoint."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import chain
 from typing import Any, ClassVar
 
 Peers = Iterable[tuple[str, Any]]
@@ -52,7 +54,8 @@ def register_adapter(adapter: Adapter) -> None:
 
 
 def adapter_for(value: Any) -> Adapter | None:
-    candidates = (*_registered.values(), *_adapters_of_class(type(value)))  # type: ignore[arg-type]
+    own = _adapters_of_class(type(value))  # type: ignore[arg-type]
+    candidates = chain(tuple(_registered.values()), own, _adapters_in_use())
     return next((adapter for adapter in candidates if adapter.handles(value)), None)
 
 
@@ -61,6 +64,13 @@ def adapter_named(name: str) -> Adapter | None:
     if name in _registered:
         return _registered[name]
     return next((each for each in _installed_adapters(name.partition(".")[0]) if each.name == name), None)
+
+
+def _adapters_in_use() -> Iterator[Adapter]:
+    """Those of every imported package: a class such as a pytree belongs to one without deriving from it."""
+    for entry in _entry_points():
+        if sys.modules.get(entry.name):
+            yield from _installed_adapters(entry.name)
 
 
 @cache
