@@ -1,0 +1,27 @@
+"""Exact resume for PyTorch loops, and confser's updaters behind the `torch.optim` interface."""
+
+from confser.checkpoint import register_adapter
+from confser.interop.torch.loader import LoaderAdapter, PlainLoaderAdapter, ResumableLoader
+from confser.interop.torch.modules import Gradients, GradientsAdapter, ModuleAdapter, StateDictAdapter
+from confser.interop.torch.optimizer import FlatOptimizer
+from confser.interop.torch.optimizer_state import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
+from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
+from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
+from confser.interop.torch.translation import convert_optimizer
+
+__all__ = ["FlatOptimizer", "GlobalRandomState", "Gradients", "ResumableLoader", "convert_optimizer"]
+
+ADAPTERS = (
+    SparseAdapter(),
+    TensorAdapter(),
+    ModuleAdapter(),
+    OptimizerAdapter(),
+    SchedulerAdapter(),
+    ScalerAdapter(),
+    GeneratorAdapter(),
+    PlainLoaderAdapter(),
+)
+
+# These classes derive from none of torch's, so they do not lead to the entry point.
+for _adapter in (LoaderAdapter(), GlobalRandomAdapter(), GradientsAdapter(), StateDictAdapter()):
+    register_adapter(_adapter)
