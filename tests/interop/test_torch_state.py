@@ -117,6 +117,14 @@ def test_a_module_comes_back_whole():
     assert_round_trips(model)
 
 
+def test_observers_take_the_saved_shapes():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    used, fresh = (quantization.default_per_channel_weight_fake_quant() for _ in range(2))
+    used(torch.randn(3, 2))
+    cs.restore(saved(used), fresh)
+    assert not cs.differences(used, fresh)
+
+
 def test_load_gives_state_dicts_that_torch_takes():
     state, other = training(optim.Adam), training(optim.Adam)
     step(state)

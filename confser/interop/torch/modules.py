@@ -63,6 +63,17 @@ def _transient_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def _resizable_buffers(module: nn.Module) -> set[str]:
+    """The observers of quantization-aware training take their shapes from the state that they load."""
+    plain = plain_namer(module)
+    return {
+        plain(f"{path}.{name}")
+        for path, child in module.named_modules()
+        if hasattr(child, "calculate_qparams")
+        for name, _ in child.named_buffers(recurse=False)
+    }
+
+
 class StateDict(OrderedDict[str, Any]):
     """What `load` gives for a module. It fits `load_state_dict`, and loses nothing if it is saved again."""
 
@@ -109,9 +120,9 @@ class ModuleAdapter(StateDictAdapter):
     def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
         if not isinstance(saved, dict):
             raise CheckpointError("the checkpoint has no module here")
-        target = plain_state_dict(value)
+        target, resizable = plain_state_dict(value), _resizable_buffers(value)
         for name, entry in target.items():
-            if is_lazy(entry):
+            if is_lazy(entry) or name in resizable:
                 target[name] = Varying(None)
             elif name.endswith("_extra_state") or not isinstance(entry, torch.Tensor):
                 target[name] = room_for(saved.get(name), entry)
