@@ -16,6 +16,7 @@ from confser.nn import (
     noise,
     normalization,
     pooling,
+    preprocessing,
     recurrent,
     resizing,
     sequences,
@@ -36,6 +37,7 @@ from confser.nn.network import *  # noqa: F403
 from confser.nn.noise import *  # noqa: F403
 from confser.nn.normalization import *  # noqa: F403
 from confser.nn.pooling import *  # noqa: F403
+from confser.nn.preprocessing import *  # noqa: F403
 from confser.nn.recurrent import *  # noqa: F403
 from confser.nn.resizing import *  # noqa: F403
 from confser.nn.sequences import *  # noqa: F403
@@ -57,6 +59,7 @@ __all__ += network.__all__
 __all__ += noise.__all__
 __all__ += normalization.__all__
 __all__ += pooling.__all__
+__all__ += preprocessing.__all__
 __all__ += recurrent.__all__
 __all__ += resizing.__all__
 __all__ += sequences.__all__

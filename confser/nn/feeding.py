@@ -7,8 +7,8 @@ from confser.errors import DataError
 from confser.nn.call import Array
 from confser.nn.model import Input
 from confser.nn.shapes import broadcast_mask, describe, sizes_of
-from confser.preprocessors import Recurrent
-from confser.preprocessors.input_types import shape_fits
+from confser.preprocessors import ConvolutionalFlat, Recurrent
+from confser.preprocessors.input_types import lay_out, shape_fits
 
 
 def checked_input(input: Input, values: ArrayLike, any_length: bool) -> Array:
@@ -22,6 +22,9 @@ def checked_input(input: Input, values: ArrayLike, any_length: bool) -> Array:
         given = x.shape
         if x.ndim == len(shape) and shape[kind.feature_axis - 1] == 1:
             x = np.expand_dims(x, kind.feature_axis)
+        if isinstance(kind, ConvolutionalFlat):
+            image = lay_out(kind.channels, (kind.height, kind.width), kind.channels_last)
+            x = x.reshape(len(x), kind.size) if given[1:] == image else x
         if any_length and isinstance(kind, Recurrent):
             shape = (None, kind.size) if kind.channels_last else (kind.size, None)
         if not shape_fits(x.shape[1:], shape):

@@ -86,6 +86,7 @@ TEMPORAL = [
 ]
 ON_SEQUENCES = [(layer, input) for layer in ANYWHERE + SPATIAL + TEMPORAL for input in SEQUENCES]
 CASES = [
+    (cs.Preprocessing(cs.Reshape([2, -1])), VECTORS[0]),
     *ON_SEQUENCES,
     *((layer, input) for layer in ANYWHERE for input in VECTORS + GRIDS),
     *((layer, input) for layer in SPATIAL for input in GRIDS),
