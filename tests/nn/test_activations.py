@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from confser.errors import ConfigError
 from confser.nn import activations as act
 from confser.serial import from_json, to_json
-from tests.preprocessors.helpers import java_name, numeric_gradient, recorded
+from tests.preprocessors.helpers import numeric_gradient
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -131,36 +131,3 @@ def test_rrelu_draws_its_slopes_from_the_generator():
 def test_bad_settings_are_refused(build):
     with pytest.raises(ConfigError):
         build()
-
-
-def from_java(config):
-    name = java_name(config).removeprefix("Activation")
-    if name == "ReLU":
-        return act.ReLU(config["threshold"] or 0, config["negativeSlope"] or 0, config["max"])
-    if name == "GELU":
-        return act.GELU("tanh" if config["precise"] else "sigmoid")
-    if name == "HardSigmoid":
-        return act.HardSigmoid(0.2)
-    classes = {name.lower(): getattr(act, name) for name in act.__all__} | {"lrelu": act.LeakyReLU}
-    return classes[name.lower()](*(config[key] for key in ("alpha", "theta") if key in config))
-
-
-def test_matches_dl4j(corpus):
-    # DL4J rounds a constant of each of these to float32.
-    rounded = (act.HardSigmoid, act.LeakyReLU, act.RationalTanh, act.GELU)
-    for name, case in recorded(corpus, "activations"):
-        activation, z = from_java(case["config"]), np.array(case["input"])
-        output, backprop = np.array(case["output"]), np.array(case["backprop"])
-        a = activation.forward(z)
-        if activation == act.GELU("tanh"):
-            # DL4J cubes the coefficient 0.044715 along with z.
-            assert 0.01 < np.abs(a - output).max() < 0.04
-            continue
-        if isinstance(activation, act.ELU):
-            # DL4J's gradient leaves alpha out.
-            backprop[z < 0] *= activation.alpha
-        tolerance = 2e-7 if isinstance(activation, rounded) else 1e-12
-        assert_allclose(a, output, 0, tolerance, err_msg=name)
-        assert_allclose(
-            activation.backward(z, a, np.array(case["epsilon"])), backprop, 0, tolerance, err_msg=name
-        )

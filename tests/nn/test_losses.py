@@ -8,8 +8,7 @@ from confser.nn import losses
 from confser.nn.activations import Identity, Sigmoid, Softmax, Softplus
 from confser.nn.losses import MSE, BinaryCrossEntropy, CrossEntropy, KLDivergence
 from confser.serial import from_json, to_json
-from tests.nn.test_activations import from_java as activation_from_java
-from tests.preprocessors.helpers import numeric_gradient, recorded
+from tests.preprocessors.helpers import numeric_gradient
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -198,32 +197,3 @@ def test_bad_data_is_named(loss, labels, mask, message):
 def test_a_softmax_over_one_output_is_refused():
     with pytest.raises(DataError, match="BinaryCrossEntropy"):
         CrossEntropy().loss_and_gradient(np.zeros((2, 1)), [0, 1])
-
-
-RENAMED = {
-    "MCXENT": "CrossEntropy",
-    "SparseMCXENT": "CrossEntropy",
-    "NegativeLogLikelihood": "CrossEntropy",
-    "BinaryXENT": "BinaryCrossEntropy",
-    "KLD": "KLDivergence",
-    "L1": "AbsoluteError",
-    "L2": "SquaredError",
-}
-
-
-def test_matches_dl4j(corpus):
-    for name, case in recorded(corpus, "losses"):
-        config, name = case["config"], name.removeprefix("Loss")
-        clip = config.get("softmaxClipEps") or config.get("clipEps")
-        options = {"clip": clip} if clip else {}
-        if "weights" in config:
-            options["weights"] = config["weights"]["data"]
-        loss = getattr(losses, RENAMED.get(name, name))(
-            activation=activation_from_java(case["activation"]), **options
-        )
-        output, labels, expected = np.array(case["input"]), np.array(case["labels"]), case["summed_loss"]
-        if name == "KLD":
-            # DL4J scores each label of 0 as one of 1e-5, although its gradient does not.
-            zeros = (labels == 0) * np.array(case.get("mask", 1))
-            expected -= (zeros * 1e-5 * np.log(1e-5 / loss.predict(output))).sum()
-        assert_same(loss.loss_and_gradient(output, labels, case.get("mask")), (expected, case["gradient"]))

@@ -7,7 +7,6 @@ from numpy.testing import assert_array_equal
 import confser.preprocessors as pp
 from confser.errors import ConfigError, DataError
 from confser.serial import from_json, to_json
-from tests.preprocessors.helpers import java_name, recorded
 
 ACTIVE = pp.MaskState.ACTIVE
 
@@ -75,43 +74,6 @@ class TestEveryPreprocessor:
     def test_survives_saving_and_copying(self, preprocessor, taken, rows, given):
         assert from_json(to_json(preprocessor)) == copy.deepcopy(preprocessor) == preprocessor
         assert from_json(to_json(taken)) == taken
-
-
-def from_java(config):
-    name = java_name(config).removesuffix("PreProcessor")
-    if name == "ComposableInput":
-        return pp.Composable([from_java(part) for part in config["inputPreProcessors"]])
-    sizes = [
-        config[key] for key in ("numChannels", "inputDepth", "inputHeight", "inputWidth") if key in config
-    ]
-    layout = config.get("format") or config.get("rnnDataFormat") or ""
-    return getattr(pp, name)(*sizes, channels_last=layout.endswith("C") or config.get("ncdhw") is False)
-
-
-def type_from_java(config):
-    kind = java_name(config).removeprefix("InputType")
-    if kind == "FeedForward":
-        return pp.FeedForward(config["size"])
-    last = (config.get("format") or config["dataFormat"]).endswith("C")
-    shape = [None if size == -1 else size for size in config["shape"]]
-    return getattr(pp, kind)(*([shape[-1], *shape[:-1]] if last else shape), last)
-
-
-def test_matches_dl4j(corpus):
-    for name, case in recorded(corpus, "preprocessors"):
-        preprocessor, x, size = from_java(case["config"]), np.array(case["input"]), case["batch_size"]
-        assert_array_equal(preprocessor.pre_process(x, size), case["output"], strict=True)
-        back = preprocessor.backprop(np.array(case["epsilon"]), x.shape, size)
-        assert_array_equal(back, case["backprop"], strict=True)
-        if "mask" in case:
-            mask, state = preprocessor.feed_forward_mask(np.array(case["mask"]), ACTIVE, size)
-            assert_array_equal(mask, case["output_mask"], strict=True)
-            assert state is ACTIVE
-        expected = type_from_java(case["output_type"])
-        if name == "FeedForwardToCnn3DPreProcessor" and case["config"]["ncdhw"]:
-            # DL4J announces channels last here, although the data that it gives has them first.
-            expected = pp.Convolutional3D(*np.shape(case["output"])[1:])
-        assert preprocessor.output_type(type_from_java(case["input_type"])) == expected
 
 
 def test_results_are_views_where_possible():

@@ -1,0 +1,236 @@
+"""From a DL4J file to a run."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from confser.errors import CheckpointError, ConfigError, ConfserWarning, CorruptCheckpointError
+from confser.interop.dl4j import files, state, training
+from confser.interop.dl4j.files import COEFFICIENTS, STATE, File, ModelFile, open_model
+from confser.interop.dl4j.java import Context
+from confser.interop.dl4j.layouts import Block, blocks_of
+from confser.interop.dl4j.parameters import Stored, stored_parameters
+from confser.interop.dl4j.reports import ImportReport
+from confser.interop.dl4j.streams import OLD_MODES, Normalizers
+from confser.interop.dl4j.structure import Structure
+from confser.interop.dl4j.topology import Topology, read_topology
+from confser.nn import Network, ParameterSpec
+from confser.optim.layout import MASTER
+from confser.preprocessors import ImageScaling, InputType
+from confser.preprocessors.workspace import Array
+from confser.training import Trainer, TrainerConfig, TrainingConfig
+
+Conv1DRelease = Literal["beta7", "M1"] | None
+
+_READ_ENTRIES = (files.CONFIGURATION, COEFFICIENTS, STATE, files.NORMALIZERS, files.NO_PARAMETERS)
+_DTYPES = {"HALF": np.float16, "FLOAT": np.float32, "DOUBLE": np.float64, "BFLOAT16": np.float32}
+_COLUMNS_AT_ONCE = 128
+
+
+class _Import(NamedTuple):
+    """All that can be known without reading the arrays."""
+
+    config: TrainerConfig
+    context: Context
+    specs: Sequence[ParameterSpec]
+    parameters: list[Stored]
+    places: list[state.Place]
+
+
+def load(
+    file: File,
+    *,
+    batch_size: int | None = None,
+    input_types: Mapping[str, InputType] | None = None,
+    conv1d_release: Conv1DRelease = None,
+    ignore_keys: Collection[str] = (),
+) -> Trainer:
+    """The run in a ModelSerializer zip, or an untrained one for a bare configuration.json.
+
+    Files up to 1.0.0-beta2 need the `batch_size` that they were trained with before they train again.
+    The other arguments settle what a file may leave open; an error says when one is needed.
+    """
+    with open_model(file) as model:
+        found = _translate(model, Context(batch_size, conv1d_release, ignore_keys), input_types or {})
+        if found.context.has_weights:
+            run = _filled(model, found)
+        else:
+            run = Trainer(found.config.model, found.config.training)
+    run.optimizer.iteration, run.optimizer.epoch = found.context.iteration, found.context.epoch
+    if caveats := found.context.prediction_caveats.lines():
+        warnings.warn(
+            f"{model.name} will not predict as in DL4J: {'; '.join(caveats)}", ConfserWarning, stacklevel=2
+        )
+    return run
+
+
+def read_config(
+    file: File,
+    *,
+    batch_size: int | None = None,
+    input_types: Mapping[str, InputType] | None = None,
+    conv1d_release: Conv1DRelease = None,
+    ignore_keys: Collection[str] = (),
+) -> TrainerConfig:
+    """The `model` and `training` configs that `load` would give the run, without reading any weights."""
+    with open_model(file) as model:
+        return _translate(model, Context(batch_size, conv1d_release, ignore_keys), input_types or {}).config
+
+
+def read_weights(file: File, *, conv1d_release: Conv1DRelease = None) -> dict[str, Array]:
+    """A zip's parameters in confser's names and layouts, even if it has layers that confser cannot run.
+
+    From the first to the last layer whose layout is unknown, the values come flat, as "FIRST/flat".
+    """
+    with open_model(file) as model:
+        topology = _topology(model, Context(conv1d_release=conv1d_release))
+        layouts = [(entry.name, blocks_of(entry.java)) for entry in topology.entries if entry.conf]
+        unknown = [index for index, (_, blocks) in enumerate(layouts) if blocks is None]
+        if unknown:
+            layouts[unknown[0] : unknown[-1] + 1] = [(layouts[unknown[0]][0], None)]
+        length = sum(block.size for _, blocks in layouts for block in blocks or ())
+        rest = max(model.header(COEFFICIENTS).length - length, 0) if unknown else 0
+        model.require_length(COEFFICIENTS, length + rest)
+        values = model.values(COEFFICIENTS)
+    weights, offset = {}, 0
+    for layer, blocks in layouts:
+        for block in [Block("", (rest,), "flat")] if blocks is None else blocks:
+            for name, array in block.converted(values[offset : offset + block.size]).items():
+                weights[f"{layer}/{name}"] = array.astype(values.dtype, copy=False)
+            offset += block.size
+    return weights
+
+
+def _topology(model: ModelFile, context: Context) -> Topology:
+    if context.conv1d_release not in (None, "beta7", "M1"):
+        raise ConfigError(f'conv1d_release: {context.conv1d_release!r} is neither "beta7" nor "M1"')
+    if model.entries and files.NO_PARAMETERS not in model.entries:
+        header = model.header(COEFFICIENTS)
+        context.has_weights = True
+        context.flat_coefficients = len(header.shape) == 1
+        context.epsilon_in_variance = header.mode in OLD_MODES
+    return read_topology(model.config, context)
+
+
+def _translate(model: ModelFile, context: Context, input_types: Mapping[str, InputType]) -> _Import:
+    size = context.batch_size
+    if size is not None and (isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1):
+        raise ConfigError(f"batch_size: {size!r} is not a whole number from 1")
+    topology = _topology(model, context)
+    fields = training.run_fields(topology)
+    if size is not None:
+        fields["batch_size"] = context.batch_size = int(size)
+    if fields.get("reduction") == "sum":
+        context.batch_size = 1
+    if context.summed_gradients and context.batch_size:
+        context.steps.add(
+            f"settings and state for sums of {context.batch_size} gradients became those for means"
+        )
+    structure = Structure(topology, input_types)
+    parameters = stored_parameters(topology)
+    if context.has_weights:
+        model.require_length(COEFFICIENTS, sum(stored.block.size for stored in parameters))
+        dtype = model.header(COEFFICIENTS).dtype
+    else:
+        dtype = np.dtype(topology.top.choice("dataType", _DTYPES, "FLOAT"))
+        context.caveats.add("the file holds no weights, so they are drawn afresh")
+    specs = Network(structure.model({}), dtype).parameters
+    plan = {name: stored.settings for stored in parameters for name in stored.names}
+    settings, layers = training.hoisted(specs, plan)
+    fields |= settings | {"initializers": training.initializers(specs, parameters), "dtype": dtype}
+    fields["normalizer"], fields["label_normalizer"] = _normalizers(model, topology, structure)
+    places = _state_places(model, topology, parameters)
+    for entry in model.entries:
+        if entry not in _READ_ENTRIES:
+            findings = context.prediction_caveats if entry == "preprocessor.bin" else context.steps
+            findings.add(f"the entry {entry!r} was skipped: confser never decodes Java objects")
+    sections = (context.steps, context.caveats, context.blockers, context.prediction_caveats)
+    fields["listeners"] = [*TrainingConfig.listeners, ImportReport(*(found.lines() for found in sections))]
+    losses = structure.losses
+    config = TrainingConfig(losses[0] if len(losses) == 1 else losses, **fields)
+    return _Import(TrainerConfig(structure.model(layers), config), context, specs, parameters, places)
+
+
+def _normalizers(model: ModelFile, topology: Topology, structure: Structure) -> Normalizers:
+    findings = topology.top.context.prediction_caveats
+    try:
+        normalizers = model.normalizers()
+    except CorruptCheckpointError:
+        raise
+    except (CheckpointError, ConfigError) as error:
+        findings.add(f"the data must be normalized by hand, because {error}")
+        return Normalizers()
+    for normalizer, names in zip(normalizers, (topology.inputs, structure.outputs), strict=True):
+        by_feature = normalizer is not None and not isinstance(normalizer, ImageScaling)
+        if by_feature and any(structure.types[name].feature_axis != 1 for name in names):
+            findings.add("the normalizer runs along the features, while DL4J's runs along axis 1")
+    return normalizers
+
+
+def _state_places(model: ModelFile, topology: Topology, parameters: list[Stored]) -> list[state.Place]:
+    context, length = topology.top.context, state.state_length(parameters)
+    if not context.has_weights:
+        return []
+    if "iterationCount" not in topology.top.fields:
+        context.caveats.add("the file has no step count, so schedules and bias correction start from step 0")
+    if any(stored.slots is None for stored in parameters):
+        context.caveats.add("the updater state is not read, because an unknown updater hides its layout")
+        return []
+    if not model.has(STATE):
+        if length:
+            context.caveats.add("the file has no updater state that can be read, so that starts afresh")
+        return []
+    model.require_length(STATE, length)
+    if topology.state_order is None:
+        return list(state.places_in_blocks(parameters))
+    context.steps.add("the updater state was read parameter by parameter, as it lay before 0.9.0")
+    if any("velocity" in (stored.slots or ()) for stored in parameters):
+        context.caveats.add("DL4J up to 0.8.0 saved Nesterovs' velocity as it was after a run's first step")
+    return list(state.places_by_parameter(parameters, topology.state_order))
+
+
+def _filled(model: ModelFile, found: _Import) -> Trainer:
+    stored_names = {name for stored in found.parameters for name in stored.names}
+    blanks = {
+        spec.name: np.zeros(spec.shape, spec.dtype) for spec in found.specs if spec.name in stored_names
+    }
+    # Inflating takes most of the time, and lets other threads run.
+    with ThreadPoolExecutor(2) as pool:
+        coefficients = pool.submit(model.values, COEFFICIENTS)
+        slots = pool.submit(model.values, STATE) if found.places else None
+        run = Trainer(found.config.model, found.config.training, params=blanks)
+        for stored in found.parameters:
+            for name, values in _cut(stored, coefficients.result(), stored.offset, run).items():
+                _copy(values, run.params[name], name)
+                if MASTER in run.optimizer.state[name]:
+                    run.optimizer.state[name][MASTER] = run.params[name]
+    for stored, start, stride in found.places:
+        assert slots is not None and stored.slots is not None
+        for index, (slot, divisor) in enumerate(stored.slots.items()):
+            for name, values in _cut(stored, slots.result(), start + index * stride, run).items():
+                if (target := run.optimizer.state[name].get(slot)) is not None:
+                    _copy(values, target, name)
+                    if divisor != 1:
+                        target /= divisor
+    return run
+
+
+def _cut(stored: Stored, flat: Array, start: int, run: Trainer) -> dict[str, Array]:
+    """The block's values, for those of its parameters that the run has."""
+    arrays = stored.block.converted(flat[start : start + stored.block.size]).values()
+    return {name: values for name, values in zip(stored.names, arrays, strict=True) if name in run.params}
+
+
+def _copy(values: Array, target: Any, name: str) -> None:
+    if values.shape != target.shape:
+        raise ConfigError(f"{name!r} is stored with shape {values.shape}, but its layer needs {target.shape}")
+    if values.ndim != 2 or values.flags.c_contiguous:
+        target[...] = values
+        return
+    # Transposing a large matrix in strips keeps both sides in the cache.
+    for start in range(0, values.shape[1], _COLUMNS_AT_ONCE):
+        columns = slice(start, start + _COLUMNS_AT_ONCE)
+        target[:, columns] = values[:, columns]

@@ -1,0 +1,71 @@
+"""Configs that only an imported run needs. They are registered, so they are saved with it."""
+
+from functools import cached_property
+from typing import Annotated
+
+from marshmallow.validate import Range
+
+from confser.errors import ConfigError
+from confser.nn import Loss
+from confser.optim import Schedule
+from confser.optim.scalars import Finite
+from confser.preprocessors.workspace import Array
+from confser.serial import register
+
+
+@register("confser.UnknownSchedule")
+class UnknownSchedule(Schedule):
+    """Stands for a number that the file does not settle. Training with it is an error."""
+
+    reason: str
+
+    def __call__(self, iteration: int, epoch: int = 0) -> float:
+        raise ConfigError(
+            f"this run cannot be trained yet: {self.reason}; or replace the setting with run.reconfigure(...)"
+        )
+
+
+@register("confser.UnknownLoss")
+class UnknownLoss(Loss):
+    """Predicts through its activation. Training or evaluating with it is an error."""
+
+    reason: str
+
+    _takes_indices = True
+
+    def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
+        raise ConfigError(f"this run has no loss yet: {self.reason}; set one with run.reconfigure(loss=...)")
+
+
+@register("confser.ScaledSchedule")
+class ScaledSchedule(Schedule):
+    """base · factor"""
+
+    base: Schedule
+    factor: Finite
+
+    def __call__(self, iteration: int, epoch: int = 0) -> float:
+        return self.base(iteration, epoch) * self.factor
+
+
+@register("confser.CompoundSchedule")
+class CompoundSchedule(Schedule):
+    """initial · factor(start) ··· factor(iteration): each step multiplies the rate of the step before."""
+
+    initial: Finite
+    factor: Schedule
+    start: Annotated[int, Range(min=0)] = 0
+
+    def __call__(self, iteration: int, epoch: int = 0) -> float:
+        reached, value = self._latest[0]
+        if reached > iteration:
+            reached, value = self.start - 1, self.initial
+        for step in range(reached + 1, iteration + 1):
+            value *= self.factor(step)
+        self._latest[0] = max(reached, iteration), value
+        return value
+
+    @cached_property
+    def _latest(self) -> list[tuple[int, float]]:
+        """Spares a run the whole product at every step."""
+        return [(self.start - 1, self.initial)]

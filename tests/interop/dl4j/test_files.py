@@ -1,0 +1,118 @@
+"""Arrays, normalizers, and files that are damaged or something else."""
+
+import io
+import json
+import struct
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import confser as cs
+from confser.interop import dl4j
+from tests.interop.dl4j.building import array_bytes, chain, java, model_zip, output, text
+
+CONFIG = chain(output(2, 2))
+VALUES = np.arange(6, dtype=np.float32)
+
+
+@pytest.mark.parametrize("mode", ["JAVACPP", "LONG_SHAPE", "MIXED_DATA_TYPES"])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i4"])
+def test_an_array_is_read_by_its_strides(mode, dtype):
+    values = np.arange(24, dtype=dtype).reshape(2, 3, 4).transpose(1, 2, 0)
+    assert_array_equal(dl4j.read_array(io.BytesIO(array_bytes(values, mode))), values, strict=True)
+
+
+def test_strides_that_leave_the_data_are_refused():
+    data = array_bytes(VALUES).replace(struct.pack(">qq", 6, 1), struct.pack(">qq", 6, 9), 1)
+    with pytest.raises(cs.CorruptCheckpointError, match="strides"):
+        dl4j.read_array(io.BytesIO(data))
+
+
+def standardizer():
+    statistics = array_bytes(np.array([[1.0, 2.0]])) + array_bytes(np.array([[2.0, 4.0]]))
+    return text("NORMALIZER") + struct.pack(">i", 1) + text("STANDARDIZE") + b"\0" + statistics
+
+
+def test_a_normalizer_is_read_alone_and_applied_in_a_model():
+    assert_allclose(dl4j.read_normalizer(io.BytesIO(standardizer())).features.transform([[3, 10]]), [[1, 2]])
+    run = dl4j.load(model_zip(CONFIG, VALUES, entries={"normalizer.bin": standardizer()}))
+    assert_allclose(run.predict(np.array([[3, 10]])), [[6, 13]])
+
+
+def test_java_objects_are_skipped_and_reported():
+    entries = dict.fromkeys(["updater.bin", "normalizer.bin"], b"\xac\xed\0\5")
+    with pytest.warns(cs.ConfserWarning, match="normalized by hand"):
+        run = dl4j.load(model_zip(CONFIG, VALUES, entries=entries))
+    assert "'updater.bin' was skipped" in str(dl4j.report(run))
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (model_zip(CONFIG, VALUES).getvalue(), "model"),
+        (array_bytes(VALUES), "array"),
+        (standardizer(), "normalizer"),
+        *((json.dumps(CONFIG).encode(code), "configuration") for code in ("utf-8", "utf-8-sig", "utf-16")),
+        (cs.to_json(cs.Adam()).encode(), None),
+        (b"", None),
+    ],
+    ids=range(8),
+)
+def test_files_are_told_apart_by_content(data, kind):
+    assert dl4j.kind_of(io.BytesIO(data)) == kind
+    if kind in ("model", "configuration"):
+        assert dl4j.load(io.BytesIO(data)).params["layer0/weight"].shape == (2, 2)
+    else:
+        with pytest.raises(cs.CheckpointError, match="model"):
+            dl4j.load(io.BytesIO(data))
+
+
+@pytest.mark.parametrize(
+    ("coefficients", "state", "message"),
+    [
+        (VALUES[:5], None, "holds 5 values, but the configuration needs 6"),
+        (VALUES, VALUES, "updaterState.bin .* needs 12"),
+        (np.zeros(10**6, np.float32), None, "holds 1000000 values"),
+        (array_bytes(VALUES) + bytes(10**6), None, "more data follows"),
+        (array_bytes(VALUES)[:-1], None, "announces 6"),
+        (None, None, "has no coefficients.bin"),
+    ],
+    ids=range(6),
+)
+def test_a_length_that_disagrees_with_the_config_is_refused(coefficients, state, message):
+    with pytest.raises(cs.CorruptCheckpointError, match=message):
+        dl4j.load(model_zip(CONFIG, coefficients, state))
+
+
+def test_damage_anywhere_gives_a_clear_error_or_the_same_values():
+    data = model_zip(CONFIG, VALUES).getvalue()
+    for position in range(len(data)):
+        flipped = data[:position] + bytes([data[position] ^ 0x55]) + data[position + 1 :]
+        for damaged in (data[:position], flipped):
+            try:
+                run = dl4j.load(io.BytesIO(damaged))
+            except cs.ConfserError:
+                continue
+            assert_array_equal(run.params["layer0/bias"], [4, 5])
+
+
+def places(node):
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield node, key
+        if isinstance(value, dict | list):
+            yield from places(value)
+
+
+@pytest.mark.parametrize("wrong", [None, -1, "text", [1], {"a": 1}])
+def test_a_wrong_value_anywhere_gives_no_other_error_than_confsers(wrong):
+    config = chain(output(2, 2, idropout=java("Dropout", p=0.5), weightInitFn=java("WeightInitRelu")))
+    refused = 0
+    for node, key in list(places(config)):
+        right, node[key] = node[key], wrong
+        try:
+            dl4j.load(model_zip(config, VALUES))
+        except cs.ConfserError:
+            refused += 1
+        node[key] = right
+    assert refused >= 5
