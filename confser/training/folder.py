@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,13 @@ def open_folder(folder: Folder, listeners: Sequence[Listener]) -> tuple[Checkpoi
         keep = [retention for policy in policies or [_USUAL] for retention in policy.keep]
         folder = Checkpoints(folder, keep, background=any(policy.background for policy in policies))
     return folder, [] if policies else [_USUAL]
+
+
+def latest_from(store: Checkpoints, step: int) -> Path | None:
+    """The latest sound checkpoint, if it is of this step or a later one."""
+    paths = [store.path(saved) for saved in store.steps() if saved >= step]
+    latest = store.latest() if paths else None
+    return latest if latest in paths else None
 
 
 def require_finite_state(optimizer: Optimizer) -> None:

@@ -35,12 +35,14 @@ class ProgressBar(Listener):
             return
         from rich import progress
         from rich.console import Console
+        from rich.table import Column
 
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(bar_width=14),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            # The bar gives way when the line is short.
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            progress.TimeRemainingColumn(elapsed_when_finished=True, table_column=Column(no_wrap=True)),
             progress.TextColumn("{task.fields[note]}", markup=False),
             console=Console(stderr=True),
             transient=event.operation is not Operation.TRAINING,

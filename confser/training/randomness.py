@@ -1,12 +1,16 @@
 """Every random number of a run derives from its seed and from what the number is for. There is no state."""
 
+import unicodedata
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 
 def generator(seed: int, purpose: str, *place: int | str) -> np.random.Generator:
-    key = "\0".join(map(str, (seed, purpose, *place))).encode("utf-8", "surrogatepass")
+    # An accent in a layer's name may be typed as one character or as two.
+    text = unicodedata.normalize("NFC", "\0".join(map(str, (seed, purpose, *place))))
+    key = text.encode("utf-8", "surrogatepass")
     return np.random.Generator(np.random.PCG64(xxhash.xxh3_128_intdigest(key)))
 
 

@@ -27,7 +27,7 @@ from confser.training.config import TrainingConfig
 from confser.training.data import Dataset, columns_of
 from confser.training.evaluators import Evaluator
 from confser.training.fitting import Fitting, Progress
-from confser.training.folder import Folder, open_folder, require_finite_state
+from confser.training.folder import Folder, latest_from, open_folder, require_finite_state
 from confser.training.inference import Inference
 from confser.training.learner import Learner
 from confser.training.listener import Audience, Event, Listener, Listening, Operation, lasting
@@ -206,9 +206,8 @@ class Trainer(Stateful):
         fingerprints = {use: data.fingerprint() for use, data in sets.items()}
         store, added = open_folder(checkpoints, [*self.config.listeners, *listeners])
         # A run that has just been built may also be behind within a step, by some accumulated batches.
-        ahead = self.step + 1 if self._progress.fingerprints else self.step
-        if store and any(step >= ahead for step in store.steps()):
-            store.restore(self)
+        if store and (ahead := latest_from(store, self.step + bool(self._progress.fingerprints))):
+            checkpoint.restore(ahead, self)
 
         # A mistake in the data should show now, not after it has been recorded or trained on.
         normalizing = self._normalizing.fitted(self.network, sets["training"])

@@ -152,6 +152,15 @@ def test_a_changed_config_is_shown_and_can_be_taken_on_purpose(tmp_path):
     assert_same_run(trained(dense(batch_size=16), epochs=2, checkpoints=tmp_path), run)
 
 
+def test_a_damaged_later_file_does_not_undo_a_reconfigured_run(tmp_path):
+    trained(dense(), epochs=2, checkpoints=tmp_path)
+    cs.Checkpoints(tmp_path).path(12).write_bytes(b"")
+    with pytest.warns(cs.ConfserWarning, match="step-00000006"):
+        run = cs.Trainer.load(tmp_path)
+        run.reconfigure(batch_size=16)
+        assert run.fit(**dense()[2], epochs=2, checkpoints=tmp_path).step == 9
+
+
 def test_one_changed_label_is_shown_and_can_be_taken_on_purpose():
     run, data = trained(dense(), until_step=2), dense()[2]
     data["y"][17] = 2 - data["y"][17] // 2
