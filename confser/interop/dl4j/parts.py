@@ -140,6 +140,7 @@ def _flatten_sequence(java: JavaObject) -> pp.InputPreProcessor:
 
 @translates("ReshapePreprocessor")
 def _reshape(java: JavaObject) -> pp.InputPreProcessor:
+    java.ignore("miniBatchSize", "staticTargetShape")
     skipped = 1 if java.get("hasMiniBatchDimension") else 0
     before, after = java["inputShape"][skipped:], java["targetShape"][skipped:]
     if "format" not in java.fields:
