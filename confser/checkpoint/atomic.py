@@ -17,7 +17,7 @@ if sys.platform != "win32":
     import fcntl
 
 _TEMPORARY = re.compile(r"\.confser-[0-9a-f]{16}\.tmp")
-_SLOW_TO_DELETE_BYTES = 32 << 20
+_SLOW_TO_DELETE_BYTES = 2 << 20
 
 
 @contextmanager

@@ -32,6 +32,8 @@ from confser.errors import CheckpointError
 File = str | os.PathLike[str] | IO[bytes]
 
 _MAX_NAMED = 20
+# HDF5 leaves small gaps between small arrays. Reading across one is cheaper than another system call.
+_GAP_BYTES = 4096
 
 
 @contextmanager
@@ -87,11 +89,12 @@ class Reader:
         """Check the bytes that only HDF5 tools read, so that no edited file passes for a sound one."""
         if self.file_bytes != self._header.file_bytes:
             raise self._damaged(self._wrong_size(), self._find_damage(self._all_chunks()))
-        parts = (
-            self._read(offset, min(BATCH_BYTES, stop - offset))
+        pieces = [
+            Piece(offset, min(BATCH_BYTES, stop - offset), None)
             for start, stop in self._structure
             for offset in range(start, stop, BATCH_BYTES)
-        )
+        ]
+        parts = (part for group in batch(pieces, _GAP_BYTES) for part in self._read_group(group))
         if digest(parts) != self._header.structure_digest:
             cause = "its HDF5 structure was changed after it was saved"
             raise self._damaged(cause, self._find_damage(self._all_chunks()))
@@ -138,10 +141,7 @@ class Reader:
             else:
                 self._rearrange(placement, target)
 
-        def work(group: list[Piece]) -> None:
-            self._access.read(group[0].offset, [piece.memory for piece in group])
-
-        run_on_threads(work, batch(pieces), sum(piece.size for piece in pieces))
+        run_on_threads(self._read_group, batch(pieces, _GAP_BYTES), sum(piece.size for piece in pieces))
 
     def _rearrange(self, placement: Placement, target: Array) -> None:
         """Fill a target that lies differently in memory, halving it until a part is small."""
@@ -185,21 +185,30 @@ class Reader:
         damage = {piece.chunk for piece in pieces if piece.offset + piece.size > self.file_bytes}
 
         def work(group: list[Any]) -> None:
-            buffers = [piece.memory for piece in group] if group[0].memory else self._scratch_for(group)
-            self._access.read(group[0].offset, buffers)
-            for piece, buffer in zip(group, buffers, strict=True):
+            for piece, buffer in zip(group, self._read_group(group), strict=True):
                 if not self._digests.startswith(digest([buffer]), piece.chunk * DIGEST_BYTES):
                     damage.add(piece.chunk)
 
         present = [piece for piece in pieces if piece.chunk not in damage]
-        run_on_threads(work, batch(present), sum(piece.size for piece in present))
+        run_on_threads(work, batch(present, _GAP_BYTES), sum(piece.size for piece in present))
         return damage
 
-    def _scratch_for(self, group: Sequence[Piece]) -> list[memoryview]:
+    def _read_group(self, group: Sequence[Piece]) -> list[memoryview]:
+        """Read the pieces into their memory, or else into scratch space that lasts until the next call."""
         if not hasattr(self._scratch, "memory"):
             self._scratch.memory = np.empty(min(BATCH_BYTES, self.file_bytes), np.uint8).data
-        start = group[0].offset
-        return [self._scratch.memory[piece.offset - start :][: piece.size] for piece in group]
+        scratch, start = self._scratch.memory, group[0].offset
+        if group[0].memory is None:
+            self._access.read(start, [scratch[: group[-1].offset + group[-1].size - start]])
+            return [scratch[offset - start : offset - start + size] for offset, size, _, _ in group]
+        buffers, end = [], start
+        for offset, size, memory, _ in group:
+            if offset > end:
+                buffers.append(scratch[: offset - end])
+            buffers.append(memory)
+            end = offset + size
+        self._access.read(start, buffers)
+        return [piece.memory for piece in group]
 
     def _wrong_size(self) -> str:
         change = "cut short" if self.file_bytes < self._header.file_bytes else "longer than it was saved"

@@ -31,8 +31,9 @@ def write(file: File, content: Content) -> None:
         return
     try:
         with replacing(Path(file)) as temporary:
-            access = direct_access(temporary)
-            for piece in _Writer(content).hash_data(access.write):
+            access, writer = direct_access(temporary), _Writer(content)
+            access.reserve(writer.file_bytes)
+            for piece in writer.hash_data(access.write):
                 access.write(piece.offset, [piece.memory])
     except OSError as error:
         raise CheckpointError(f"cannot save {os.fspath(file)}: {error.strerror or error}") from error
@@ -56,6 +57,7 @@ class _Writer:
 
         self._content = content
         self._skeleton = skeleton = build_skeleton(content.layout)
+        self.file_bytes = skeleton.file_bytes
         self._extents = []
         self.pieces: list[Piece] = []
         varying_end = skeleton.varying_offset
@@ -97,10 +99,10 @@ class _Writer:
             if write:
                 write(pieces[0].offset, buffers)
 
-        run_on_threads(work, batch(self.pieces), self._skeleton.file_bytes)
+        run_on_threads(work, batch(self.pieces), self.file_bytes)
         index = b"".join([self._content.manifest, *self._extents, *self._digests])
         header = Header(
-            file_bytes=self._skeleton.file_bytes,
+            file_bytes=self.file_bytes,
             index_offset=self._skeleton.index_offset,
             index_bytes=len(index),
             manifest_bytes=len(self._content.manifest),

@@ -10,7 +10,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
 
 BATCH_BYTES = 4 << 20
-_BATCH_PIECES = 512  # Below every system's limit on the buffers of one call.
+_BATCH_PIECES = 500  # With the gaps between them, below every system's limit on the buffers of one call.
 _MAX_THREADS = 4
 _SHARED_JOB_BYTES = 32 << 10  # Over smaller jobs, threads would only queue for the interpreter.
 _SYNC_FILE_RANGE_WRITE = 2
@@ -27,12 +27,13 @@ class Piece(NamedTuple):
     chunk: int | None = None
 
 
-def batch(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    """Group pieces that follow each other in the file, so that one system call moves each group."""
+def batch(pieces: Iterable[Piece], gap: int = 0) -> list[list[Piece]]:
+    """Group pieces that lie at most `gap` bytes apart, so that one system call moves each group."""
     batches: list[list[Piece]] = []
     end = limit = -1
     for piece in sorted(pieces, key=lambda piece: piece.offset):
-        if piece.offset != end or end + piece.size > limit or len(batches[-1]) == _BATCH_PIECES:
+        follows = end <= piece.offset <= end + gap and piece.offset + piece.size <= limit
+        if not follows or len(batches[-1]) == _BATCH_PIECES:
             batches.append([])
             limit = piece.offset + BATCH_BYTES
         batches[-1].append(piece)
@@ -40,7 +41,7 @@ def batch(pieces: Iterable[Piece]) -> list[list[Piece]]:
     return batches
 
 
-def run_on_threads(work: Callable[[Job], None], jobs: Sequence[Job], total_bytes: int) -> None:
+def run_on_threads(work: Callable[[Job], object], jobs: Sequence[Job], total_bytes: int) -> None:
     """Do the jobs, about in order. Nothing is still running when this returns or raises."""
     remaining = list(reversed(jobs))
     errors: list[BaseException] = []
@@ -95,6 +96,9 @@ class RandomAccess:
     def write(self, offset: int, buffers: Sequence[memoryview]) -> None:
         _repeat(self._write_some, offset, buffers)
 
+    def reserve(self, size: int) -> None:
+        """Say how large the file will be, where that makes writing it faster."""
+
     def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
         with self._lock:
             self._file.seek(offset)
@@ -111,6 +115,12 @@ class RandomAccess:
 class _Positional(RandomAccess):
     """For a real file, whose threads then need no lock and no copies."""
 
+    def reserve(self, size: int) -> None:
+        if sys.platform == "linux" and size > BATCH_BYTES:
+            # Not posix_fallocate, which writes every block where the file system cannot reserve them.
+            # If it fails for want of room, so will the writes.
+            _libc().fallocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
     def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
         return os.preadv(self._file.fileno(), buffers, offset)
 
@@ -118,7 +128,8 @@ class _Positional(RandomAccess):
         count = os.pwritev(self._file.fileno(), buffers, offset)
         if sys.platform == "linux":
             # The disk starts now, so that the final fsync has little left to wait for.
-            _sync_file_range()(self._file.fileno(), offset, count, _SYNC_FILE_RANGE_WRITE)
+            span = ctypes.c_int64(offset), ctypes.c_int64(count)
+            _libc().sync_file_range(self._file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
         return count
 
 
@@ -156,7 +167,5 @@ def _repeat(
 
 
 @cache
-def _sync_file_range() -> Any:
-    function = ctypes.CDLL(None).sync_file_range
-    function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-    return function
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
