@@ -24,6 +24,7 @@ stress: .venv-bench/installed
 # `make bench ONLY=updates` runs one. The two variables would hold OpenBLAS to an old kernel.
 ONLY ?= $(patsubst tests/benchmarks/bench_%.py,%,$(wildcard tests/benchmarks/bench_*.py))
 bench: .venv-bench/installed
+	@.venv-bench/bin/python -m compileall -q confser
 	@for topic in $(ONLY); do \
 	    env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m tests.benchmarks.bench_$$topic || exit; \
 	done

@@ -121,12 +121,19 @@ class Pooling(Reduction):
         placement, padded, y, divisor = call.saved
         share = call.empty("share", y.shape)
         share[...] = to_planes(gradient, call.input_type)
-        dx = call.zeros("dx", padded.shape)
+        # Where the windows tile the planes, each cell is written once, and nothing needs adding up.
+        tiled = len(placement.taps) * y.size == padded.size and all(
+            axis.stride == axis.kernel and axis.dilation == 1 for axis in self.window(call.input_type)
+        )
+        dx = (call.empty if tiled and self.kind == "max" else call.zeros)("dx", padded.shape)
         if self.kind == "max":
             is_maximum, part = call.empty("is maximum", y.shape, np.bool_), call.empty("part", y.shape)
             for tap in placement.taps:
                 np.multiply(share, np.equal(padded[tap], y, out=is_maximum), out=part)
-                dx[tap] += part
+                if tiled:
+                    dx[tap] = part
+                else:
+                    dx[tap] += part
                 share -= part
         else:
             share *= self._slope_at_norms(y) if self.kind == "norm" else 1 / divisor

@@ -1,5 +1,6 @@
 """Named parameters, their gradients and their updater state, in flat buffers."""
 
+import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import field
@@ -184,9 +185,9 @@ class Optimizer(Stateful):
 
     def non_finite_grads(self) -> list[str]:
         """The names of those of `self.grads` that hold NaN or an infinity. Cheap if there are none."""
-        with np.errstate(all="ignore"):
-            if all(np.isfinite(buffer @ buffer) for buffer in self._grads.buffers.values()):
-                return []
+        # One fast pass. Unlike `@`, vdot does not warn of an overflow, which only leads to a closer look.
+        if all(math.isfinite(np.vdot(buffer, buffer)) for buffer in self._grads.buffers.values()):
+            return []
         return [
             name for name, g in self._grads.items() if name not in self._frozen and not np.isfinite(g).all()
         ]

@@ -115,6 +115,17 @@ def columns_of(
     return batch
 
 
+def whole_batch(network: Network, x: Any, y: Any, features_mask: Any, labels_mask: Any) -> Batch:
+    """The caller's data, checked, as arrays."""
+    one_each = len(network.input_names) == len(network.output_names) == 1
+    if one_each and features_mask is None and labels_mask is None and type(x) is type(y) is np.ndarray:
+        # The usual case. For a small model, the general one takes a tenth of the step.
+        x, y = _numbers(x, "features"), _numbers(y, "labels")
+        if len(x) == len(y) > 0:
+            return Batch([x], [y], [None], [None])
+    return columns_of(network, x, y, features_mask, labels_mask).take(slice(None))
+
+
 class Dataset:
     """Examples by number. With `labelled` and no `y`, each item of `x` is a tuple like a `Batch`."""
 

@@ -1,6 +1,6 @@
 """What a listener is, and how a run tells its listeners what happens."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -93,22 +93,22 @@ class Audience:
         self._hearing = [pair for pair in listening if event.operation in pair[0].operations]
 
     def __enter__(self) -> "Audience":
-        self._tell(lambda listener: listener.on_start)
+        for listener, state in self._hearing:
+            listener.on_start(self.event, state)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._tell(lambda listener: listener.on_end)
+        for listener, state in self._hearing:
+            listener.on_end(self.event, state)
 
     def batch(self) -> None:
-        self._tell(lambda listener: listener.on_batch)
+        for listener, state in self._hearing:
+            listener.on_batch(self.event, state)
 
     def epoch(self, metrics: Mapping[str, Any]) -> None:
         self.event.metrics = metrics
-        self._tell(lambda listener: listener.on_epoch)
-
-    def _tell(self, hook: Callable[[Listener], Callable[[Event, State], None]]) -> None:
         for listener, state in self._hearing:
-            hook(listener)(self.event, state)
+            listener.on_epoch(self.event, state)
 
 
 def lasting(state: State) -> State:

@@ -22,6 +22,11 @@ from confser.training.metrics import numbers_in
 _log = logging.getLogger("confser")
 
 
+def _key(event: Event) -> str:
+    """For what a listener keeps during one operation; validation runs within training."""
+    return f"_{event.operation.value}"
+
+
 def _summary(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{ascii(name)[1:-1]} {value:.4g}" for name, value in numbers_in(metrics).items())
 
@@ -49,11 +54,11 @@ class ProgressBar(Listener):
             redirect_stdout=sys.stdout.isatty(),
         )
         task = bar.add_task(event.operation.value, total=event.total, completed=event.done, note="")
-        state[f"_{event.operation.value}"] = bar, task
+        state[_key(event)] = bar, task
         bar.start()
 
     def on_batch(self, event: Event, state: State) -> None:
-        if shown := state.get(f"_{event.operation.value}"):
+        if state and (shown := state.get(_key(event))):
             bar, task = shown
             metrics = numbers_in(event.metrics)
             # The line has room for one metric of the last epoch: the first evaluator's, if there is one.
@@ -62,9 +67,9 @@ class ProgressBar(Listener):
             bar.update(task, completed=event.done, note=note)
 
     def on_end(self, event: Event, state: State) -> None:
-        self.on_batch(event, state)
-        if shown := state.pop(f"_{event.operation.value}", None):
-            shown[0].stop()
+        if state and _key(event) in state:
+            self.on_batch(event, state)
+            state.pop(_key(event))[0].stop()
 
 
 @register("confser.Logging")
@@ -123,11 +128,11 @@ class Timing(Listener):
     operations: Sequence[Operation] = tuple(Operation)
 
     def on_start(self, event: Event, state: State) -> None:
-        state[f"_{event.operation.value}"] = time.perf_counter()
+        state[_key(event)] = time.perf_counter()
 
     def on_batch(self, event: Event, state: State) -> None:
         totals = state.setdefault(event.operation.value, {"seconds": 0.0, "batches": 0})
-        totals["seconds"] += time.perf_counter() - state[f"_{event.operation.value}"]
+        totals["seconds"] += time.perf_counter() - state[_key(event)]
         totals["batches"] += 1
         self.on_start(event, state)
 

@@ -35,10 +35,10 @@ class _Gate:
     """The thread count belongs to the process, so runs that want different counts take turns."""
 
     def __init__(self) -> None:
-        self.turn = threading.Condition()
-        self.holders = 0
-        self.count = 0
-        self.before: list[int] = []
+        self.lock = threading.Lock()
+        self.free = threading.Condition(self.lock)
+        self.holders = self.waiting = self.count = 0
+        self.undo: list[tuple[Any, int]] = []
 
 
 _gate = _Gate()
@@ -48,9 +48,9 @@ if hasattr(os, "register_at_fork"):
 
 def usual_blas_threads() -> int:
     """The count that BLAS has when no run is computing."""
-    with _gate.turn:
-        counts = _gate.before if _gate.holders else [library.num_threads for library in _blas_libraries()]
-        return max(counts, default=1)
+    with _gate.lock:
+        counts = {library: library.get_num_threads() for library in _blas_libraries()} | dict(_gate.undo)
+    return max(counts.values(), default=1)
 
 
 class BlasThreads:
@@ -60,23 +60,25 @@ class BlasThreads:
         self._count = count
 
     def __enter__(self) -> None:
-        with _gate.turn:
+        with _gate.lock:
             while _gate.holders and _gate.count != self._count:
-                _gate.turn.wait()
-            current = [library.num_threads for library in _blas_libraries()]
-            if not _gate.holders:
-                _gate.count, _gate.before = self._count, current
-            _gate.holders += 1
-            # Set on every entry, since under OpenMP each thread has a count of its own.
-            for library, count in zip(_blas_libraries(), current, strict=True):
-                if count != self._count:
+                _gate.waiting += 1
+                _gate.free.wait()
+                _gate.waiting -= 1
+            # Asked on every entry, since under OpenMP each thread has a count of its own.
+            for library in _blas_libraries():
+                if (count := library.get_num_threads()) != self._count:
                     library.set_num_threads(self._count)
+                    if not _gate.holders:
+                        _gate.undo.append((library, count))
+            _gate.count = self._count
+            _gate.holders += 1
 
     def __exit__(self, *exception: object) -> None:
-        with _gate.turn:
+        with _gate.lock:
             _gate.holders -= 1
-            if not _gate.holders:
-                for library, count in zip(_blas_libraries(), _gate.before, strict=True):
-                    if count != self._count:
-                        library.set_num_threads(count)
-                _gate.turn.notify_all()
+            while _gate.undo and not _gate.holders:
+                library, count = _gate.undo.pop()
+                library.set_num_threads(count)
+            if _gate.waiting:
+                _gate.free.notify_all()

@@ -24,7 +24,7 @@ from confser.preprocessors import Normalizer
 from confser.serial import register, replace
 from confser.training import pretraining
 from confser.training.config import TrainingConfig
-from confser.training.data import Dataset, columns_of
+from confser.training.data import Dataset, whole_batch
 from confser.training.evaluators import Evaluator
 from confser.training.fitting import Fitting, Progress
 from confser.training.folder import Folder, latest_from, open_folder, require_finite_state
@@ -246,8 +246,8 @@ class Trainer(Stateful):
         if y is None:
             raise DataError("the labels are missing")
         learner = self._learner
-        raw = columns_of(self.network, x, y, features_mask, labels_mask).take(slice(None))
-        batch = self._normalizing.apply(self.network, raw)
+        raw = whole_batch(learner.network, x, y, features_mask, labels_mask)
+        batch = self._normalizing.apply(learner.network, raw)
         starts = learner.piece_starts(batch)
         carry: Any = {} if len(starts) > 1 else None
         with self._audience(Operation.TRAINING) as audience:

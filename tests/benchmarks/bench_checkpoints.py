@@ -95,8 +95,14 @@ def save_and_load(work, tree, arrays, folder, names, save_targets=None, load_tar
         unpack_table.cache_clear()  # As in a new process.
         return cs.load(path)
 
+    size = sum(array.nbytes for array in arrays.values())
+    saves["the disk alone"] = synced(np.ones(size, np.uint8).tofile, folder / "bytes")
+    loads["fresh memory alone"] = lambda: np.empty(size, np.uint8)[::4096].fill(0)
     report(f"save {work}", race({"confser": lambda: cs.save(path, tree), **saves}, ROUNDS), save_targets)
     report(f"load {work}", race({"confser": load, **loads}, ROUNDS), load_targets)
+    # A virtual machine may hand idle memory back to its host, and then pays dearly to get it again.
+    again = race({"confser": load, "safetensors": loads["safetensors"]}, min(ROUNDS, 3), calls=10)
+    report(f"load {work}, ten times in a row", again)
     restoring = {"confser": lambda: cs.restore(path, tree), "safetensors load": loads["safetensors"]}
     report(f"restore {work}", race(restoring, ROUNDS))
     report(f"first save of {work}", race({"confser": first_save, "h5py": saves["h5py"]}, ROUNDS), {"h5py": 1})

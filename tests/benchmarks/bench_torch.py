@@ -42,6 +42,8 @@ def bench_step(count, size, target):
         "torch fused": training_loop(lambda params: torch.optim.Adam(params, fused=True), count, size),
     }
     seconds = {name: [] for name in loops}
+    for iterate in [*loops.values()] * 40:  # until the step is compiled
+        iterate()
     for _ in range(ROUNDS):
         for name, iterate in loops.items():
             time.sleep(SETTLE_SECONDS)

@@ -35,10 +35,15 @@ def record(
 def run(jobs: Sequence[Job]) -> None:
     """Run jobs whose arrays do not overlap."""
     work: dict[Upgradable, int] = {}
+    total = 0
     for program, arrays, _ in jobs:
         work[program] = work.get(program, 0) + len(arrays[0])
+        total += len(arrays[0])
+    if len(jobs) == 1 and total <= PIECE:
+        # For a small model, the planning below would take as long as the arithmetic.
+        program.choose(total)(*arrays, jobs[0][2])
+        return
     kernels = {program: program.choose(size) for program, size in work.items()}
-    total = sum(work.values())
     threads = thread_count() if total >= max(WORTH_SHARING, len(jobs) * PIECE // 16) else 1
     tasks: list[Task] = []
     for program, arrays, constants in jobs:

@@ -41,6 +41,10 @@ if hasattr(os, "register_at_fork"):
 
 def share(tasks: Sequence[Task], threads: int) -> None:
     """Run the tasks in any order, on this thread and on up to `threads - 1` others."""
+    if threads == 1:
+        for function, arguments in tasks:
+            function(*arguments)
+        return
     waiting = deque(tasks)
 
     def work(take: Callable[[], Task]) -> None:

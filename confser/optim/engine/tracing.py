@@ -16,10 +16,11 @@ from confser.errors import ConfigError
 # operand ~k is constant k.
 Operation = tuple[Any, ...]
 INPUT: Operation = (None,)
+_new = object.__new__
 
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Traced", Any], "Traced"]:
-    # This runs a dozen times in every step, so it does its own bookkeeping rather than call `_emit`.
+    # This runs a dozen times in every step, so it calls neither `_emit` nor a constructor.
     def method(self: "Traced", other: Any) -> "Traced":
         operations, constants = self.operations, self.constants
         if type(other) is Traced:
@@ -28,7 +29,9 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Traced", Any
             operand = ~len(constants)
             constants.append(other if type(other) is float else _number(other))
         operations.append((ufunc, operand, self.index) if reflected else (ufunc, self.index, operand))
-        return Traced(operations, constants, len(operations) - 1)
+        result = _new(Traced)
+        result.operations, result.constants, result.index = operations, constants, len(operations) - 1
+        return result
 
     return method
 
