@@ -4,6 +4,7 @@ from confser.nn import (
     activations,
     autoencoder,
     call,
+    comparing,
     convolution,
     dense,
     initializers,
@@ -19,12 +20,14 @@ from confser.nn import (
     preprocessing,
     recurrent,
     resizing,
+    scaling,
     sequences,
     vertices,
 )
 from confser.nn.activations import *  # noqa: F403
 from confser.nn.autoencoder import *  # noqa: F403
 from confser.nn.call import *  # noqa: F403
+from confser.nn.comparing import *  # noqa: F403
 from confser.nn.convolution import *  # noqa: F403
 from confser.nn.dense import *  # noqa: F403
 from confser.nn.initializers import *  # noqa: F403
@@ -40,6 +43,7 @@ from confser.nn.pooling import *  # noqa: F403
 from confser.nn.preprocessing import *  # noqa: F403
 from confser.nn.recurrent import *  # noqa: F403
 from confser.nn.resizing import *  # noqa: F403
+from confser.nn.scaling import *  # noqa: F403
 from confser.nn.sequences import *  # noqa: F403
 from confser.nn.vertices import *  # noqa: F403
 
@@ -47,6 +51,7 @@ __all__: list[str] = []
 __all__ += activations.__all__
 __all__ += autoencoder.__all__
 __all__ += call.__all__
+__all__ += comparing.__all__
 __all__ += convolution.__all__
 __all__ += dense.__all__
 __all__ += initializers.__all__
@@ -62,5 +67,6 @@ __all__ += pooling.__all__
 __all__ += preprocessing.__all__
 __all__ += recurrent.__all__
 __all__ += resizing.__all__
+__all__ += scaling.__all__
 __all__ += sequences.__all__
 __all__ += vertices.__all__

@@ -1,6 +1,6 @@
 """What a layer is handed for one forward pass and the backward pass that follows it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,12 +22,16 @@ class Call:
 
     input_type: InputType
     """The type of the layer's (first) input."""
+    input_types: Sequence[InputType]
+    """Those of all its inputs."""
     params: dict[str, Array]
     """The layer's parameters by their short names, C-contiguous and in `dtype`."""
     grads: dict[str, Array]
     """Laid out as `params`. `backward` overwrites every one."""
     mask: Array | None = None
     """True for each real step, shaped (batch, steps); outside sequences, one value for each row."""
+    input_masks: Sequence[Array | None] = ()
+    """Each input's own mask. `mask` is true where any of these is."""
     carry: Mapping[str, Array] | None = None
     """The state in which the previous piece of the sequence left this layer."""
     next_carry: dict[str, Array] | None = None
@@ -114,7 +118,7 @@ class Call:
         """The call for a layer inside this one, which owns the parameters whose names start with `prefix`."""
         workspace = self.workspace.scope((self.name, prefix))
         call = Call(self.name, self.dtype, self.training, self.batch_size, workspace, lambda _: self.rng())
-        call.input_type = self.input_type
+        call.input_type, call.input_types = self.input_type, self.input_types
         call.needs_input_gradient = self.needs_input_gradient
         call.params = without_prefix(self.params, prefix)
         return call

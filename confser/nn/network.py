@@ -208,7 +208,7 @@ def _listed(arrays: OptionalArrays, count: int, what: str) -> Sequence[ArrayLike
 
 
 def _prepare(node: NetworkNode, call: Call, params: Mapping[str, Array], masks: Mapping[str, Array]) -> None:
-    call.input_type = node.input_types[0]
+    call.input_type, call.input_types = node.input_types[0], node.input_types
     call.needs_input_gradient = node.needs_input_gradient
     call.params = {}
     for key, spec in node.parameters.items():
@@ -216,8 +216,9 @@ def _prepare(node: NetworkNode, call: Call, params: Mapping[str, Array], masks: 
         if values.shape != spec.shape:
             raise DataError(f"parameter {spec.name!r} has shape {values.shape}, not {spec.shape}")
         call.params[key] = np.asarray(values, node.dtype, "C")
-    for source in node.inputs if masks else ():
-        if (mask := masks.get(source)) is None:
+    call.input_masks = [masks.get(source) for source in node.inputs]
+    for mask in call.input_masks:
+        if mask is None:
             continue
         if call.mask is not None and call.mask.shape != mask.shape:
             raise DataError(f"its inputs have masks of shapes {call.mask.shape} and {mask.shape}")

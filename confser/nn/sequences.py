@@ -1,5 +1,6 @@
-"""Reading a sequence in both directions, and keeping only its last step."""
+"""Reading a sequence backward or in both directions, and turning sequences into vectors and back."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,12 +9,12 @@ from confser.errors import ConfigError
 from confser.nn.call import Array, Call, without_prefix
 from confser.nn.layer import Layer, ParameterSpec, Vertex
 from confser.nn.recurrent import RecurrentLayer
-from confser.nn.shapes import feature_count, from_steps, require_sequence, to_steps
+from confser.nn.shapes import feature_count, from_steps, require_sequence, resized, spatial_axes, to_steps
 from confser.nn.vertices import ElementWise, Merge
 from confser.preprocessors import FeedForward, InputPreProcessor, InputType
 from confser.serial import register
 
-__all__ = ["Bidirectional", "LastTimeStep"]
+__all__ = ["Bidirectional", "LastTimeStep", "RepeatSteps", "ReverseSteps"]
 
 _FORWARD, _BACKWARD = "forward_", "backward_"
 _JOINS: dict[str, Vertex] = {
@@ -104,3 +105,48 @@ class LastTimeStep(Layer):
         dx = call.zeros("dx", shape)
         dx[last, rows] = gradient[rows]
         return from_steps(dx, call.input_type)
+
+
+@register("confser.ReverseSteps")
+class ReverseSteps(Layer):
+    """Reverses the order of each sequence's real steps. Masked steps stay where they are."""
+
+    def output_type(self, input: InputType) -> InputType:
+        require_sequence(input)
+        return input
+
+    def forward(self, x: Array, call: Call) -> Array:
+        if call.mask is None:
+            return _reversed(x, call.input_type)
+        steps = to_steps(x, call.input_type)
+        rows, real = np.nonzero(call.mask)
+        from_the_end = np.nonzero(call.mask[:, ::-1])[1]
+        y = steps.copy()
+        y[real, rows] = steps[-1 - from_the_end, rows]
+        return from_steps(y, call.input_type)
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        return self.forward(gradient, call)
+
+
+@register("confser.RepeatSteps")
+class RepeatSteps(Vertex):
+    """Repeats its first input, a vector, at every step of its second, whose layout and mask it takes."""
+
+    def combined_type(self, inputs: Sequence[InputType]) -> InputType:
+        if len(inputs) != 2 or spatial_axes(inputs[0]):
+            raise ConfigError("it takes vectors, and then the sequence that says how often to repeat them")
+        require_sequence(inputs[1])
+        return resized(inputs[1], feature_count(inputs[0]))
+
+    def combine(self, inputs: Sequence[Array], call: Call) -> Array:
+        vectors, sequence = inputs
+        steps = len(to_steps(sequence, call.input_types[1]))
+        call.saved = steps
+        return from_steps(np.repeat(vectors[None], steps, axis=0), call.input_types[1])
+
+    def distribute(self, gradient: Array, call: Call) -> Sequence[Array | None]:
+        return to_steps(gradient, call.input_types[1]).sum(axis=0), None
+
+    def output_mask(self, mask: Array, call: Call) -> Array:
+        return np.broadcast_to(mask, (len(mask), call.saved))

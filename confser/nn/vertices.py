@@ -28,7 +28,14 @@ def _common_type(inputs: Sequence[InputType], features: int) -> InputType:
     return resized(inputs[0], features, [next(iter(sizes), None) for sizes in known])
 
 
-def _check_sizes(inputs: Sequence[Array], call: Call) -> None:
+def same_type(inputs: Sequence[InputType]) -> InputType:
+    """The type of inputs that must have one shape."""
+    if len(set(map(feature_count, inputs))) > 1:
+        raise ConfigError("their numbers of features differ")
+    return _common_type(inputs, feature_count(inputs[0]))
+
+
+def check_sizes(inputs: Sequence[Array], call: Call) -> None:
     """Sizes that the types leave open can differ once there is data."""
     if len({(len(x), *sizes_of(x, call.input_type)) for x in inputs}) > 1:
         raise DataError(f"inputs of shapes {' and '.join(str(x.shape) for x in inputs)} do not fit together")
@@ -42,7 +49,7 @@ class Merge(Vertex):
         return _common_type(inputs, sum(map(feature_count, inputs)))
 
     def combine(self, inputs: Sequence[Array], call: Call) -> Array:
-        _check_sizes(inputs, call)
+        check_sizes(inputs, call)
         axis = call.input_type.feature_axis
         call.saved = np.cumsum([x.shape[axis] for x in inputs[:-1]], dtype=np.intp)
         return np.concatenate(inputs, axis=axis)
@@ -69,12 +76,10 @@ class ElementWise(Vertex):
     def combined_type(self, inputs: Sequence[InputType]) -> InputType:
         if self.operation == "difference" and len(inputs) != 2:
             raise ConfigError(f"a difference takes two inputs, not {len(inputs)}")
-        if len(set(map(feature_count, inputs))) > 1:
-            raise ConfigError("their numbers of features differ")
-        return _common_type(inputs, feature_count(inputs[0]))
+        return same_type(inputs)
 
     def combine(self, inputs: Sequence[Array], call: Call) -> Array:
-        _check_sizes(inputs, call)
+        check_sizes(inputs, call)
         y = inputs[0]
         out = call.empty_like("y", y)
         for x in inputs[1:]:

@@ -52,6 +52,11 @@ ANYWHERE = [
     cs.LocalResponseNorm(11, alpha=0.3),
     cs.Subset(1, 3),
     cs.Scale(1.7, 0.2),
+    cs.PReLU(),
+    cs.ElementWiseAffine(cs.Softmax()),
+    cs.ElementWiseAffine(bias=False),
+    cs.L2Normalize(),
+    cs.L2Normalize(epsilon=100),
     *RANDOM,
 ]
 SPATIAL = [
@@ -83,10 +88,12 @@ TEMPORAL = [
     cs.LSTM(3, cs.Softsign(), gate_activation=cs.HardSigmoid(), peepholes=True, bias=False),
     *(cs.Bidirectional(cs.LSTM(2), mode) for mode in ("concatenate", "sum", "average", "product")),
     cs.LastTimeStep(),
+    cs.ReverseSteps(),
 ]
 ON_SEQUENCES = [(layer, input) for layer in ANYWHERE + SPATIAL + TEMPORAL for input in SEQUENCES]
 CASES = [
     (cs.Preprocessing(cs.Reshape([2, -1])), VECTORS[0]),
+    (cs.PReLU([4, 1, 5]), GRIDS[0]),
     *ON_SEQUENCES,
     *((layer, input) for layer in ANYWHERE for input in VECTORS + GRIDS),
     *((layer, input) for layer in SPATIAL for input in GRIDS),
@@ -100,7 +107,7 @@ def class_name(config):
 def test_every_built_in_layer_is_covered():
     exported = [getattr(cs.nn, name) for name in cs.nn.__all__]
     layers = {cls for cls in exported if issubclass(cls, cs.Layer)} - {cs.Layer, cs.RecurrentLayer}
-    assert layers - {type(layer) for layer, _ in CASES} == {cs.Embedding}
+    assert layers - {type(layer) for layer, _ in CASES} == {cs.Embedding, cs.Unstack}
 
 
 @pytest.mark.parametrize(("layer", "input"), CASES, ids=class_name)
