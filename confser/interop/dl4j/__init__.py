@@ -1,5 +1,6 @@
 """Opens models saved by Deeplearning4j 0.4.0 to 1.0.0-M2.1, without a JVM."""
 
+from confser.interop.dl4j import vertices  # noqa: F401 - adds its translations
 from confser.interop.dl4j.files import kind_of, read_array, read_normalizer
 from confser.interop.dl4j.java import JavaObject, register
 from confser.interop.dl4j.layouts import Block

@@ -95,14 +95,19 @@ def _normalizers(file: IO[bytes], size: int, name: str) -> Normalizers:
     return Stream(file, size, name).normalizers()
 
 
-def _parsed(file: IO[bytes], size: int, name: str) -> dict[str, Any]:
+def _parsed(file: IO[bytes], size: int, name: str, encoding: str | None) -> dict[str, Any]:
     if size > _MOST_BYTES[CONFIGURATION]:
         raise ConfigError(f"{name} has {size} bytes, but a configuration is limited to 64 MiB")
     data = file.read(size + 1)
     try:
-        config = json.loads(data)
+        config = json.loads(data if encoding is None else data.decode(encoding))
+    except (UnicodeError, LookupError) as error:
+        raise ConfigError(
+            f"{name} cannot be decoded: {error}; DL4J writes names in the character set of the machine "
+            'that it runs on, so pass that one, as in encoding="cp1252" or encoding="gbk"'
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{name} is not JSON in UTF-8 or UTF-16: {error}") from None
+        raise ConfigError(f"{name} is not JSON: {error}") from None
     if not isinstance(config, dict) or not ("confs" in config or "vertices" in config):
         raise ConfigError(f'{name} is no DL4J network: it has neither "confs" nor "vertices"')
     return config
@@ -112,16 +117,18 @@ class ModelFile:
     """A model zip, or a bare configuration, which has no entries."""
 
     def __init__(self, file: IO[bytes], size: int, name: str, zipped: bool) -> None:
-        self.name, self._size = name, size
+        self.name, self._file, self._size, self._zipped = name, file, size, zipped
         self.entries: dict[str, zipfile.ZipInfo] = {}
-        if not zipped:
-            self.config = _parsed(file, size, name)
-            return
-        with self._watching():
-            self._zip = zipfile.ZipFile(file)
-        self.entries = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
+        if zipped:
+            with self._watching():
+                self._zip = zipfile.ZipFile(file)
+            self.entries = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
+
+    def config(self, encoding: str | None) -> dict[str, Any]:
+        if not self._zipped:
+            return _parsed(self._file, self._size, self.name, encoding)
         with self._entry(CONFIGURATION) as entry:
-            self.config = _parsed(*entry)
+            return _parsed(*entry, encoding)
 
     def has(self, entry: str) -> bool:
         return entry in self.entries and self.entries[entry].file_size > 0

@@ -16,7 +16,8 @@ from confser.preprocessors.input_types import lay_out, type_of_shape
 _KEEP_FEATURES = (
     *("Activation", "Dropout", "Subsampling", "Pooling", "ZeroPadding", "Cropping", "Upsampling"),
     *("BatchNormalization", "LocalResponse", "ScaleVertex", "ShiftVertex", "ElementWiseVertex"),
-    *("LastTimeStepVertex", "GlobalPooling"),
+    *("LastTimeStepVertex", "GlobalPooling", "PReLU", "L2NormalizeVertex", "StackVertex", "UnstackVertex"),
+    *("ReverseTimeSeriesVertex", "DuplicateToTimeSeriesVertex"),
 )
 
 
@@ -53,9 +54,9 @@ def _layout(entry: Entry, step: pp.InputPreProcessor | None) -> tuple[int, bool]
     wrappers, core = wrappers_and_core(entry.java)
     if isinstance(step, pp.RnnToFeedForward):
         return 1, step.channels_last
-    if isinstance(step, pp.FeedForwardToRnn):
+    if isinstance(step, pp.FeedForwardToRnn) or core.name == "DuplicateToTimeSeriesVertex":
         return 0, False
-    if "TimeDistributed" in wrappers or core.name == "LastTimeStepVertex":
+    if "TimeDistributed" in wrappers or core.name in ("LastTimeStepVertex", "ReverseTimeSeriesVertex"):
         return 1, entry.java.get("rnnDataFormat") == "NWC"
     rank = (
         len(core.get("poolingDimensions", [2])) if core.name == "GlobalPoolingLayer" else RANKS.get(core.name)

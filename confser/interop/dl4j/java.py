@@ -61,6 +61,7 @@ class Context:
     batch_size: int | None = None
     conv1d_release: str | None = None
     ignore_keys: Collection[str] = ()
+    encoding: str | None = None
     iteration: int = 0
     epoch: int = 0
     summed_gradients: bool = False

@@ -1,4 +1,4 @@
-"""Translations of layers and vertices.
+"""Translations of layers.
 
 One gives a layer, or a chain of them in which all but the main one have a name, such as "last".
 """
@@ -10,7 +10,7 @@ from typing import Any
 from confser import nn
 from confser import preprocessors as pp
 from confser.interop.dl4j.java import BUILT_IN, JavaObject, plain, translates
-from confser.interop.dl4j.layouts import WRAPPED, kernel_of
+from confser.interop.dl4j.layouts import WRAPPED, kernel_of, slope_shape
 from confser.interop.dl4j.parts import channels_last
 from confser.nn.shapes import spatial_axes
 
@@ -103,6 +103,16 @@ def _activation_layer(java: JavaObject) -> nn.Layer:
     return nn.ActivationLayer(_activation(java))
 
 
+def _multiplication(java: JavaObject) -> nn.Layer:
+    return nn.ElementWiseAffine(_activation(java), bias=java.get("hasBias", True))
+
+
+@translates("PReLULayer")
+def _prelu(java: JavaObject) -> nn.Layer:
+    return nn.PReLU(slope_shape(java), initial_slope=0)
+
+
+_by_rank(_multiplication, ElementWiseMultiplicationLayer=0)
 _by_rank(_dense, DenseLayer=0, OutputLayer=0, CenterLossOutputLayer=0, RnnOutputLayer=1)
 _by_rank(_embedding, EmbeddingLayer=0, EmbeddingSequenceLayer=1)
 _by_rank(_autoencoder, AutoEncoder=0)
@@ -198,7 +208,12 @@ def _batch_norm(java: JavaObject) -> list[nn.Layer]:
         java.context.prediction_caveats.add(text, java.layer)
     locked, gamma, beta = java.get("lockGammaBeta"), java.get("gamma", 1), java.get("beta", 0)
     layer = nn.BatchNorm(epsilon=java.get("eps", 1e-5), decay=java["decay"], affine=not locked)
-    return [layer, nn.Scale(gamma, beta, name="scale")] if locked and (gamma, beta) != (1, 0) else [layer]
+    if not locked or (gamma, beta) == (1, 0):
+        return [layer]
+    if gamma == 1 or beta == 0:
+        text = "DL4J can skip a locked gamma or beta if the other has its default, and confser applies both"
+        java.context.prediction_caveats.add(text, java.layer)
+    return [layer, nn.Scale(gamma, beta, name="scale")]
 
 
 def _local_response_norm(java: JavaObject) -> nn.Layer:
@@ -246,49 +261,3 @@ def _bidirectional(java: JavaObject) -> nn.Layer:
         raise java.error("confser's Bidirectional runs one plain recurrent layer in both directions")
     modes: dict[str, Any] = {"CONCAT": "concatenate", "ADD": "sum", "MUL": "product", "AVERAGE": "average"}
     return nn.Bidirectional(forward[0], java.choice("mode", modes))
-
-
-@translates("MergeVertex")
-def _merge(java: JavaObject) -> nn.Vertex:
-    java.ignore("modified")
-    axis = java.get("mergeAxis", 1)
-    if (
-        spatial_axes(java.input_type)
-        and axis % (len(java.input_type.shape) + 1) != java.input_type.feature_axis
-    ):
-        raise java.error(f"confser merges along the features, but axis {axis} is one of time or space")
-    return nn.Merge()
-
-
-@translates("ElementWiseVertex")
-def _element_wise(java: JavaObject) -> nn.Vertex:
-    operations: dict[str, Any] = {
-        "Add": "sum",
-        "Subtract": "difference",
-        "Product": "product",
-        "Average": "average",
-        "Max": "max",
-    }
-    return nn.ElementWise(java.choice("op", operations))
-
-
-@translates("SubsetVertex")
-def _subset(java: JavaObject) -> nn.Vertex:
-    if java.input_type.feature_axis != 1:
-        raise java.error("confser takes a subset of the features, but here axis 1 is one of time or space")
-    return nn.Subset(java["from"], java["to"] + 1)
-
-
-@translates("ReshapeVertex")
-def _reshape(java: JavaObject) -> pp.InputPreProcessor:
-    if java.get("reshapeOrder", "c") != "c" or java.get("maskShape"):
-        raise java.error("confser reshapes in row-major order, and leaves masks as they are")
-    return pp.Reshape(java["newShape"][1:])
-
-
-BUILT_IN.update(
-    ScaleVertex=plain(nn.Scale, "scaleFactor"),
-    ShiftVertex=lambda java: nn.Scale(1, java["shiftFactor"]),
-    PoolHelperVertex=plain(nn.Cropping, before=1, after=0),
-    LastTimeStepVertex=plain(nn.LastTimeStep, ignored=["maskArrayInputName"]),
-)

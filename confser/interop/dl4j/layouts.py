@@ -246,14 +246,13 @@ def _self_attention(java: JavaObject) -> list[Block]:
     return [*projections, Block("Wo", (heads * size, java.size("nout")), "output_weight")]
 
 
-def _prelu(java: JavaObject) -> list[Block]:
+def slope_shape(java: JavaObject) -> tuple[int, ...]:
     shared = java.get("sharedAxes", ())
-    shape = tuple(1 if axis in shared else size for axis, size in enumerate(java["inputShape"], 1))
-    return [Block("W", shape, "weight")]
+    return tuple(1 if axis in shared else size for axis, size in enumerate(java["inputShape"], 1))
 
 
 def _multiplication(java: JavaObject) -> list[Block]:
-    return [Block("W", (java.size("nin"),), "weight"), *_bias(java, java.size("nout"))]
+    return [Block("W", (java.size("nin"),), "gain"), *_bias(java, java.size("nout"))]
 
 
 _WITHOUT_PARAMETERS = """
@@ -283,6 +282,6 @@ _LAYOUTS: dict[str, Translation] = {
     "CenterLossOutputLayer": _center_loss,
     "VariationalAutoencoder": _variational,
     "SelfAttentionLayer": _self_attention,
-    "PReLULayer": _prelu,
+    "PReLULayer": lambda java: [Block("W", slope_shape(java), "slope", "F")],
     "ElementWiseMultiplicationLayer": _multiplication,
 }

@@ -47,6 +47,7 @@ def load(
     input_types: Mapping[str, InputType] | None = None,
     conv1d_release: Conv1DRelease = None,
     ignore_keys: Collection[str] = (),
+    encoding: str | None = None,
 ) -> Trainer:
     """The run in a ModelSerializer zip, or an untrained one for a bare configuration.json.
 
@@ -54,7 +55,9 @@ def load(
     The other arguments settle what a file may leave open; an error says when one is needed.
     """
     with open_model(file) as model:
-        found = _translate(model, Context(batch_size, conv1d_release, ignore_keys), input_types or {})
+        found = _translate(
+            model, Context(batch_size, conv1d_release, ignore_keys, encoding), input_types or {}
+        )
         if found.context.has_weights:
             run = _filled(model, found)
         else:
@@ -74,19 +77,24 @@ def read_config(
     input_types: Mapping[str, InputType] | None = None,
     conv1d_release: Conv1DRelease = None,
     ignore_keys: Collection[str] = (),
+    encoding: str | None = None,
 ) -> TrainerConfig:
     """The `model` and `training` configs that `load` would give the run, without reading any weights."""
     with open_model(file) as model:
-        return _translate(model, Context(batch_size, conv1d_release, ignore_keys), input_types or {}).config
+        return _translate(
+            model, Context(batch_size, conv1d_release, ignore_keys, encoding), input_types or {}
+        ).config
 
 
-def read_weights(file: File, *, conv1d_release: Conv1DRelease = None) -> dict[str, Array]:
+def read_weights(
+    file: File, *, conv1d_release: Conv1DRelease = None, encoding: str | None = None
+) -> dict[str, Array]:
     """A zip's parameters in confser's names and layouts, even if it has layers that confser cannot run.
 
     From the first to the last layer whose layout is unknown, the values come flat, as "FIRST/flat".
     """
     with open_model(file) as model:
-        topology = _topology(model, Context(conv1d_release=conv1d_release))
+        topology = _topology(model, Context(conv1d_release=conv1d_release, encoding=encoding))
         layouts = [(entry.name, blocks_of(entry.java)) for entry in topology.entries if entry.conf]
         unknown = [index for index, (_, blocks) in enumerate(layouts) if blocks is None]
         if unknown:
@@ -112,7 +120,7 @@ def _topology(model: ModelFile, context: Context) -> Topology:
         context.has_weights = True
         context.flat_coefficients = len(header.shape) == 1
         context.epsilon_in_variance = header.mode in OLD_MODES
-    return read_topology(model.config, context)
+    return read_topology(model.config(context.encoding), context)
 
 
 def _translate(model: ModelFile, context: Context, input_types: Mapping[str, InputType]) -> _Import:

@@ -25,6 +25,7 @@ _WITHOUT_DROPOUT = (
     *("BatchNormalization", "LocalResponse", "Embedding", "GlobalPooling", "ZeroPadding", "Cropping"),
     *("LossLayer", "RnnLossLayer", "CnnLossLayer", "Cnn3DLossLayer"),
 )
+_WITHOUT_DROPOUT_FROM_BETA4 = ("SubsamplingLayer", "Subsampling1DLayer", "Pooling1D", "Pooling2D")
 
 
 class Structure:
@@ -63,11 +64,13 @@ class Structure:
         wrappers, core = wrappers_and_core(entry.java)
         frozen = not FREEZERS.isdisjoint(wrappers)
         sources = [self._ends[name] for name in entry.inputs]
+        if core.own_name == "DuplicateToTimeSeriesVertex":
+            sources.append(core.choice("inputName", {name: name for name in self._topology.inputs}))
         if entry.conf is not None:
             if len(sources) > 1:
                 sources = [self._add(entry, "merge", nn.Merge(), sources)]
             sources = [self._prepare(entry, core, sources[0])]
-            if not frozen and (noise := _dropout(core)):
+            if not frozen and (noise := _dropout(entry.conf, core)):
                 if core.own_name == "DropoutLayer":
                     chain_of(entry.java, self.types[sources[0]])
                     self._end(entry, core, [noise], sources)
@@ -127,10 +130,12 @@ def _flattening(step: Any, size: int, core: JavaObject) -> Any:
     return pp.Reshape([size])
 
 
-def _dropout(core: JavaObject) -> nn.Layer | None:
+def _dropout(conf: JavaObject, core: JavaObject) -> nn.Layer | None:
     if core.get("weightNoise"):
         core.caveat("weight noise and DropConnect are not applied")
     if not core.get("idropout") or (core.own_name or "").startswith(_WITHOUT_DROPOUT):
+        return None
+    if core.own_name in _WITHOUT_DROPOUT_FROM_BETA4 and "dataType" in conf.fields:
         return None
     try:
         noise: nn.Layer = core.part("idropout")

@@ -92,6 +92,9 @@ def _graph(top: JavaObject) -> tuple[list[str], list[Entry], list[str]]:
         sources = tuple(top["vertexInputs"].get(name) or ())
         if not sources:
             raise vertex.error("vertexInputs names no input for it")
+        # Transfer learning wraps a graph's vertices like this. They have nothing to freeze.
+        if vertex.own_name == "FrozenVertex" and vertex.child("underlying").name != "LayerVertex":
+            vertex = vertex.child("underlying")
         if vertex.own_name not in ("LayerVertex", "PreprocessorVertex"):
             entries.append(Entry(name, vertex, None, None, sources))
             continue

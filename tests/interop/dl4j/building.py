@@ -31,7 +31,7 @@ def array_bytes(values, mode="MIXED_DATA_TYPES"):
 def model_zip(config, coefficients, state=None, entries=(), mode="MIXED_DATA_TYPES"):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("configuration.json", json.dumps(config))
+        archive.writestr("configuration.json", config if isinstance(config, bytes) else json.dumps(config))
         for name, values in (("coefficients.bin", coefficients), ("updaterState.bin", state)):
             if values is not None:
                 archive.writestr(name, values if isinstance(values, bytes) else array_bytes(values, mode))
@@ -65,3 +65,16 @@ def output(nin, nout, **fields):
 
 def chain(*layers, **fields):
     return {"confs": [{"layer": one, "seed": 1} for one in layers], "iterationCount": 0, **fields}
+
+
+def graph(inputs, **vertices):
+    """Each vertex is given as (its object, its inputs...). The last is the output."""
+    return {
+        "networkInputs": list(inputs),
+        "networkOutputs": list(vertices)[-1:],
+        "vertices": {
+            name: one if one["@class"].endswith("Vertex") else java("LayerVertex", layerConf={"layer": one})
+            for name, (one, *_) in vertices.items()
+        },
+        "vertexInputs": {name: sources for name, (_, *sources) in vertices.items()},
+    }

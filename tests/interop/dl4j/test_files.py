@@ -116,3 +116,24 @@ def test_a_wrong_value_anywhere_gives_no_other_error_than_confsers(wrong):
             refused += 1
         node[key] = right
     assert refused >= 5
+
+
+def named_zip(name, encoding):
+    text = json.dumps(chain(output(2, 2, layerName=name)), indent=2, ensure_ascii=False)
+    return model_zip(text.replace("\n", "\r\n").encode(encoding), VALUES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_names_in_unicode_need_no_help(encoding):
+    assert "Größe 1/bias" in dl4j.load(named_zip("Größe 1", encoding)).params
+
+
+# The second byte of the Japanese name is that of a backslash.
+@pytest.mark.parametrize(("name", "encoding"), [("Größe", "cp1252"), ("输出层", "gbk"), ("表", "shift_jis")])
+def test_names_in_a_platforms_character_set_need_its_name(name, encoding):
+    file = named_zip(name, encoding)
+    with pytest.raises(cs.ConfigError, match=r"character set .* encoding="):
+        dl4j.load(file)
+    assert f"{name}/bias" in dl4j.load(file, encoding=encoding).params
+    assert f"{name}/bias" in dl4j.read_weights(file, encoding=encoding)
+    assert dl4j.read_normalizer(file).features is None

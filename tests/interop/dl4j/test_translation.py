@@ -170,12 +170,14 @@ def test_a_variational_autoencoder_predicts_its_mean():
 
 
 def test_weights_are_readable_behind_a_layer_that_confser_lacks():
-    file = model_zip(chain(layer("PReLULayer", 2, 2, inputShape=[2]), output(2, 1)), np.arange(5.0))
-    with pytest.raises(cs.ConfigError, match=r"confs\[0\]\.layer.*PReLULayer"):
+    file = model_zip(chain(layer("RBM", 1, 1), output(1, 1)), np.arange(5.0))
+    with pytest.raises(cs.ConfigError, match=r"confs\[0\]\.layer.*RBM"):
         dl4j.load(file)
     assert {name: values.ravel().tolist() for name, values in dl4j.read_weights(file).items()} == {
-        "layer0/weight": [0, 1],
-        "layer1/weight": [2, 3],
+        "layer0/weight": [0],
+        "layer0/bias": [1],
+        "layer0/visible_bias": [2],
+        "layer1/weight": [3],
         "layer1/bias": [4],
     }
 
@@ -278,3 +280,34 @@ def test_an_old_batch_norm_has_epsilon_in_its_variance():
     for mode, variance in (("JAVACPP", 4), ("LONG_SHAPE", 4.5)):
         run = dl4j.load(model_zip(config, np.array([3.0, 1, 2, 4, 1, 0]), mode=mode))
         assert_allclose(run.predict(X[:, :1]), 3 * (X[:, :1] - 2) / np.sqrt(variance) + 1)
+
+
+@pytest.mark.parametrize(("conf", "drops"), [({}, True), ({"dataType": "FLOAT"}, False)])
+def test_pooling_ignores_dropout_from_beta4(conf, drops):
+    window = {"kernelSize": [1, 1], "stride": [1, 1], "padding": [0, 0], "poolingType": "MAX"}
+    config = chain(java("SubsamplingLayer", idropout=java("Dropout", p=0.5), **window), output(2, 1))
+    config["confs"][0] |= conf
+    run = dl4j.load(model_zip(config, PARAMS), input_types={"input": cs.Convolutional(2, 1, 1)})
+    images = X.reshape(2, 2, 1, 1)
+    unperturbed = run.evaluate(images, Y)["loss"]
+    assert (run.train_batch(images, Y) != pytest.approx(unperturbed)) == drops
+
+
+def test_prelu_slopes_lie_in_column_major_order():
+    prelu = layer("PReLULayer", 0, 0, "Sigmoid", inputShape=[2, 3, 1], sharedAxes=[3])
+    run = dl4j.load(model_zip(chain(prelu), np.arange(6.0)), input_types={"input": cs.Convolutional(2)})
+    x = np.broadcast_to([-1.0, 7.0], (1, 2, 3, 2))
+    assert_array_equal(run.predict(x)[0], [[[0, 7], [-2, 7], [-4, 7]], [[-1, 7], [-3, 7], [-5, 7]]])
+
+
+def test_element_wise_multiplication_has_its_weights_and_then_its_bias():
+    config = chain(layer("ElementWiseMultiplicationLayer", 2, 2, "TanH"), output(2, 1))
+    run = dl4j.load(model_zip(config, np.r_[2, 3, 0.5, -1, PARAMS], np.arange(14.0)))
+    assert_allclose(run.predict(X)[:, 0], np.tanh(X * [2, 3] + [0.5, -1]) @ PARAMS[:2] + PARAMS[2])
+    assert_array_equal(run.optimizer.state["layer0/gain"]["v"], [7, 8])
+
+
+def test_a_locked_gamma_that_dl4j_may_skip_is_reported():
+    norm = layer("BatchNormalization", 2, 2, decay=0.9, lockGammaBeta=True, gamma=2, beta=0)
+    with pytest.warns(cs.ConfserWarning, match="locked gamma"):
+        dl4j.load(model_zip(chain(norm), np.ones(4)))
