@@ -10,7 +10,7 @@ from confser.serial import Config, containers, fields, tag_of, version_of
 from confser.serial.config import schema_of
 from confser.serial.reader import Reader
 from confser.serial.tree import decode, encode
-from confser.serial.values import as_code, identity
+from confser.serial.values import Record, as_code, identity
 
 # Recorded locks hold these words and those of `_describe`, so they may never change.
 _WORDS: dict[type, str] = {
@@ -24,15 +24,46 @@ _WORDS: dict[type, str] = {
     fields.Nested: "config",
     containers.PlainData: "Any",
 }
+_BASES = "@bases"
 
 
 def describe_class(cls: type[Config]) -> dict[str, Any]:
-    """Each field's type and default, in terms that stay the same when classes are renamed or moved."""
+    """Each field's type and default, and the base classes that decide where a config may stand."""
     schema = schema_of(cls)
-    described = {name: {"type": _describe(field)} for name, field in schema.fields.items()}
-    for name, default in schema.defaults.items():
-        described[name]["default"] = encode(default)
-    return described
+    described: dict[str, Any] = {}
+    for name, field in schema.fields.items():
+        described[name] = {"type": _describe(field)}
+        if bases := sorted(set(map(_name_of, _bases_taken(field)))):
+            described[name]["takes"] = bases
+        if name in schema.defaults:
+            described[name]["default"] = encode(schema.defaults[name])
+    ancestors = [base for base in cls.__mro__[1:] if issubclass(base, Config) and base is not Config]
+    return described | {_BASES: sorted(map(_name_of, ancestors))}
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
+
+
+def _bases_taken(field: fields.Field) -> tuple[type, ...]:
+    match field:
+        case fields.Nested():
+            return field.bases
+        case containers.Items() | containers.Entries():
+            return _bases_taken(field.item)
+        case containers.FixedItems():
+            return tuple(base for item in field.items for base in _bases_taken(item))
+        case containers.Union():
+            return tuple(base for member in field.members for base in _bases_taken(member))
+        case containers.Checked():
+            return _bases_taken(field.inner)
+    return ()
+
+
+def _classes_named(name: str, root: type[Record] = Record) -> list[type]:
+    """There is none once a base class has been renamed, which changes no file."""
+    below = [cls for child in root.__subclasses__() for cls in _classes_named(name, child)]
+    return [root, *below] if _name_of(root) == name else below
 
 
 def _describe(field: fields.Field) -> str:
@@ -93,7 +124,10 @@ def compare(recorded: dict[str, Any], cls: type[Config]) -> list[str]:
 
 def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str, str]]:
     current = describe_class(cls)
-    for name in recorded | current:
+    for base in recorded[_BASES]:
+        if (classes := _classes_named(base)) and not issubclass(cls, tuple(classes)):
+            yield f"it no longer derives from {base}", f"# old files hold it where a field takes {base}"
+    for name in [name for name in recorded | current if name != _BASES]:
         old, new = recorded.get(name), current.get(name)
         if old is None:
             yield f"{name} is new", f"old[{name!r}] = ...  # the value that behaves as before"
@@ -102,6 +136,10 @@ def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str,
         else:
             if old["type"] != new["type"]:
                 yield f"{name} was {old['type']} and is {new['type']}", f"# convert old[{name!r}] if needed"
+            taken = _bases_taken(schema_of(cls).fields[name])
+            for base in old.get("takes", ()):
+                if (classes := _classes_named(base)) and not any(issubclass(one, taken) for one in classes):
+                    yield f"{name} no longer takes every {base}", f"# replace old[{name!r}] if it is refused"
             if "default" not in old:
                 if "default" in new:
                     yield f"{name} has gained a default", f"# old files all have {name!r}"

@@ -1,4 +1,5 @@
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pytest
@@ -156,3 +157,34 @@ def test_a_checkpoint_needs_its_state_migrated(record, check):
         check.checkpoint(average("mean", version=2, rename=rename), "run")
     record.checkpoint(average("mean", version=2, rename=rename), "run")
     assert sorted(path.name for path in (check.folder / "run").iterdir()) == ["1.h5", "2.h5"]
+
+
+class Curve(Config):
+    pass
+
+
+class Line(Curve):
+    pass
+
+
+def test_a_field_may_take_more_kinds_of_config_but_not_fewer(record, check):
+    ramp = release("acme.Ramp", base=Line)()
+    record(release("acme.Run", rates=(Sequence[float | Curve],))([ramp]))
+    record.lock("acme")
+    release("acme.Run", rates=(Sequence[float | Config],))
+    check.lock("acme")
+    check(release("acme.Run", rates=(Sequence[float | Line],))([ramp]))
+    with failure("rates no longer takes every tests.Curve"):
+        check.lock("acme")
+
+
+def test_a_class_may_not_leave_its_base_but_the_base_may_be_renamed(record, check):
+    base = type("Slope", (Curve,), {"__module__": __name__})
+    record(release("acme.Ramp", base=base)())
+    record.lock("acme")
+    release("acme.Ramp", base=Curve)
+    with failure("it no longer derives from tests.Slope"):
+        check.lock("acme")
+    release("acme.Ramp", base=base)
+    base.__qualname__ = "Incline"
+    check.lock("acme")
