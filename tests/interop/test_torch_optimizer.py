@@ -165,3 +165,71 @@ def test_what_has_no_counterpart_is_refused():
         FlatOptimizer(groups(network()), gradient_normalization=cs.ClipGlobalNorm(1.0))
     with pytest.raises(cs.DataError, match="runs on the CPU"):
         FlatOptimizer(network().to("meta"))
+
+
+def release(tag, version=1, migrate_state=None, migrate=lambda old: old):
+    """An updater whose second version swaps its slots' meanings, and renames one to "step"."""
+
+    class Heavy(cs.Updater):
+        learning_rate: float = 0.5
+
+        def rule(self, g, a, b):
+            return 0.25 * b, 0.5 * a + g, a
+
+    if version == 2:
+
+        class Heavy(cs.Updater):
+            learning_rate: float = 0.5
+
+            def rule(self, g, b, step):
+                return 0.25 * step, 0.5 * b + g, b
+
+            _fields = cs.migration(from_version=1)(migrate)
+            _slots = cs.state_migration(from_version=1)(migrate_state)
+
+    return cs.register(tag, version=version)(Heavy)
+
+
+def run_with(updater, steps):
+    model = network()
+    state = {"model": model, "optimizer": FlatOptimizer(model, updater)}
+    train(*state.values(), range(steps))
+    return state
+
+
+def swap(state):
+    return {"b": state["a"], "step": state["b"]}
+
+
+def test_a_state_migration_lets_an_old_checkpoint_resume_exactly(tmp_path):
+    first = release("tests.torch.Heavy")()
+    old, straight = run_with(first, 3), run_with(first, 6)
+    cs.save(tmp_path / "run.h5", old)
+    state_dict = old["optimizer"].state_dict()
+    second = release("tests.torch.Heavy", 2, swap)()
+    restored, loaded = run_with(second, 0), run_with(second, 0)
+    cs.restore(tmp_path / "run.h5", restored)
+    loaded["model"].load_state_dict(old["model"].state_dict())
+    loaded["optimizer"].load_state_dict(state_dict)
+    for state in restored, loaded:
+        train(*state.values(), range(3, 6))
+        assert not cs.differences(state["model"], straight["model"])
+
+
+@pytest.mark.parametrize(
+    ("migrate_state", "migrate", "rate", "message"),
+    [
+        (lambda state: state, dict, 0.5, r"has the slots \['a', 'b'\], but the updater has \['b', 'step'\]"),
+        (lambda state: state["c"], dict, 0.5, "state migration .* failed"),
+        (swap, lambda old: {"learning_rate": 2 * old["learning_rate"]}, 1.0, "changes 'learning_rate'"),
+    ],
+)
+def test_a_migration_that_cannot_resume_the_run_changes_nothing(
+    migrate_state, migrate, rate, message, tmp_path
+):
+    cs.save(tmp_path / "run.h5", run_with(release("tests.torch.Faulty")(), 3))
+    updater = release("tests.torch.Faulty", 2, migrate_state, migrate)(rate)
+    target = run_with(updater, 1)
+    with pytest.raises(cs.CheckpointMismatchError, match=message):
+        cs.restore(tmp_path / "run.h5", target)
+    assert not cs.differences(target, run_with(updater, 1))

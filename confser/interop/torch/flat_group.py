@@ -30,6 +30,18 @@ def options_of(updater: Updater) -> dict[str, Any]:
     return options | ({"betas": betas} if all(isinstance(beta, int | float) for beta in betas) else {})
 
 
+def migrated_options(saved: Mapping[str, Any], updater: Updater) -> list[str]:
+    """The numbers that a group steers, and that migrations changed on the way from the `saved` fields."""
+    # Every group has these two, whether or not its updater did.
+    before = {"learning_rate": None, "weight_decay": 0.0, **saved}
+    numbers = {field: getattr(updater, field, None) for field in (*_FIELDS.values(), "beta1", "beta2")}
+    return [
+        field
+        for field, number in numbers.items()
+        if isinstance(number, int | float) and before.get(field, number) != number
+    ]
+
+
 def adjusted(settings: Settings, group: Mapping[str, Any]) -> Settings:
     """`settings` with the numbers that the parameter group holds now."""
     updater = settings.updater

@@ -8,6 +8,7 @@ import torch
 from confser.errors import CheckpointMismatchError, ConfigError
 from confser.interop.torch.flat_group import FlatGroup, options_of
 from confser.interop.torch.modules import named_parameters
+from confser.interop.torch.versions import STEPS, Upgrade, check_group, upgraded
 from confser.optim import (
     ClipGlobalNorm,
     Constraint,
@@ -17,7 +18,7 @@ from confser.optim import (
     Settings,
     Updater,
 )
-from confser.serial import diff, from_dict, to_dict
+from confser.serial import to_dict
 
 
 class FlatOptimizer(torch.optim.Optimizer):
@@ -96,16 +97,14 @@ class FlatOptimizer(torch.optim.Optimizer):
         steps = [count for group in self._groups for count in group.steps()]
         return {
             **state,
-            "state": {
-                number: {**state["state"][number], "step": count} for number, count in enumerate(steps)
-            },
+            "state": {number: {**state["state"][number], STEPS: count} for number, count in enumerate(steps)},
             "configs": [to_dict(OptimizerConfig(*group.settings)) for group in self._groups],
             "iteration": self.iteration,
             "epoch": self.epoch,
         }
 
-    def check_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Refuse the state of other updaters, or of other groups."""
+    def check_state_dict(self, state_dict: dict[str, Any]) -> list[Upgrade | None]:
+        """Refuse the state of other updaters or groups. Returns each group's state migration, if any."""
         if "configs" not in state_dict:
             raise CheckpointMismatchError(
                 "this is not the state of a FlatOptimizer; load it into torch's, and call convert_optimizer"
@@ -113,18 +112,18 @@ class FlatOptimizer(torch.optim.Optimizer):
         sizes = [len(group["params"]) for group in state_dict["param_groups"]]
         if sizes != (ours := [len(group.names) for group in self._groups]):
             raise CheckpointMismatchError(f"the saved groups have {sizes} parameters, and these have {ours}")
-        for number, (group, saved) in enumerate(zip(self._groups, state_dict["configs"], strict=True)):
-            if changes := diff(from_dict(saved), OptimizerConfig(*group.settings)):
-                listed = "; ".join(map(str, changes))
-                raise CheckpointMismatchError(f"the saved config of group {number} differs: {listed}")
+        return [check_group(group, number, state_dict) for number, group in enumerate(self._groups)]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.check_state_dict(state_dict)
+        upgrades = self.check_state_dict(state_dict)
         pairs = list(zip(self._groups, state_dict["param_groups"], strict=True))
-        states = [[state_dict["state"][key] for key in saved["params"]] for _, saved in pairs]
+        states = [
+            [upgraded(state_dict["state"][key], upgrade) for key in saved["params"]]
+            for (_, saved), upgrade in zip(pairs, upgrades, strict=True)
+        ]
         for group, slots in zip(self._groups, states, strict=True):
             for name, parameter, own in zip(group.names, group.group["params"], slots, strict=True):
-                if any(slot != "step" and own[slot].shape != parameter.shape for slot in own):
+                if any(slot != STEPS and own[slot].shape != parameter.shape for slot in own):
                     raise CheckpointMismatchError(f"the saved state of {name!r} has another shape")
         for group, saved in pairs:
             group.group.update({key: saved[key] for key in saved if key not in ("params", "param_names")})
@@ -132,13 +131,13 @@ class FlatOptimizer(torch.optim.Optimizer):
         self.take_state(state_dict["iteration"], states)
 
     def take_state(self, iteration: int, states: Sequence[Sequence[dict[str, Any]]]) -> None:
-        """Copy in the "step" and the slots of each parameter of each group."""
+        """Copy in the step count and the slots of each parameter of each group."""
         self._follow_options()
         self.iteration = iteration
         for group, slots in zip(self._groups, states, strict=True):
-            group.set_steps(iteration, [own["step"] for own in slots])
+            group.set_steps(iteration, [own[STEPS] for own in slots])
             for parameter, own in zip(group.group["params"], slots, strict=True):
-                for slot in own.keys() - {"step"}:
+                for slot in own.keys() - {STEPS}:
                     self.state[parameter][slot].copy_(own[slot])
 
     def __reduce__(self) -> tuple[Any, ...]:

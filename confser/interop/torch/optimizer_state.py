@@ -109,8 +109,8 @@ class OptimizerAdapter(Adapter):
     def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
         _require_kind(value, saved)
         _require_same_parameters(_named_groups(value, peers), saved)
-        if isinstance(value, FlatOptimizer):
-            value.check_state_dict(saved)
+        if isinstance(value, FlatOptimizer) and any(value.check_state_dict(saved)):
+            return Varying(None)  # Old slots must not be read into the live ones.
         return room_for(saved, {**self.get_state(value, peers), SHAPES: None})
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:

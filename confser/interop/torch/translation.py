@@ -8,6 +8,7 @@ from torch import optim
 
 from confser.errors import ConfigError
 from confser.interop.torch.optimizer import FlatOptimizer
+from confser.interop.torch.versions import STEPS
 from confser.optim import AdaDelta, AdaGrad, Adam, AdaMax, AMSGrad, Nadam, Nesterovs, RmsProp, Sgd, Updater
 
 # The numbers that schedulers change stay in the parameter group, so the updaters need only the rest.
@@ -60,7 +61,7 @@ def convert_optimizer(optimizer: optim.Optimizer) -> FlatOptimizer:
             group["updater"] = updater
             converted.add_param_group(group)
     assert converted is not None  # torch builds no optimizer without a group.
-    converted.take_state(max(state["step"] for group in states for state in group), states)
+    converted.take_state(max(state[STEPS] for group in states for state in group), states)
     # A scheduler would otherwise warn that its optimizer has not stepped.
     vars(optimizer)["_opt_called"] = True
     return converted
@@ -68,4 +69,4 @@ def convert_optimizer(optimizer: optim.Optimizer) -> FlatOptimizer:
 
 def _state(slots: dict[str, Any]) -> dict[str, Any]:
     tensors = {_SLOTS[key]: slot for key, slot in slots.items() if key in _SLOTS and torch.is_tensor(slot)}
-    return {**tensors, "step": int(slots.get("step", 0))}
+    return {**tensors, STEPS: int(slots.get("step", 0))}
