@@ -10,7 +10,7 @@ from marshmallow.validate import Range
 from confser.nn.call import Array, Call
 from confser.nn.initializers import ConstantInit
 from confser.nn.layer import Count, Layer, ParameterSpec
-from confser.nn.shapes import broadcast_mask, feature_count, spatial_axes, unflattening
+from confser.nn.shapes import broadcast_mask, feature_count, other_axes, per_feature, unflattening
 from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 
@@ -66,14 +66,6 @@ class Standardized:
         return dx
 
 
-def _other_axes(input: InputType) -> tuple[int, ...]:
-    return (0, *spatial_axes(input))
-
-
-def _per_feature(name: str, call: Call) -> Array:
-    return np.expand_dims(call.params[name], _other_axes(call.input_type))
-
-
 class Normalization(Layer):
     """Standardizes; then, if `affine`, multiplies each feature or channel by `gain` and adds `shift`."""
 
@@ -93,18 +85,18 @@ class Normalization(Layer):
         standardized = call.saved = self.standardize(x, call)
         y: Array = standardized.values
         if self.affine:
-            y = np.multiply(y, _per_feature("gain", call), out=call.empty_like("y", x))
-            y += _per_feature("shift", call)
+            y = np.multiply(y, per_feature("gain", call), out=call.empty_like("y", x))
+            y += per_feature("shift", call)
         return y
 
     def backward(self, gradient: Array, call: Call) -> Array | None:
         standardized: Standardized = call.saved
         if self.affine:
-            axes = _other_axes(call.input_type)
+            axes = other_axes(call.input_type)
             product = call.empty_like("product", standardized.values)
             gradient.sum(axis=axes, out=call.grads["shift"])
             np.multiply(gradient, standardized.values, out=product).sum(axis=axes, out=call.grads["gain"])
-            gradient = np.multiply(gradient, _per_feature("gain", call), out=product)
+            gradient = np.multiply(gradient, per_feature("gain", call), out=product)
         return standardized.backward(gradient, call) if call.needs_input_gradient else None
 
 
@@ -131,9 +123,9 @@ class BatchNorm(Normalization):
         ]
 
     def standardize(self, x: Array, call: Call) -> Standardized:
-        axes = _other_axes(call.input_type)
+        axes = other_axes(call.input_type)
         if not call.training or (call.mask is not None and not call.mask.any()):
-            running = _per_feature("mean", call), _per_feature("variance", call)
+            running = per_feature("mean", call), per_feature("variance", call)
             return Standardized(x, axes, self.epsilon, call, moments=running)
         real = None
         if call.mask is not None:

@@ -10,15 +10,11 @@ from confser.nn.activations import Activation, Identity
 from confser.nn.call import Array, Call
 from confser.nn.initializers import ConstantInit
 from confser.nn.layer import Count, Layer, ParameterSpec
-from confser.nn.shapes import feature_count, spatial_axes
+from confser.nn.shapes import feature_count, other_axes, per_feature
 from confser.preprocessors import InputType
 from confser.serial import register
 
 __all__ = ["ElementWiseAffine", "PReLU"]
-
-
-def _along_features(values: Array, input: InputType) -> Array:
-    return np.expand_dims(values, (0, *spatial_axes(input)))
 
 
 def _spreads_over(shape: Sequence[int], sizes: Sequence[int | None]) -> bool:
@@ -76,15 +72,15 @@ class ElementWiseAffine(Layer):
 
     def forward(self, x: Array, call: Call) -> Array:
         call.saved = x
-        z = x * _along_features(call.params["gain"], call.input_type)
+        z = x * per_feature("gain", call)
         if self.bias:
-            z += _along_features(call.params["bias"], call.input_type)
+            z += per_feature("bias", call)
         return call.activate(self.activation, z, call.input_type.feature_axis)
 
     def backward(self, gradient: Array, call: Call) -> Array:
-        dz, axes = call.activation_gradient(gradient), (0, *spatial_axes(call.input_type))
+        dz, axes = call.activation_gradient(gradient), other_axes(call.input_type)
         np.add.reduce(dz * call.saved, axis=axes, out=call.grads["gain"])
         if self.bias:
             np.add.reduce(dz, axis=axes, out=call.grads["bias"])
-        dx: Array = dz * _along_features(call.params["gain"], call.input_type)
+        dx: Array = dz * per_feature("gain", call)
         return dx

@@ -1,6 +1,7 @@
 """Reading a sequence backward or in both directions, and turning sequences into vectors and back."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Literal
 
 import numpy as np
@@ -34,11 +35,14 @@ class Bidirectional(Layer):
     """Runs `layer` forward and, with other parameters, backward in time, and joins the two outputs.
 
     The parameters' names start with "forward_" and "backward_". Only the forward direction carries
-    its state to the next piece of a sequence.
+    its state to the next piece of a sequence. With `last_step` the output is a vector, joined from what
+    each direction gives once it has read the whole sequence.
     """
 
     layer: RecurrentLayer
     mode: Literal["concatenate", "sum", "average", "product"] = "concatenate"
+    _: KW_ONLY
+    last_step: bool = False
 
     def validate(self) -> None:
         if self.layer.name is not None or self.layer.training is not None:
@@ -48,31 +52,42 @@ class Bidirectional(Layer):
         return self.layer.preprocessor(input)
 
     def output_type(self, input: InputType) -> InputType:
-        return _JOINS[self.mode].combined_type([self.layer.output_type(input)] * 2)
+        joined = _JOINS[self.mode].combined_type([self.layer.output_type(input)] * 2)
+        return _LAST.output_type(joined) if self.last_step else joined
 
     def parameters(self, input: InputType) -> list[ParameterSpec]:
         specs = self.layer.parameters(input)
         return [spec._replace(name=prefix + spec.name) for prefix in (_FORWARD, _BACKWARD) for spec in specs]
 
+    def output_mask(self, mask: Array, call: Call) -> Array | None:
+        return None if self.last_step else mask
+
     def forward(self, x: Array, call: Call) -> Array:
         input = call.input_type
-        ahead, back, join = call.saved = call.inner(_FORWARD), call.inner(_BACKWARD), call.inner("join")
+        ahead, back, join = call.inner(_FORWARD), call.inner(_BACKWARD), call.inner("join")
         ahead.carry, ahead.mask = call.carry, call.mask
         back.mask = None if call.mask is None else call.mask[:, ::-1]
-        outputs = (
-            self.layer.forward(x, ahead),
-            _reversed(self.layer.forward(_reversed(x, input), back), input),
-        )
+        y_ahead, y_back = self.layer.forward(x, ahead), self.layer.forward(_reversed(x, input), back)
         call.next_carry = ahead.next_carry
-        return _JOINS[self.mode].combine(outputs, join)
+        ends = (call.inner("forward end"), call.inner("backward end")) if self.last_step else ()
+        if ends:
+            ends[0].mask, ends[1].mask, join.input_type = ahead.mask, back.mask, FeedForward(self.layer.units)
+            y_ahead, y_back = map(_LAST.forward, (y_ahead, y_back), ends)
+        else:
+            y_back = _reversed(y_back, input)
+        call.saved = ahead, back, join, ends
+        return _JOINS[self.mode].combine((y_ahead, y_back), join)
 
     def backward(self, gradient: Array, call: Call) -> Array | None:
-        ahead, back, join = call.saved
+        ahead, back, join, ends = call.saved
         ahead.grads, back.grads = without_prefix(call.grads, _FORWARD), without_prefix(call.grads, _BACKWARD)
         dy_ahead, dy_back = _JOINS[self.mode].distribute(gradient, join)
         assert dy_ahead is not None and dy_back is not None
-        dx_ahead = self.layer.backward(dy_ahead, ahead)
-        dx_back = self.layer.backward(_reversed(dy_back, call.input_type), back)
+        if ends:
+            dy_ahead, dy_back = map(_LAST.backward, (dy_ahead, dy_back), ends)
+        else:
+            dy_back = _reversed(dy_back, call.input_type)
+        dx_ahead, dx_back = self.layer.backward(dy_ahead, ahead), self.layer.backward(dy_back, back)
         if dx_ahead is None or dx_back is None:
             return None
         dx: Array = dx_ahead + _reversed(dx_back, call.input_type)
@@ -105,6 +120,9 @@ class LastTimeStep(Layer):
         dx = call.zeros("dx", shape)
         dx[last, rows] = gradient[rows]
         return from_steps(dx, call.input_type)
+
+
+_LAST = LastTimeStep()
 
 
 @register("confser.ReverseSteps")

@@ -7,7 +7,7 @@ import numpy as np
 from marshmallow.validate import Range
 
 from confser.errors import ConfigError
-from confser.nn.call import Array
+from confser.nn.call import Array, Call
 from confser.preprocessors import (
     Cnn3DToFeedForward,
     CnnToFeedForward,
@@ -43,6 +43,16 @@ def feature_count(input: InputType) -> int:
 def spatial_axes(input: InputType) -> tuple[int, ...]:
     """The axes of time or space, counting the batch axis as 0."""
     return tuple(axis for axis in range(1, len(input.shape) + 1) if axis != input.feature_axis)
+
+
+def other_axes(input: InputType) -> tuple[int, ...]:
+    """All but that of the features."""
+    return (0, *spatial_axes(input))
+
+
+def per_feature(name: str, call: Call) -> Array:
+    """A parameter with one value for each feature, shaped to broadcast against the input."""
+    return np.expand_dims(call.params[name], other_axes(call.input_type))
 
 
 def spatial_sizes(input: InputType) -> tuple[int | None, ...]:

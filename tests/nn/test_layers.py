@@ -87,6 +87,7 @@ TEMPORAL = [
     cs.LSTM(3, peepholes=True),
     cs.LSTM(3, cs.Softsign(), gate_activation=cs.HardSigmoid(), peepholes=True, bias=False),
     *(cs.Bidirectional(cs.LSTM(2), mode) for mode in ("concatenate", "sum", "average", "product")),
+    *(cs.Bidirectional(cs.LSTM(2), mode, last_step=True) for mode in ("concatenate", "product")),
     cs.LastTimeStep(),
     cs.ReverseSteps(),
 ]

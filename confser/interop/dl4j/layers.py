@@ -257,7 +257,8 @@ def _last_time_step(java: JavaObject) -> list[Any]:
 @translates("Bidirectional")
 def _bidirectional(java: JavaObject) -> nn.Layer:
     forward, backward = _wrapped(java), chain_of(java.child("bwd"), java.input_type)
-    if forward != backward or len(forward) != 1 or not isinstance(forward[0], nn.RecurrentLayer):
+    last_step = isinstance(forward[-1], nn.LastTimeStep)
+    if forward != backward or len(forward) != 1 + last_step or not isinstance(forward[0], nn.RecurrentLayer):
         raise java.error("confser's Bidirectional runs one plain recurrent layer in both directions")
     modes: dict[str, Any] = {"CONCAT": "concatenate", "ADD": "sum", "MUL": "product", "AVERAGE": "average"}
-    return nn.Bidirectional(forward[0], java.choice("mode", modes))
+    return nn.Bidirectional(forward[0], java.choice("mode", modes), last_step=last_step)

@@ -311,3 +311,10 @@ def test_a_locked_gamma_that_dl4j_may_skip_is_reported():
     norm = layer("BatchNormalization", 2, 2, decay=0.9, lockGammaBeta=True, gamma=2, beta=0)
     with pytest.warns(cs.ConfserWarning, match="locked gamma"):
         dl4j.load(model_zip(chain(norm), np.ones(4)))
+
+
+def test_each_direction_may_give_its_own_last_step():
+    one_way = java("LastTimeStep", underlying=layer("SimpleRnn", 1, 1))
+    config = chain(java("Bidirectional", fwd=one_way, bwd=one_way, mode="CONCAT"))
+    run = dl4j.load(model_zip(config, np.array([1.0, 10, 0] * 2)))
+    assert_array_equal(run.predict(np.array([[[1.0, 2, 3]]])), [[123, 321]])
