@@ -132,7 +132,9 @@ def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str,
         if old is None:
             yield f"{name} is new", f"old[{name!r}] = ...  # the value that behaves as before"
         elif new is None:
-            yield f"{name} is gone", f"old.pop({name!r}, None)  # or move it to its new field"
+            # A typed file may rely on the old default.
+            arguments = repr(name) + (f", {old['default']!r}" if "default" in old else "")
+            yield f"{name} is gone", f"old.pop({arguments})  # or move it to its new field"
         else:
             if old["type"] != new["type"]:
                 yield f"{name} was {old['type']} and is {new['type']}", f"# convert old[{name!r}] if needed"

@@ -48,6 +48,8 @@ def configs(base: type[Config], examples: Sequence[Config] = ()) -> st.SearchStr
     Where random fields rarely pass a class's `validate`, give `examples`: they are varied field by field.
     """
     classes = list(registered_classes().values())
+    # In a new project this takes seconds, which hypothesis would otherwise count as a slow draw.
+    _FIXED[fields.Text].validate()
 
     @st.composite
     def build(draw: st.DrawFn) -> Config:

@@ -94,6 +94,12 @@ def test_a_changed_default_needs_a_migration_that_writes_the_old_one(record):
     record(release(version=2, lr=(float,), steps=(int, 200), keep=keep)(0.5, 100))
 
 
+def test_the_advice_for_a_lost_field_keeps_its_default(record):
+    release(lr=(float,))
+    with failure("old.pop('steps', 100)"):
+        record.lock("acme")
+
+
 def test_a_new_field_or_type_needs_a_new_version(record):
     warmup = release(lr=(float | None,), steps=(int, 100), floor=(float, 0.0))
     with failure("floor: nothing -> 0.0"):
