@@ -10,13 +10,16 @@ from confser.checkpoint.loading import load
 from confser.checkpoint.nodes import walk_arrays
 from confser.checkpoint.preemption import Preemption
 from confser.checkpoint.protocol import Blueprint, Stateful, Varying
+from confser.checkpoint.ranks import Alone, Ranks
 from confser.checkpoint.restoring import restore
 from confser.checkpoint.retention import Best, Every, Latest, Retention
+from confser.checkpoint.rewriting import consolidate
 from confser.checkpoint.saving import save
 from confser.checkpoint.store import Checkpoints
 
 __all__ = [
     "Adapter",
+    "Alone",
     "ArrayInfo",
     "BackgroundSaver",
     "Best",
@@ -29,9 +32,11 @@ __all__ = [
     "FlatViews",
     "Latest",
     "Preemption",
+    "Ranks",
     "Retention",
     "Stateful",
     "Varying",
+    "consolidate",
     "differences",
     "load",
     "read_index",

@@ -13,10 +13,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from confser.checkpoint.layout import Content, prepare
+from confser.checkpoint.layout import Content, lay_out
 from confser.checkpoint.memory import Array, Bytes, allocate, as_bytes
-from confser.checkpoint.saving import write
+from confser.checkpoint.shard_saving import describe_for, save_together
 from confser.checkpoint.transfer import BATCH_BYTES, run_on_threads
+from confser.checkpoint.writing import write
 
 _unawaited: set["BackgroundSaver"] = set()
 
@@ -36,9 +37,16 @@ class BackgroundSaver:
     def save(
         self, path: str | os.PathLike[str], tree: Any, *, metrics: Mapping[str, float] | None = None
     ) -> None:
-        """Like `confser.save`. The file gets the values that the tree has now."""
+        """Like `confser.save`. The file gets the values that the tree has now.
+
+        Ranks that save together do so before this returns.
+        """
         self.wait()
-        self.start(prepare(tree, metrics), partial(write, Path(path).absolute()))
+        root, ranks = describe_for(path, tree, None)
+        if ranks is None:
+            self.start(lay_out(root, metrics), partial(write, Path(path).absolute()))
+        else:
+            save_together(Path(path), root, metrics, ranks)
 
     def start(self, content: Content, finish: Callable[[Content], None]) -> None:
         """Run `finish` on a copy of the content."""

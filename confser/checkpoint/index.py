@@ -1,8 +1,10 @@
 """What tools ask of a checkpoint: what it holds, and whether it is sound."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from confser.checkpoint.memory import Placement
 from confser.checkpoint.nodes import Node, walk
 from confser.checkpoint.packing import unpack
 from confser.checkpoint.reader import File, open_reader
+from confser.checkpoint.shards import shard_path
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class CheckpointIndex:
     metrics: dict[str, float]
     environment: dict[str, str]
     """The versions of confser, Python and numpy that wrote the file, and the kind of machine."""
+    shards: tuple[Path, ...]
+    """Where each rank's shard belongs, if the checkpoint has shards and was read from a path."""
     _root: Node = field(repr=False)
 
     @cached_property
@@ -70,8 +75,15 @@ def read_index(file: File) -> CheckpointIndex:
     """Look inside a checkpoint, reading no array and needing none of its classes."""
     with open_reader(file) as reader:
         manifest = reader.manifest
+    digests = manifest.shards.digests if manifest.shards and isinstance(file, str | os.PathLike) else ()
+    shards = tuple(shard_path(reader.name, rank, digest) for rank, digest in enumerate(digests))
     return CheckpointIndex(
-        FORMAT_VERSION, reader.file_bytes, manifest.metrics, manifest.environment, manifest.root
+        FORMAT_VERSION,
+        reader.file_bytes,
+        manifest.metrics,
+        manifest.environment,
+        shards,
+        manifest.of_all_ranks(),
     )
 
 
@@ -80,6 +92,7 @@ def verify(file: File) -> None:
     with open_reader(file) as reader:
         reader.verify_structure()
         reader.verify()
+        reader.verify_shards()
 
 
 def _info(placement: Placement) -> ArrayInfo:

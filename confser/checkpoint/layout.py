@@ -1,6 +1,6 @@
 """Decides what a save will write, before any file is touched."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 from confser.checkpoint.header import DIGEST_BYTES, EXTENT, count_chunks
 from confser.checkpoint.manifest import Encoder
 from confser.checkpoint.memory import Array, Placement, in_memory_order, share
-from confser.checkpoint.nodes import describe
+from confser.checkpoint.nodes import Node
+from confser.checkpoint.shards import Shards
 from confser.errors import CheckpointError
 
 _SMALL_VARYING_BYTES = 1 << 20
@@ -41,17 +42,31 @@ class Content:
     """Each block's number in the layout, unless it is a small varying one."""
 
 
-def prepare(tree: Any, metrics: Mapping[str, Any] | None) -> Content:
-    encoder = Encoder(describe(tree))
-    owners, placements = share(encoder.arrays)
-    blocks = [in_memory_order(encoder.arrays[owner]) for owner in owners]
-    manifest = encoder.manifest(placements, _check_metrics(metrics or {}))
+def lay_out(
+    root: Node,
+    metrics: Mapping[str, Any] | None,
+    shards: Shards | None = None,
+    varying: Sequence[bool] | None = None,
+) -> Content:
+    """A placement in the tree refers to a block of the `shards`. `varying` overrules the nodes' marks."""
+    encoder = Encoder(root)
+    here = {index: array for index, array in enumerate(encoder.arrays) if not isinstance(array, Placement)}
+    arrays = list(here.values())
+    owners, found = share(arrays)
+    blocks = [in_memory_order(arrays[owner]) for owner in owners]
+    placements = dict(zip(here, found, strict=True))
+    listed = [
+        array._replace(block=len(blocks) + array.block) if isinstance(array, Placement) else placements[index]
+        for index, array in enumerate(encoder.arrays)
+    ]
+    manifest = encoder.manifest(listed, check_metrics(metrics or {}), shards)
 
-    steady = {at.block for at, varying in zip(placements, encoder.varying, strict=True) if not varying}
+    varying = varying or encoder.varying
+    steady = {at.block for index, at in placements.items() if not varying[index]}
     named = [n for n, block in enumerate(blocks) if n in steady or block.nbytes > _SMALL_VARYING_BYTES]
     numbers = {block: number for number, block in enumerate(named)}
     renumbered = {
-        i: Placement(numbers[at.block], *at[1:]) for i, at in enumerate(placements) if at.block in numbers
+        i: Placement(numbers[at.block], *at[1:]) for i, at in placements.items() if at.block in numbers
     }
     chunks = sum(count_chunks(block.nbytes) for block in blocks)
     varying_bytes = sum(block.nbytes for n, block in enumerate(blocks) if n not in numbers)
@@ -65,6 +80,7 @@ def prepare(tree: Any, metrics: Mapping[str, Any] | None) -> Content:
         views=tuple(
             (path, table, tuple((name, renumbered[index]) for name, index in indices.items()))
             for path, table, indices in encoder.named_views
+            if all(index in renumbered for index in indices.values())
         ),
     )
     return Content(manifest, blocks, layout, numbers)
@@ -76,7 +92,7 @@ def _room_for(size: int) -> int:
     return size + -size % step
 
 
-def _check_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+def check_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
     checked = {}
     for name, value in metrics.items():
         try:

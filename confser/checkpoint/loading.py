@@ -1,7 +1,7 @@
 """Turns the nodes of a file into live values."""
 
 from collections import namedtuple
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,8 +13,11 @@ from confser.checkpoint.memory import Array, Placement
 from confser.checkpoint.nodes import Node, children_of, join, place, walk
 from confser.checkpoint.packing import unpack
 from confser.checkpoint.protocol import Blueprint, State
+from confser.checkpoint.ranks import Ranks, current_ranks
 from confser.checkpoint.reader import File, Reader, open_reader
 from confser.checkpoint.selection import select
+from confser.checkpoint.shard_loading import tree_for
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import CheckpointError, ConfigError, CorruptCheckpointError
 from confser.serial import MigrationStep, from_dict, upgrade_state
 
@@ -27,22 +30,62 @@ def load(
     only: str | Iterable[str] | None = None,
     raw: bool = False,
     steps: list[MigrationStep] | None = None,
+    rank: int | None = None,
 ) -> Any:
     """The tree that was saved, verified and in memory.
 
     `only` takes patterns such as "ema/*"; whatever is selected just in part comes as a dict. With `raw` no
     class is needed: configs stay tagged dicts, and objects are their state, beside their "@blueprint".
     The migrations that were applied are appended to `steps`.
+
+    Where the ranks that saved it had their own values, a rank gets its own and a lone process rank 0's,
+    unless `rank` picks one. With `raw` and no `rank` they come side by side, under "@rank0" and so on.
     """
     with open_reader(file) as reader:
-        root = reader.manifest.root
         if only is None:
             reader.verify_structure()
+        if raw and rank is None:
+            root = reader.manifest.of_all_ranks()
+            root = root if only is None else select(root, only)
         else:
-            root = select(root, only)
+            ranks = current_ranks()
+            root = tree_for(reader, only, ranks, 0 if rank is None and ranks.size == 1 else rank)
         read_array = read_arrays(reader, root)
     builder = RawBuilder(read_array) if raw else Builder(read_array, reader.name, steps)
     return builder.build(root, "")
+
+
+def load_sharded(file: File, ranks: Ranks, paths: Collection[str]) -> Any:
+    """Like `load`, but the flat buffers at `paths` are given to their object's `build` as `ShardedViews`.
+
+    Only the ranges that it makes them hold are read. State that needs a migration comes whole instead.
+    """
+    with open_reader(file) as reader:
+        reader.verify_structure()
+        root = tree_for(reader, None, ranks, None)
+        nodes = dict(walk(root, slices=False))
+        objects = [(path, node) for path, node in nodes.items() if node.kind == "object"]
+        migrating = any(
+            changes_state(read_config(node, path, reader.name, None)[1]) for path, node in objects
+        )
+        sharded = [
+            node for path, node in nodes.items() if path in paths and node.kind == "views" and not migrating
+        ]
+        for node in sharded:
+            node.source = ShardedViews(node.value[0], ranks)
+        tree = Builder(read_arrays(reader, root), reader.name, None).build(root, "")
+        pairs = [
+            (node.value[1][key].slice(start, values.shape, "C"), values)
+            for node in sharded
+            for key, start, values in node.source.held()
+        ]
+        if any(placement.dtype != values.dtype for placement, values in pairs):
+            raise CheckpointError(
+                f"{reader.name} has another byte order; load and save it on one process first"
+            )
+        reader.verify(placement for placement, _ in pairs)
+        reader.fill(pairs)
+    return tree
 
 
 def placements_in(root: Node) -> list[Placement]:

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 from confser.checkpoint.dtypes import dtype_name, dtype_named
 from confser.checkpoint.flat import unpack_table
 from confser.checkpoint.memory import Array, Placement
-from confser.checkpoint.nodes import CONTAINERS, MAX_DEPTH, Node, buffers_fit, join
+from confser.checkpoint.nodes import CONTAINERS, MAX_DEPTH, Node, buffers_fit, join, walk
 from confser.checkpoint.packing import pack, unpack
+from confser.checkpoint.shards import Shards, decode_shards
 
 # References to objects could otherwise make a small file stand for a tree that nobody can walk.
 _MAX_REPEATED_NODES = 10_000_000
@@ -22,24 +23,40 @@ _KEYED = ("dict", "namedtuple", "object")
 @dataclass(frozen=True)
 class Manifest:
     root: Node
+    """The tree with rank 0's values, where the ranks had their own."""
     metrics: dict[str, float]
     environment: dict[str, str]
+    shards: Shards | None
+    ranks: int
+    """How many ranks have values of their own in the tree; 0 if it has no such values."""
+    seen_by: Callable[[int | None], Node]
+    """New nodes with that rank's values, or for None with all ranks' side by side."""
+
+    def of_all_ranks(self) -> Node:
+        return self.seen_by(None) if self.ranks else self.root
+
+
+def rank_key(rank: int) -> str:
+    return f"@rank{rank}"
 
 
 class Encoder:
     """Turns nodes into plain data, setting their arrays aside."""
 
     def __init__(self, root: Node) -> None:
-        self.arrays: list[Array] = []
+        self.arrays: list[Array | Placement] = []  # a placement for one that lies in shards
         self.varying: list[bool] = []
         self.named_arrays: list[tuple[str, int]] = []
         self.named_views: list[tuple[str, bytes, dict[str, int]]] = []
         self._objects: dict[Node, int] = {}
         self._tree = self._encode(root, "", varying=False)
 
-    def manifest(self, placements: Sequence[Placement], metrics: Mapping[str, float]) -> bytes:
+    def manifest(
+        self, placements: Sequence[Placement], metrics: Mapping[str, float], shards: Shards | None
+    ) -> bytes:
         arrays = [(at.block, at.offset, dtype_name(at.dtype), at.shape, at.strides) for at in placements]
-        return pack({"tree": self._tree, "arrays": arrays, "metrics": metrics, "environment": _environment()})
+        content = {"tree": self._tree, "arrays": arrays, "metrics": metrics, "environment": _environment()}
+        return pack(content | {"shards": shards._replace(varying=tuple(self.varying))} if shards else content)
 
     def _encode(self, node: Node, path: str, varying: bool) -> Any:
         kind, value = node.kind, node.value
@@ -61,6 +78,8 @@ class Encoder:
             return kind, dtype_name(array.dtype), array.tobytes()
         if kind in ("values", "config"):
             return kind, value
+        if kind == "ranks":
+            return kind, [self._encode(each, join(path, key), varying) for key, each in node.children.items()]
         if node in self._objects:
             return "same", self._objects[node]
         if kind == "adapted":
@@ -72,8 +91,8 @@ class Encoder:
             self._objects[node] = len(self._objects)
         return encoded
 
-    def _set_aside(self, array: Array, varying: bool) -> int:
-        self.arrays.append(np.asarray(array))
+    def _set_aside(self, array: Array | Placement, varying: bool) -> int:
+        self.arrays.append(array if isinstance(array, Placement) else np.asarray(array))
         self.varying.append(varying)
         return len(self.arrays) - 1
 
@@ -91,9 +110,20 @@ def _environment() -> dict[str, str]:
 def decode(packed: bytes | memoryview, block_sizes: Sequence[int]) -> Manifest:
     """Raises ValueError, or another built-in error, if the manifest is malformed."""
     content = unpack(packed)
+    shards = decode_shards(*content["shards"]) if "shards" in content else None
+    if shards:
+        block_sizes = [*block_sizes, *shards.sizes]
+        if len(shards.varying) != len(content["arrays"]):
+            raise ValueError("its list of shards is for other arrays")
     placements = [_placement(block_sizes, *fields) for fields in content["arrays"]]
     metrics = {name: float(value) for name, value in content["metrics"].items()}
-    return Manifest(_Decoder(placements).node(content["tree"], 0), metrics, dict(content["environment"]))
+    decoder = _Decoder(placements, 0)
+    root = decoder.node(content["tree"], 0)
+
+    def seen_by(rank: int | None) -> Node:
+        return _Decoder(placements, rank).node(content["tree"], 0)
+
+    return Manifest(root, metrics, dict(content["environment"]), shards, decoder.ranks, seen_by)
 
 
 def _placement(
@@ -109,8 +139,9 @@ def _placement(
 
 
 class _Decoder:
-    def __init__(self, placements: Sequence[Placement]) -> None:
-        self._placements = placements
+    def __init__(self, placements: Sequence[Placement], rank: int | None) -> None:
+        self._placements, self._rank = placements, rank
+        self.ranks = 0
         self._objects: list[tuple[Node, int]] = []
         self._count = self._repeated = 0
 
@@ -139,6 +170,8 @@ class _Decoder:
             case "config", bytes(packed):
                 unpack(packed)
                 return Node("config", packed)
+            case "ranks", tuple(each):
+                return self._own([self.node(child, depth + 1) for child in each])
             case "same", index:
                 node, weight = self._objects[index]
                 self._count += weight
@@ -156,3 +189,13 @@ class _Decoder:
         if node.kind not in CONTAINERS:
             self._objects.append((node, self._count - count_before))
         return node
+
+    def _own(self, each: list[Node]) -> Node:
+        if self.ranks not in (0, len(each)):
+            raise ValueError("its values are of different numbers of ranks")
+        self.ranks = len(each)
+        if self._rank is None:
+            return Node("ranks", None, {rank_key(rank): node for rank, node in enumerate(each)})
+        for _, node in walk(each[self._rank], slices=False):
+            node.own = True
+        return each[self._rank]

@@ -1,6 +1,6 @@
 """A tree of live values, or the content of a file, as nodes of a few kinds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -12,9 +12,11 @@ from confser.checkpoint import generators
 from confser.checkpoint.adapters import Adapter, adapter_for, register_adapter
 from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.memory import Array
+from confser.checkpoint.memory import Array, Placement
 from confser.checkpoint.packing import pack
 from confser.checkpoint.protocol import Stateful, Varying
+from confser.checkpoint.ranks import Ranks
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import CheckpointError, ConfserError
 from confser.serial import Config, to_dict
 
@@ -38,6 +40,7 @@ _KIND_OF_BASE = (
     (Stateful, "object"),
     (Config, "config"),
     (Varying, "varying"),
+    (ShardedViews, "sharded"),
 )
 
 for _adapter in generators.ADAPTERS:
@@ -52,6 +55,8 @@ class Node:
     values                    a list of primitives, kept whole because histories are long
     array                     the array, or its `Placement` in a file
     views                     the `SliceTable`, and each buffer as for an array
+    sharded                   the `ShardedViews`, until they are saved as views
+    ranks                     nothing; the children are each rank's own value
     config, object            the config or blueprint, packed; an object's children are its state
     namedtuple                the name of its class
     adapted                   the name of its adapter, and the node of its state
@@ -64,6 +69,8 @@ class Node:
     source: Any = None
     """The live value that the node describes; None if it was read from a file."""
     varying: bool = False
+    own: bool = False
+    """Whether the node was read as one rank's own."""
 
 
 def join(path: str, key: Any) -> str:
@@ -136,13 +143,22 @@ class TreePeers:
                 yield from self._search(child, join(path, key), depth + 1)
 
 
-def describe(tree: Any) -> Node:
-    """The nodes of a live tree. Arrays are not copied."""
-    return _Describer(tree).node(tree, "", 0)
+@dataclass
+class Survey:
+    """What `describe` has met that concerns other ranks."""
+
+    ranks: Ranks | None = None
+    adapters: set[str] = field(default_factory=set)
+
+
+def describe(tree: Any, survey: Survey | None = None) -> Node:
+    """The nodes of a live tree. Arrays are not copied, but without a `survey` sharded ones are gathered."""
+    return _Describer(tree, survey).node(tree, "", 0)
 
 
 class _Describer:
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, survey: Survey | None) -> None:
+        self._survey = survey
         self._peers = TreePeers(tree)
         self._objects: dict[int, Node] = {}
 
@@ -155,6 +171,10 @@ class _Describer:
             node = self.node(value.value, path, depth + 1)
             node.varying = True
             return node
+        if kind == "sharded":
+            if self._survey is None:
+                return self.node(value.gathered(), path, depth)
+            self._survey.ranks = value.ranks
         if kind in ("object", "adapted"):
             if id(value) not in self._objects:
                 self._objects[id(value)] = self._object(value, adapter, path, depth)
@@ -173,6 +193,8 @@ class _Describer:
         if adapter is None:
             children = self._children(value.get_state(), path, depth)
             return Node("object", _leaf(value.blueprint(), "config", path), children, value)
+        if self._survey:
+            self._survey.adapters.add(adapter.name)
         try:
             state = adapter.get_state(value, self._peers)
         except ConfserError as error:
@@ -247,6 +269,16 @@ def walk(node: Node, path: str = "", *, slices: bool = True) -> Iterator[tuple[s
     yield path, node
     for key, child in (children_of(node) if slices and node.kind == "views" else node.children).items():
         yield from walk(child, join(path, key), slices=slices)
+
+
+def map_arrays(root: Node, change: Callable[[Placement], Any]) -> None:
+    """Replace each placement of a tree that was read from a file."""
+    for node in dict.fromkeys(node for _, node in walk(root, slices=False) if node.source is None):
+        if node.kind == "array":
+            node.value = change(node.value)
+        elif node.kind == "views":
+            table, buffers = node.value
+            node.value = table, {key: change(buffer) for key, buffer in buffers.items()}
 
 
 def walk_arrays(tree: Any) -> Iterator[tuple[str, Array]]:

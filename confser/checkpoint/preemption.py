@@ -7,16 +7,18 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+from confser.checkpoint.ranks import Ranks
+
 
 class Preemption:
     """Within this block, SIGTERM and Ctrl-C only set `requested`. A second signal acts at once.
 
     Call `stop_if_requested` between steps; leaving the block does so too. Off the main thread, where Python
-    delivers no signals, nothing is ever requested.
+    delivers no signals, nothing is ever requested. With `ranks`, a signal to any of them stops all.
     """
 
-    def __init__(self, save: Callable[[], object] | None = None) -> None:
-        self._save = save
+    def __init__(self, save: Callable[[], object] | None = None, ranks: Ranks | None = None) -> None:
+        self._save, self._ranks = save, ranks
         self._signal: int | None = None
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
@@ -27,10 +29,13 @@ class Preemption:
 
     def stop_if_requested(self) -> None:
         """Call `save`, then raise KeyboardInterrupt for Ctrl-C, or SystemExit with status 143 for SIGTERM."""
-        if self._signal is not None:
+        number = self._signal
+        if self._ranks:
+            number = next(filter(None, self._ranks.share("between two steps", number)), None)
+        if number is not None:
             if self._save:
                 self._save()
-            number, self._signal = self._signal, None
+            self._signal = None
             self._stop(number, None, between_steps=True)
 
     def __enter__(self) -> Self:

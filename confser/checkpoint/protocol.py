@@ -30,6 +30,11 @@ class Blueprint(Config):
 class Stateful(ABC):
     """An object that `save`, `load` and `restore` can handle."""
 
+    @property
+    def replicated(self) -> bool:
+        """Whether rank 0's state stands for that of all ranks that save it, apart from sharded buffers."""
+        return False
+
     @abstractmethod
     def blueprint(self) -> Blueprint:
         """What does not change as the object runs. `restore` requires it to equal the saved one."""

@@ -1,4 +1,4 @@
-"""Reads and verifies the bytes of a checkpoint. It follows offsets in the one file, and parses no HDF5."""
+"""Reads and verifies the bytes of a checkpoint. It follows offsets, and parses no HDF5."""
 
 import io
 import os
@@ -6,7 +6,7 @@ import struct
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import IO, Any
 
@@ -26,6 +26,8 @@ from confser.checkpoint.header import (
 from confser.checkpoint.manifest import decode
 from confser.checkpoint.memory import Array, Bytes, Placement, allocate, as_bytes, in_memory_order, strides_of
 from confser.checkpoint.nodes import place, walk
+from confser.checkpoint.shard_reading import Opener, ShardReader
+from confser.checkpoint.shards import Shards
 from confser.checkpoint.transfer import BATCH_BYTES, Piece, RandomAccess, batch, direct_access, run_on_threads
 from confser.errors import CheckpointError
 
@@ -39,13 +41,15 @@ _GAP_BYTES = 4096
 @contextmanager
 def open_reader(file: File) -> Iterator["Reader"]:
     is_path = isinstance(file, str | os.PathLike)
-    name = str(file if is_path else getattr(file, "name", "the file object"))
+    name = os.fspath(file) if is_path else str(getattr(file, "name", "the file object"))  # type: ignore[arg-type]
     try:
         if isinstance(file, str | os.PathLike):
             if os.path.isdir(file):
                 raise CheckpointError(f"{name} is a folder; confser.Checkpoints finds the latest file in one")
-            with open(file, "rb", buffering=0) as opened:
-                yield Reader(direct_access(opened), name)
+            with open(file, "rb", buffering=0) as opened, ExitStack() as shards:
+                yield Reader(
+                    direct_access(opened), name, lambda path: shards.enter_context(open_reader(path))
+                )
         elif isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
             raise CheckpointError(f"expected a path or a file opened with 'rb', not {type(file).__name__}")
         else:
@@ -59,12 +63,14 @@ def open_reader(file: File) -> Iterator["Reader"]:
 class Reader:
     """An open checkpoint whose header and index are verified."""
 
-    def __init__(self, access: RandomAccess, name: str) -> None:
+    def __init__(self, access: RandomAccess, name: str, opener: Opener | None = None) -> None:
         self.name = name
         self._access = access
         self.file_bytes = access.size()
         self._scratch = threading.local()
-        self._header = header = unpack_header(bytes(self._read(0, min(HEADER_BYTES, self.file_bytes))), name)
+        start = bytes(self._read(0, min(HEADER_BYTES, self.file_bytes)))
+        self._header = header = unpack_header(start, name)
+        self.identity = start[-DIGEST_BYTES:]
         index_end = header.index_offset + header.index_bytes
         if index_end > self.file_bytes:
             raise self._damaged(self._wrong_size())
@@ -75,7 +81,7 @@ class Reader:
             digests_start = header.manifest_bytes + header.block_count * EXTENT.size
             self._blocks = list(EXTENT.iter_unpack(index[header.manifest_bytes : digests_start]))
             self._digests = bytes(index[digests_start:])
-            sizes = [size for _, size in self._blocks]
+            self.block_sizes = sizes = [size for _, size in self._blocks]
             self._first_chunks = list(accumulate(map(count_chunks, sizes), initial=0))
             if self._first_chunks[-1] * DIGEST_BYTES != len(self._digests):
                 raise ValueError("its blocks are not of the size that their digests cover")
@@ -84,6 +90,7 @@ class Reader:
             self.manifest = decode(index[: header.manifest_bytes], sizes)
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error) as error:
             raise self._damaged(f"its index is malformed: {error}") from error
+        self._shards = ShardReader(self.manifest.shards or Shards((), (), ()), name, opener)
 
     def verify_structure(self) -> None:
         """Check the bytes that only HDF5 tools read, so that no edited file passes for a sound one."""
@@ -100,16 +107,24 @@ class Reader:
             raise self._damaged(cause, self._find_damage(self._all_chunks()))
 
     def verify(self, placements: Iterable[Placement] | None = None) -> None:
-        """Check the chunks that hold these arrays, or all, keeping none of their bytes."""
+        """Check the chunks that hold these arrays, or all of this file, keeping none of their bytes."""
         if placements is None:
             self._check(self._all_chunks())
         else:
-            needed = _chunks_of(placements).items()
+            here, elsewhere = self._divide(placements)
+            needed = _chunks_of(here).items()
             self._check([self._piece(block, chunk) for block, chunks in needed for chunk in chunks])
+            self._shards.verify(elsewhere)
+
+    def verify_shards(self, first: int = 0, step: int = 1) -> None:
+        """Check every byte of the shards, or of each `step`-th one."""
+        for rank in range(first, len(self.manifest.shards.digests) if self.manifest.shards else 0, step):
+            self._shards.shard(rank).verify()
 
     def load(self, placements: Iterable[Placement]) -> dict[int, tuple[Bytes, int]]:
         """Read and verify the chunks that hold these arrays: for each block, memory and where it starts."""
-        needed = _chunks_of(placements)
+        here, elsewhere = self._divide(placements)
+        needed = _chunks_of(here)
         hulls = []
         for block, chunks in needed.items():
             offset, size = self._blocks[block]
@@ -125,30 +140,56 @@ class Reader:
             window = memory.data
             pieces += [self._piece(block, chunk, window[chunk * CHUNK_BYTES - start :]) for chunk in chunks]
         self._check(pieces)
-        return loaded
+        return loaded | self._load_from_shards(elsewhere)
 
     def fill(self, pairs: Iterable[tuple[Placement, Array]]) -> None:
         """Copy arrays that `verify` has passed into targets of their dtype and shape."""
         pieces = []
         for placement, target in pairs:
             dense = in_memory_order(target)
-            if dense.flags.c_contiguous and placement.strides == strides_of(target):
+            if not dense.flags.c_contiguous or placement.strides != strides_of(target):
+                self._rearrange(placement, target)
+            elif placement.block >= len(self._blocks):
+                self._shards.read(placement.block - len(self._blocks), placement.offset, as_bytes(dense))
+            else:
                 offset = self._blocks[placement.block][0] + placement.offset
                 memory = as_bytes(dense).data
                 for start in range(0, len(memory), BATCH_BYTES):
                     part = memory[start : start + BATCH_BYTES]
                     pieces.append(Piece(offset + start, len(part), part))
-            else:
-                self._rearrange(placement, target)
 
         run_on_threads(self._read_group, batch(pieces, _GAP_BYTES), sum(piece.size for piece in pieces))
+
+    def _divide(
+        self, placements: Iterable[Placement]
+    ) -> tuple[Iterable[Placement], list[tuple[int, int, int]]]:
+        """Those that lie in this file; and for the others, their block among the shards' and their bounds."""
+        if self.manifest.shards is None:
+            return placements, []
+        placements, count = list(placements), len(self._blocks)
+        elsewhere = [(at.block - count, *at.bounds) for at in placements if at.block >= count and at.nbytes]
+        return [at for at in placements if at.block < count], elsewhere
+
+    def _load_from_shards(self, ranges: Sequence[tuple[int, int, int]]) -> dict[int, tuple[Bytes, int]]:
+        self._shards.verify(ranges)
+        bounds: dict[int, list[int]] = defaultdict(list)
+        for block, low, high in ranges:
+            bounds[block] += [low, high]
+        memories = dict(
+            zip(bounds, allocate([max(ends) - min(ends) for ends in bounds.values()]), strict=True)
+        )
+        starts = {block: min(ends) for block, ends in bounds.items()}
+        for block, low, high in ranges:
+            self._shards.read(block, low, memories[block][low - starts[block] : high - starts[block]])
+        return {len(self._blocks) + block: (memory, starts[block]) for block, memory in memories.items()}
 
     def _rearrange(self, placement: Placement, target: Array) -> None:
         """Fill a target that lies differently in memory, halving it until a part is small."""
         low, high = placement.bounds
         if high - low <= BATCH_BYTES or target.size == 1:
-            data = self._read(self._blocks[placement.block][0] + low, high - low)
-            target[...] = placement.view(np.frombuffer(data, np.uint8), low)
+            data = np.empty(high - low, np.uint8)
+            self.fill([(Placement(placement.block, low, data.dtype, data.shape, None), data)])
+            target[...] = placement.view(data, low)
             return
         steps = placement.steps
         axis = max(range(target.ndim), key=lambda axis: abs(steps[axis]) * (target.shape[axis] > 1))
@@ -218,8 +259,8 @@ class Reader:
         message = f"{self.name} is damaged: {cause}"
         paths = []
         if damage is not None:
-            for path, node in walk(self.manifest.root):
-                if node.kind == "array":
+            for path, node in walk(self.manifest.seen_by(None)):
+                if node.kind == "array" and node.value.block < len(self._blocks):
                     first = self._first_chunks[node.value.block]
                     if any(first + chunk in damage for chunk in _chunk_range(node.value)):
                         paths.append(path)

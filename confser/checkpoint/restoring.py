@@ -26,8 +26,10 @@ from confser.checkpoint.nodes import (
 )
 from confser.checkpoint.packing import pack
 from confser.checkpoint.protocol import Stateful
+from confser.checkpoint.ranks import Ranks, current_ranks
 from confser.checkpoint.reader import File, Reader, open_reader
-from confser.checkpoint.selection import select
+from confser.checkpoint.shard_loading import ranges_to_fill, tree_for
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfserError
 from confser.serial import MigrationStep, diff, to_dict
 
@@ -57,16 +59,21 @@ def restore(
     *,
     only: str | Iterable[str] | None = None,
     steps: list[MigrationStep] | None = None,
+    ranks: Ranks | None = None,
+    rank: int | None = None,
 ) -> None:
     """Fill the arrays and objects of `target` in place, and replace its plain data, such as a step count.
 
     The checkpoint must match it in keys, shapes, dtypes and blueprints, or with `only` in what those patterns
     select. If it does not, or is damaged, the target is left as it was.
+
+    Where the ranks that saved it had their own values, each of as many `ranks` gets its own, unless `rank`
+    says whose to take. By default `ranks` is the group that this process belongs to.
     """
     with open_reader(file) as reader:
         if only is None:
             reader.verify_structure()
-        saved = reader.manifest.root if only is None else select(reader.manifest.root, only)
+        saved = tree_for(reader, only, ranks or current_ranks(), rank)
         restorer = _Restorer(reader, target)
         outcome = restorer.match(saved, target, "", 0)
         if problems := restorer.problems or list(restorer.fills.drop_overlaps()):
@@ -106,6 +113,8 @@ class _Restorer:
             raise unsupported(target, path)
         if kind == "array":
             return self._array(unwrap(saved), target, path)
+        if kind == "sharded":
+            return self._sharded(unwrap(saved), target, path)
         if kind in ("object", "adapted"):
             key = id(target), saved
             if key not in self._objects:
@@ -142,6 +151,13 @@ class _Restorer:
             self._problem(path, "the target is read-only")
         elif target.size:
             self.fills.pending.append(Fill(path, stored, target.view(stored.dtype)))
+        return _constant(target)
+
+    def _sharded(self, saved: Node, target: ShardedViews, path: str) -> Outcome:
+        problems: list[tuple[str, str]] = []
+        self.fills.pending += [Fill(*fill) for fill in ranges_to_fill(saved, target, path, problems)]
+        for problem in problems:
+            self._problem(*problem)
         return _constant(target)
 
     def _whole_buffers(self, saved: Node, target: FlatViews, path: str) -> bool:

@@ -1,125 +1,27 @@
-"""Writes a checkpoint."""
+"""Saves a tree."""
 
-import io
-import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from confser.checkpoint.atomic import replacing
-from confser.checkpoint.header import CHUNK_BYTES, DIGEST_BYTES, EXTENT, Header, digest
-from confser.checkpoint.layout import Content, prepare
-from confser.checkpoint.memory import Array, as_bytes, gather
+from confser.checkpoint.layout import lay_out
+from confser.checkpoint.ranks import Ranks
 from confser.checkpoint.reader import File
-from confser.checkpoint.transfer import Piece, batch, direct_access, run_on_threads, write_all
-from confser.errors import CheckpointError
+from confser.checkpoint.shard_saving import describe_for, save_together
+from confser.checkpoint.writing import write
 
 
-def save(file: File, tree: Any, *, metrics: Mapping[str, float] | None = None) -> None:
+def save(
+    file: File, tree: Any, *, metrics: Mapping[str, float] | None = None, ranks: Ranks | None = None
+) -> None:
     """Save a tree of arrays, plain data, configs and stateful objects to a path or a binary file object.
 
     A path is replaced atomically and durably: whatever happens, it holds the whole old or the whole new file.
+    `ranks` all make this call, and save one checkpoint between them. By default they are those that the
+    tree is spread over, if it has sharded state or values that are private to a rank.
     """
-    write(file, prepare(tree, metrics))
-
-
-def write(file: File, content: Content) -> None:
-    if not isinstance(file, str | os.PathLike):
-        _write_stream(file, _Writer(content))
-        return
-    try:
-        with replacing(Path(file)) as temporary:
-            access, writer = direct_access(temporary), _Writer(content)
-            access.reserve(writer.file_bytes)
-            for piece in writer.hash_data(access.write):
-                access.write(piece.offset, [piece.memory])
-    except OSError as error:
-        raise CheckpointError(f"cannot save {os.fspath(file)}: {error.strerror or error}") from error
-
-
-def _write_stream(file: IO[bytes], writer: "_Writer") -> None:
-    if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
-        raise CheckpointError(
-            f"save needs a path or a file opened with 'wb' first, not {type(file).__name__}"
-        )
-    # The header holds digests and comes first, so a stream takes one pass to hash and one to write.
-    for pieces in batch([*writer.hash_data(), *writer.pieces]):
-        write_all(file, _buffers(pieces))
-    with suppress(AttributeError, OSError):
-        file.truncate()
-
-
-class _Writer:
-    def __init__(self, content: Content) -> None:
-        from confser.checkpoint.skeleton import build_skeleton  # Only saving needs h5py.
-
-        self._content = content
-        self._skeleton = skeleton = build_skeleton(content.layout)
-        self.file_bytes = skeleton.file_bytes
-        self._extents = []
-        self.pieces: list[Piece] = []
-        varying_end = skeleton.varying_offset
-        for number, block in enumerate(content.blocks):
-            if number in content.layout_numbers:
-                offset = skeleton.block_offsets[content.layout_numbers[number]]
-            else:
-                offset, varying_end = varying_end, varying_end + block.nbytes
-            self._extents.append(EXTENT.pack(offset, block.nbytes))
-            self._add_chunks(block, offset)
-
-        self._digests = [b""] * len(self.pieces)
-        index_bytes = (
-            len(content.manifest) + len(self._extents) * EXTENT.size + len(self.pieces) * DIGEST_BYTES
-        )
-        structure = [
-            *skeleton.pieces,
-            _padding(skeleton.index_offset + index_bytes, skeleton.index_offset + content.layout.index_room),
-            _padding(varying_end, skeleton.varying_offset + content.layout.varying_room),
-        ]
-        self._structure = sorted((piece for piece in structure if piece.size), key=lambda piece: piece.offset)
-        self.pieces += self._structure
-
-    def _add_chunks(self, block: Array, offset: int) -> None:
-        whole = as_bytes(block).data if block.flags.c_contiguous else None
-        for start in range(0, block.nbytes, CHUNK_BYTES):
-            stop = min(start + CHUNK_BYTES, block.nbytes)
-            memory = partial(gather, block, start, stop) if whole is None else whole[start:stop]
-            self.pieces.append(Piece(offset + start, stop - start, memory, len(self.pieces)))
-
-    def hash_data(self, write: Callable[[int, Sequence[memoryview]], None] | None = None) -> list[Piece]:
-        """Hash `pieces`, writing them on the way, and return what remains: the index and the header."""
-
-        def work(pieces: list[Piece]) -> None:
-            buffers = _buffers(pieces)
-            for piece, buffer in zip(pieces, buffers, strict=True):
-                if piece.chunk is not None:
-                    self._digests[piece.chunk] = digest([buffer])
-            if write:
-                write(pieces[0].offset, buffers)
-
-        run_on_threads(work, batch(self.pieces), self.file_bytes)
-        index = b"".join([self._content.manifest, *self._extents, *self._digests])
-        header = Header(
-            file_bytes=self.file_bytes,
-            index_offset=self._skeleton.index_offset,
-            index_bytes=len(index),
-            manifest_bytes=len(self._content.manifest),
-            block_count=len(self._extents),
-            index_digest=digest([index]),
-            structure_digest=digest(piece.memory for piece in self._structure),
-        ).pack()
-        return [
-            Piece(self._skeleton.index_offset, len(index), memoryview(index)),
-            Piece(0, len(header), memoryview(header)),
-        ]
-
-
-def _padding(start: int, stop: int) -> Piece:
-    return Piece(start, stop - start, memoryview(bytes(stop - start)))
-
-
-def _buffers(pieces: Sequence[Piece]) -> list[memoryview]:
-    # An array with gaps is copied only now, a batch at a time.
-    return [piece.memory().data if callable(piece.memory) else piece.memory for piece in pieces]
+    root, ranks = describe_for(file, tree, ranks)
+    if ranks is None:
+        write(file, lay_out(root, metrics))
+    else:
+        save_together(Path(file), root, metrics, ranks)  # type: ignore[arg-type]

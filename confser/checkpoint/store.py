@@ -4,8 +4,8 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,21 @@ from confser.checkpoint.atomic import freeing_later, locking, make_folder, sync_
 from confser.checkpoint.background import BackgroundSaver
 from confser.checkpoint.header import ForeignFileError
 from confser.checkpoint.index import read_index, verify
-from confser.checkpoint.layout import Content, prepare
+from confser.checkpoint.layout import Content, check_metrics, lay_out
+from confser.checkpoint.ranks import Alone, Ranks, current_ranks
+from confser.checkpoint.reader import open_reader
 from confser.checkpoint.restoring import restore
 from confser.checkpoint.retention import Best, Retention, SavedStep
-from confser.checkpoint.saving import write
+from confser.checkpoint.shard_saving import describe_for, save_together
+from confser.checkpoint.shards import FOLDER_SUFFIX, clear_shards
+from confser.checkpoint.writing import cannot_save, write
 from confser.errors import CheckpointError, ConfserWarning, CorruptCheckpointError
 from confser.serial import MigrationStep
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.h5")
 # A lost first page makes a checkpoint look foreign. A newer format or a failing disk is not damage.
 _UNSOUND = (CorruptCheckpointError, ForeignFileError)
+_LOOKING = "looking for the latest checkpoint"
 
 
 @dataclass
@@ -40,7 +45,7 @@ class Checkpoints:
     """Saves numbered checkpoints in a folder, and finds the latest sound one.
 
     With no `keep`, all stay. With `background`, `save` returns once it has copied the state; see
-    `BackgroundSaver`.
+    `BackgroundSaver`. With `ranks`, all of them must call `save`, `latest` and `restore`, and share the work.
     """
 
     def __init__(
@@ -49,12 +54,14 @@ class Checkpoints:
         keep: Retention | Iterable[Retention] = (),
         *,
         background: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
         self.folder = Path(folder).absolute()
         self.keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
         if not all(isinstance(policy, Retention) for policy in self.keep):
             raise CheckpointError(f"keep takes policies such as [confser.Latest(3)], not {keep!r}")
         self.background = background
+        self.ranks = ranks
         self._saver = BackgroundSaver()
         self._known: dict[Path, _Known] = {}
 
@@ -81,13 +88,16 @@ class Checkpoints:
         if metrics is None and not rewind:
             # A save on pre-emption often repeats the last step, which must not stop being the best for that.
             metrics = next((each.metrics for each in self._saved(after=step - 1) if each.step == step), None)
-        content = prepare(tree, metrics)
-        self._check_metric_names(metrics or {})
-        if self.background:
+        root, ranks = describe_for(self.folder, tree, self.ranks)
+        self._check_metric_names(check_metrics(metrics or {}))
+        if ranks is not None:
+            ranks.share(f"saving step {step}")
+            save_together(self.path(step), root, metrics, ranks, self._committing(step, rewind))
+        elif self.background:
             self._check_order(step, rewind)
-            self._saver.start(content, partial(self._commit, step, rewind))
+            self._saver.start(lay_out(root, metrics), partial(self._commit, step, rewind))
         else:
-            self._commit(step, rewind, content)
+            self._commit(step, rewind, lay_out(root, metrics))
         return self.path(step)
 
     def wait(self) -> None:
@@ -96,7 +106,7 @@ class Checkpoints:
 
     def latest(self) -> Path | None:
         """The sound checkpoint with the highest step, or None if the folder has no checkpoint."""
-        step = self._newest_that_passes(verify)
+        step = self._newest_that_passes(self._verify)
         return None if step is None else self.path(step)
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Path | None:
@@ -110,10 +120,18 @@ class Checkpoints:
         *,
         only: str | Iterable[str] | None = None,
         steps: list[MigrationStep] | None = None,
+        rank: int | None = None,
     ) -> int | None:
         """Restore from the latest sound checkpoint and return its step; with none, leave the target alone."""
         patterns = only if only is None or isinstance(only, str) else list(only)
-        return self._newest_that_passes(partial(restore, target=target, only=patterns, steps=steps))
+
+        def attempt(path: Path) -> None:
+            # A rank reads only its part, but must not settle on another step than the others.
+            if (self.ranks or current_ranks()).size > 1:
+                self._verify(path)
+            restore(path, target, only=patterns, steps=steps, ranks=self.ranks, rank=rank)
+
+        return self._newest_that_passes(attempt)
 
     def __enter__(self) -> Self:
         return self
@@ -121,9 +139,27 @@ class Checkpoints:
     def __exit__(self, *exception: object) -> None:
         self.wait()
 
-    def _steps(self) -> list[int]:
+    def _verify(self, path: Path) -> None:
+        """Check every byte, dividing the shards among the ranks."""
+        ranks = self.ranks or Alone()
+
+        def find_damage() -> str | None:
+            try:
+                with open_reader(path) as reader:
+                    if ranks.rank == 0:
+                        reader.verify_structure()
+                        reader.verify()
+                    reader.verify_shards(ranks.rank, ranks.size)
+            except _UNSOUND as error:
+                return str(error)
+            return None
+
+        if damage := next(filter(None, ranks.together(_LOOKING, find_damage)), None):
+            raise CorruptCheckpointError(damage)
+
+    def _steps(self, suffix: str = "") -> list[int]:
         try:
-            names = os.listdir(self.folder)
+            names = [name.removesuffix(suffix) for name in os.listdir(self.folder) if name.endswith(suffix)]
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -132,17 +168,17 @@ class Checkpoints:
 
     def _newest_that_passes(self, attempt: Callable[[Path], None]) -> int | None:
         damage = []
-        for step in reversed(self.steps()):
+        for step in reversed((self.ranks or Alone()).together(_LOOKING, self.steps)[0]):
             try:
                 attempt(self.path(step))
-            except _UNSOUND as error:
+            except CheckpointError as error:
+                if self.ranks is None and step not in self._steps():
+                    return self._newest_that_passes(attempt)  # A writer has replaced it with a later one.
+                if not isinstance(error, _UNSOUND):
+                    raise
                 self._known.pop(self.path(step), None)
                 damage.append(str(error))
                 continue
-            except CheckpointError:
-                if step in self._steps():
-                    raise
-                return self._newest_that_passes(attempt)  # A writer has replaced it with a later one.
             for message in damage:
                 warnings.warn(
                     f"using {self.path(step).name}, because {message}", ConfserWarning, stacklevel=3
@@ -171,20 +207,29 @@ class Checkpoints:
             )
 
     def _commit(self, step: int, rewind: bool, content: Content) -> None:
+        with self._committing(step, rewind):
+            write(self.path(step), content)
+
+    @contextmanager
+    def _committing(self, step: int, rewind: bool) -> Iterator[None]:
         path = self.path(step)
         try:
             make_folder(self.folder)
             with locking(self.folder):
                 self._check_order(step, rewind)
-                write(path, content)
+                yield
                 self._learn(path).sound = True
                 if rewind:
                     self._delete(self._saved(after=step))
                     sync_folder(self.folder)
                 if self.keep:
                     self._prune(step)
+                # The shards of files that were just deleted, and of saves that were never finished.
+                for orphan in self._steps(FOLDER_SUFFIX):
+                    if not self.path(orphan).exists():
+                        clear_shards(self.path(orphan))
         except OSError as error:
-            raise CheckpointError(f"cannot save {path}: {error.strerror or error}") from error
+            raise cannot_save(path, error) from error
 
     def _prune(self, newest: int) -> None:
         saved = self._saved()
@@ -208,7 +253,9 @@ class Checkpoints:
 
     def _learn(self, path: Path) -> _Known:
         status = path.stat()
-        signature = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        signature: tuple[int, ...] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        with suppress(FileNotFoundError):
+            signature += (os.stat(f"{path}{FOLDER_SUFFIX}").st_mtime_ns,)
         if path not in self._known or self._known[path].signature != signature:
             try:
                 self._known[path] = _Known(signature, read_index(path).metrics, None)

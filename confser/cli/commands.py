@@ -103,11 +103,14 @@ def train(
     from confser.cli.data import DataFiles
 
     settings, roles = _pairs(overrides, "--set"), dict(_pairs(arrays, "--array"))
-    run = training.open_run(start, out, settings, reconfigure, dict(_pairs(dl4j, "--dl4j")))
-    epochs = USUAL_EPOCHS if epochs is None and until_step is None else epochs
-    with DataFiles(run.network, roles, ignored or []) as files:
-        examples = files.for_training(data, validation)
-        training.train(run, out, as_json, **examples, epochs=epochs, until_step=until_step, new_data=new_data)
+    with training.speaking_once():
+        run = training.open_run(start, out, settings, reconfigure, dict(_pairs(dl4j, "--dl4j")))
+        epochs = USUAL_EPOCHS if epochs is None and until_step is None else epochs
+        with DataFiles(run.network, roles, ignored or []) as files:
+            examples = files.for_training(data, validation)
+            training.train(
+                run, out, as_json, **examples, epochs=epochs, until_step=until_step, new_data=new_data
+            )
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`confser convert`."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from typer import BadParameter
 
 from confser import checkpoint, serial
+from confser.checkpoint.shards import clear_shards
 from confser.cli import importing, sources
 from confser.cli.messages import naming
 from confser.cli.output import Tables, counted, print_json, say
@@ -81,5 +81,6 @@ def _write_checkpoint(source: Path, run: Trainer | None, target: Path) -> None:
         file = sources.checkpoint_of(source)
         assert isinstance(file, Path)
         checkpoint.verify(file)
-        with file.open("rb") as original, sources.writing(target) as copy:
-            shutil.copyfileobj(original, copy)
+        with sources.writing(target) as copy:
+            sources.copy_whole(file, copy)
+        clear_shards(target)

@@ -30,6 +30,11 @@ def inspect(path: Path, plot: Path | None, force: bool, everything: bool, as_jso
         index = checkpoint.read_index(sources.checkpoint_of(path))
     if index is not None:
         report |= summary.of_checkpoint(index)
+        if index.shards:
+            sizes = [shard.stat().st_size if shard.is_file() else None for shard in index.shards]
+            report["shards"] = [
+                {"path": shard, "bytes": size} for shard, size in zip(index.shards, sizes, strict=True)
+            ]
     if kind is Kind.DL4J:
         del report["format"], report["environment"]
     report["bytes"] = report["path"].stat().st_size
@@ -91,6 +96,9 @@ def _at(title: str, path: str) -> str:
 def _about_file(report: Report) -> Iterator[tuple[str, str]]:
     kind = f"checkpoint, format {report['format']}" if "format" in report else report["kind"]
     yield "file", f"{kind}, {report['bytes']:,} bytes"
+    for rank, shard in enumerate(report.get("shards", ())):
+        size = "missing" if shard["bytes"] is None else f"{shard['bytes']:,} bytes"
+        yield f"shard {rank}", f"{shard['path'].name}, {size}"
     if "environment" in report:
         yield "written with", _listed(report["environment"])
     if report.get("metrics") and not report["runs"]:

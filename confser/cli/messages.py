@@ -24,6 +24,7 @@ _REWORDINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"run\.reconfigure\(loss=\.\.\.\)": "--set loss=...",
     r"; open it with read_\w+": "",
     r"with `part`": "with --part",
+    r"set devices=cpus\((\d+)\)": r"add --set devices=\1",
     r"pass new_data=True": "add --new-data",
     r"Restore that first, save to another folder, or pass rewind=True.*": "Is another run writing there?",
     r"; read it with (confser|torch)\.[\w.]+": "",

@@ -4,7 +4,6 @@ import difflib
 import itertools
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +13,14 @@ import msgpack
 
 from confser import checkpoint, serial
 from confser.checkpoint.header import ForeignFileError
+from confser.checkpoint.rewriting import reread
+from confser.checkpoint.shards import FOLDER_SUFFIX
+from confser.checkpoint.writing import write
 from confser.cli import importing, sources
 from confser.cli.messages import explain, naming, tell
 from confser.cli.output import counted, print_json, say
 from confser.cli.retyping import leaves_out, nearest, respelt
 from confser.cli.sources import Kind
-from confser.cli.upgrading import load_upgraded
 from confser.errors import CheckpointError, ConfigError, ConfserError
 from confser.serial import MigrationStep
 from confser.serial.formats import SCHEMA_KEY
@@ -40,7 +41,7 @@ def migrate(paths: Sequence[Path], check: bool, dry_run: bool, as_json: bool) ->
     """Whether every file could be read, and under `check` whether all are up to date."""
     results = []
     for path in _files(paths):
-        results.append(result := _migrate_file(path, write=not (check or dry_run)))
+        results.append(result := _migrate_file(path, apply=not (check or dry_run)))
         if not as_json:
             _show(result, dry_run)
     statuses = [result["status"] for result in results]
@@ -64,7 +65,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
 
 def _search(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or path.name.endswith(FOLDER_SUFFIX):
             continue
         if path.is_dir() and not path.is_symlink():
             yield from _search(path)
@@ -86,7 +87,7 @@ def _is_ours(path: Path) -> bool:
     return True
 
 
-def _migrate_file(path: Path, write: bool) -> dict[str, Any]:
+def _migrate_file(path: Path, apply: bool) -> dict[str, Any]:
     result: dict[str, Any] = {"path": path, "status": "up to date", "steps": [], "diff": []}
     try:
         kind = sources.kind_of(path)
@@ -95,7 +96,7 @@ def _migrate_file(path: Path, write: bool) -> dict[str, Any]:
         plan = _plan_config(path, kind) if kind.is_config else _plan_checkpoint(path)
         if plan.steps:
             result |= {"status": "out of date", "steps": plan.steps, "diff": plan.diff}
-            if write:
+            if apply:
                 write_new = plan.prepare()
                 result["backup"] = _back_up(path)
                 write_new()
@@ -149,8 +150,8 @@ def _plan_checkpoint(path: Path) -> _Plan:
             lines += _diff(_as_json(tree), serial.to_json(config))
 
     def prepare() -> Callable[[], None]:
-        tree = load_upgraded(path)
-        return lambda: checkpoint.save(path, tree, metrics=index.metrics)
+        content = reread(path, migrate=True)
+        return lambda: write(path, content)
 
     return _Plan(all_steps, lines, prepare)
 
@@ -167,10 +168,10 @@ def _back_up(path: Path) -> Path:
     """Copy the file, durably, to a name that is free and that no folder takes for a checkpoint's."""
     names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
     backup = next(path.with_name(name) for name in names if not os.path.lexists(path.with_name(name)))
-    with path.open("rb") as original, sources.writing(backup) as copy:
+    with sources.writing(backup) as copy:
         if os.name == "posix":  # Before it has content, in case the original is private.
             os.fchmod(copy.fileno(), path.stat().st_mode & 0o777)
-        shutil.copyfileobj(original, copy)
+        sources.copy_whole(path, copy)
     return backup
 
 

@@ -11,7 +11,7 @@ from confser.cli.messages import naming
 from confser.errors import ConfigError
 from confser.serial.formats import parse_json
 from confser.serial.problems import extend, show, suggest
-from confser.training import TrainerConfig
+from confser.training import TrainerConfig, cpus
 
 _KEY = re.compile(r"""\[(?:(-?\d+)|'([^']*)'|"([^"]*)")\]|([^.\[\]]+)""")
 _PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[(-?\d+|'[^']*'|\"[^\"]*\")\])*")
@@ -22,7 +22,10 @@ def overridden(config: TrainerConfig, settings: Sequence[tuple[str, str]]) -> Tr
     tree = serial.to_dict(config)
     for path, text in settings:
         with naming(f"--set {path}"):
-            _assign(tree, _keys(path, tree), parse_value(text))
+            keys, value = _keys(path, tree), parse_value(text)
+            if keys == ["training", "devices"] and isinstance(value, int):
+                value = [serial.to_dict(device) for device in cpus(value)]
+            _assign(tree, keys, value)
     with naming("--set"):
         changed: TrainerConfig = serial.from_dict(tree)
     return changed

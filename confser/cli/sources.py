@@ -1,6 +1,7 @@
 """Tells what a path holds, and opens it."""
 
 import io
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from confser.errors import CheckpointError, ConfigError, ConfserError
 from confser.optim.plan import listing
 from confser.serial.formats import parse_json
 from confser.serial.values import TAG, children
-from confser.training import Trainer, TrainerConfig
+from confser.training import Mpi, Trainer, TrainerConfig
 
 CHECKPOINT_SUFFIXES = (".h5", ".hdf5")
 MSGPACK_SUFFIXES = (".msgpack", ".mpk")
@@ -95,13 +96,13 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return {step: folder / store.path(step).name for step in steps}
 
 
-def checkpoint_of(path: Path) -> File:
+def checkpoint_of(path: Path, ranks: Mpi | None = None) -> File:
     """The checkpoint itself, a folder's latest sound one, or one made in memory from a DL4J zip."""
     kind = kind_of(path)
     if kind.is_config:
         raise CheckpointError(f"{path} is a config, which has no weights; `confser train` makes them")
     if kind is Kind.FOLDER:
-        if (latest := Checkpoints(path).latest()) is None:
+        if (latest := Checkpoints(path, ranks=ranks).latest()) is None:
             raise CheckpointError(f"the folder {path} holds no checkpoint")
         return path / latest.name
     return _in_memory(importing.load(path, {})) if kind is Kind.DL4J else path
@@ -113,14 +114,16 @@ def _in_memory(run: Trainer) -> File:
     return file
 
 
-def load_run(path: Path, dl4j_options: Mapping[str, str]) -> Trainer:
+def load_run(path: Path, dl4j_options: Mapping[str, str], ranks: Mpi | None = None) -> Trainer:
     """The one trainer that a path holds, at its root or further in."""
     if kind_of(path) is Kind.DL4J:
         return importing.load(path, dl4j_options)
-    file = checkpoint_of(path)
+    file = checkpoint_of(path, ranks)
     places = [
         place for place, config in checkpoint.read_index(file).configs.items() if config[TAG] == TRAINER_TAG
     ]
+    if ranks and places == [""]:
+        return Trainer.load(file, executor=ranks)
     runs = [value for value in _values(checkpoint.load(file)) if isinstance(value, Trainer)] if places else []
     if len(runs) != 1:
         raise CheckpointError(f"{path} must hold one Trainer, but has {len(runs) or 'none'}")
@@ -187,6 +190,15 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise ConfserError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def copy_whole(path: Path, copy: IO[bytes]) -> None:
+    """Copy a file. The copy of a sharded checkpoint takes in the shards, so that it stands alone."""
+    if kind_of(path) is Kind.CHECKPOINT and checkpoint.read_index(path).shards:
+        checkpoint.consolidate(path, copy)
+    else:
+        with path.open("rb") as original:
+            shutil.copyfileobj(original, copy)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -1,21 +1,34 @@
 """`confser train`."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from confser import serial
-from confser.checkpoint import Checkpoints
+from confser.checkpoint import Alone, Checkpoints
 from confser.cli import sources
 from confser.cli.messages import naming, tell
 from confser.cli.output import print_json, say, show_metrics
 from confser.cli.overrides import overridden
 from confser.errors import CheckpointError, ConfigError
 from confser.training import Logging, ProgressBar, Trainer, TrainerConfig
+from confser.training.mpi import launched
+
+
+@contextmanager
+def speaking_once() -> Iterator[None]:
+    """Under mpiexec, all ranks but the first keep quiet, unless they fail."""
+    ranks = launched()
+    if ranks is None or ranks.rank == 0:
+        yield
+        return
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        yield
 
 
 def open_run(
@@ -26,10 +39,11 @@ def open_run(
     dl4j_options: Mapping[str, str],
 ) -> Trainer:
     """The run in `out` if there is one, and else the one that `start` defines or holds."""
-    given = None if sources.kind_of(start).is_config else sources.load_run(start, dl4j_options)
+    ranks = launched()
+    given = None if sources.kind_of(start).is_config else sources.load_run(start, dl4j_options, ranks)
     wanted = overridden(sources.read_trainer_config(start) if given is None else given.blueprint(), settings)
-    if Checkpoints(out).steps():
-        run = given if given is not None and start.samefile(out) else sources.load_run(out, {})
+    if (ranks or Alone()).together("listing checkpoints", Checkpoints(out).steps)[0]:
+        run = given if given is not None and start.samefile(out) else sources.load_run(out, {}, ranks)
         if given is not None and given.step > run.step:
             raise CheckpointError(
                 f"{start} is at step {given.step}, but {out} has a run at step {run.step}; use another --out"
@@ -39,7 +53,7 @@ def open_run(
         return run
     if given is None:
         with naming(start):
-            return Trainer(wanted.model, wanted.training)
+            return Trainer(wanted.model, wanted.training, executor=ranks)
     _take_config(given, wanted, start, reconfigure=True)
     return given
 

@@ -1,6 +1,6 @@
 """Gradients that a caller passes to `step`: checked, and read where they are if that is faster."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -28,9 +28,11 @@ def places_in(grads: FlatViews) -> Places:
 class GivenGradients:
     """Gathers small gradients in a buffer of its own, and hands large ones on as they are."""
 
-    def __init__(self, parameters: Sequence[Parameter], params: FlatViews, state: FlatViews) -> None:
+    def __init__(
+        self, parameters: Sequence[Parameter], params: FlatViews, state: Iterable[NDArray[Any]]
+    ) -> None:
         self._parameters = {parameter.name: parameter for parameter in parameters}
-        self._written = [*params.buffers.values(), *state.buffers.values()]
+        self._written = [*params.buffers.values(), *state]
         staging = allocate_grads([p for p in parameters if prod(p.shape) < LARGE], params)
         self._buffers = staging.buffers
         self._staged = dict(staging)

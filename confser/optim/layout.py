@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint.flat import FlatViews, Order, SliceTable
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import ConfigError, DataError
 from confser.optim.plan import Settings
 from confser.optim.selectors import Parameter
@@ -100,7 +101,7 @@ def slots_of(settings: Settings, half: bool) -> tuple[str, ...]:
     return (*slots, MASTER) if half and not settings.frozen else slots
 
 
-def locations(views: FlatViews) -> dict[tuple[str, str | None], tuple[str, int]]:
+def locations(views: FlatViews | ShardedViews) -> dict[tuple[str, str | None], tuple[str, int]]:
     """The buffer and the offset of each name and slot."""
     table = views.table
     keys = zip(table.names, table.slots, strict=True)

@@ -5,13 +5,14 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from confser.checkpoint.flat import FlatViews, Views
 from confser.checkpoint.protocol import Blueprint, State, Stateful, StateUpgrade, Varying
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import DataError
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
@@ -20,6 +21,7 @@ from confser.optim.normalization import GradientNormalization
 from confser.optim.plan import Rule, Settings, listing, resolve
 from confser.optim.regularization import Regularization
 from confser.optim.selectors import Parameter, usual_role_and_layer
+from confser.optim.sharding import ArrayRanks, Share
 from confser.optim.stepper import Adjust, Stepper
 from confser.optim.transfer import StateReport
 from confser.optim.updater import Updater
@@ -73,7 +75,7 @@ class OptimizerConfig(Blueprint):
         params, slots = state["params"], state["state"]
         plan = self.plan(params)
         transfer.require_slots(plan, params, slots)
-        if not isinstance(slots, FlatViews):
+        if not isinstance(slots, FlatViews | ShardedViews):
             slots = transfer.laid_out(self.describe(params), plan, params, slots)
         optimizer = Optimizer.__new__(Optimizer)
         optimizer._adopt(self, plan, params, slots)
@@ -146,7 +148,26 @@ class Optimizer(Stateful):
 
     @property
     def state(self) -> Views:
-        return self._slots
+        """Once the optimizer is sharded this is a read-only copy, which every rank must ask for."""
+        if isinstance(self._state, FlatViews):
+            return self._slots
+        whole = self._state.gathered()
+        for buffer in whole.buffers.values():
+            buffer.flags.writeable = False
+        return self._by_name(whole)
+
+    def state_in_memory(self) -> list[NDArray[Any]]:
+        """The flat arrays of state that this process holds."""
+        if isinstance(self._state, FlatViews):
+            return list(self._state.buffers.values())
+        return [values for *_, values in self._state.held()]
+
+    def shard(self, ranks: ArrayRanks) -> None:
+        """Keep and update only this rank's part of the state. All ranks must step with equal gradients."""
+        if isinstance(whole := self._state, FlatViews):
+            self._adopt(self._config, self._plan, self._params, sharded := ShardedViews(whole.table, ranks))
+            for key, start, values in sharded.held():
+                values[...] = whole.buffers[key][start : start + len(values)]
 
     @cached_property
     def parameters(self) -> Sequence[Parameter]:
@@ -211,7 +232,9 @@ class Optimizer(Stateful):
             given = getattr(self._config, labels)
             settings.setdefault(labels, {name: given[old] for name, old in former.items() if old in given})
         config = replace(self._config, updater=updater or self._config.updater, **settings)
-        arrays = transfer.at_full_precision(arrays, former, self.state)
+        before = self._state
+        old_state = self._by_name(before if isinstance(before, FlatViews) else before.gathered())
+        arrays = transfer.at_full_precision(arrays, former, old_state)
         parameters = transfer.retyped(config.describe(arrays), former, self._params, dtype)
         plan = config.plan(arrays)
 
@@ -220,7 +243,7 @@ class Optimizer(Stateful):
         ]
         params = self._params if same_params else transfer.filled(parameters, plan, arrays)
         state = layout.allocate_state(parameters, plan, params)
-        report = transfer.carry_over(self._plan, self.state, plan, state, former, arrays)
+        report = transfer.carry_over(self._plan, old_state, plan, state, former, arrays)
         report.warn_of_losses(former.values())
 
         # New state corrects its bias from its own first step.
@@ -228,6 +251,8 @@ class Optimizer(Stateful):
         lags |= {name: self.iteration for name in report.reset if name not in report.kept}
         grads = self.__dict__.get("_grads") if same_params else None
         self._adopt(config, plan, params, state)
+        if isinstance(before, ShardedViews):
+            self.shard(cast(ArrayRanks, before.ranks))
         self._lags = {name: lag for name, lag in lags.items() if lag}
         if grads is not None:
             self._grads = grads
@@ -257,11 +282,16 @@ class Optimizer(Stateful):
         return f"<Optimizer of {len(self._plan)} parameters at step {self.iteration}: {self.config.updater}>"
 
     def _adopt(
-        self, config: OptimizerConfig, plan: dict[str, Settings], params: FlatViews, state: FlatViews
+        self,
+        config: OptimizerConfig,
+        plan: dict[str, Settings],
+        params: FlatViews,
+        state: FlatViews | ShardedViews,
     ) -> None:
         for derived in ("parameters", "_grads", "_slots", "_frozen", "_given"):
             self.__dict__.pop(derived, None)
         self._config, self._plan, self._params, self._state = config, plan, params, state
+        self._share = Share(plan, params, state) if isinstance(state, ShardedViews) else None
         self._steppers: dict[tuple[bool | frozenset[str], frozenset[str]], Stepper] = {}
 
     def _count_step(self, skipped: frozenset[str]) -> None:
@@ -283,7 +313,7 @@ class Optimizer(Stateful):
                 places = {**places_in(self._grads), **{name: ((name,), 0) for name in given or ()}}
             moving = [parameter for parameter in self.parameters if parameter.name not in idle]
             self._steppers[given, skipped] = Stepper(
-                moving, self._plan, self._params, self._state, places, self._lags
+                moving, self._plan, self._params, self._state, places, self._lags, self._share
             )
         return self._steppers[given, skipped]
 
@@ -293,7 +323,10 @@ class Optimizer(Stateful):
 
     @cached_property
     def _slots(self) -> Views:
-        return Views({name: self._state.get(name, Views({})) for name in self._plan})
+        return self._by_name(cast(FlatViews, self._state))
+
+    def _by_name(self, state: FlatViews) -> Views:
+        return Views({name: state.get(name, Views({})) for name in self._plan})
 
     @cached_property
     def _frozen(self) -> frozenset[str]:
@@ -301,4 +334,4 @@ class Optimizer(Stateful):
 
     @cached_property
     def _given(self) -> GivenGradients:
-        return GivenGradients(self.parameters, self._params, self._state)
+        return GivenGradients(self.parameters, self._params, self.state_in_memory())

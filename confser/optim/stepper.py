@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint.flat import FlatViews
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.optim import engine
 from confser.optim.engine import Elementwise
 from confser.optim.engine.blocked import PIECE
@@ -19,6 +20,7 @@ from confser.optim.plan import Settings
 from confser.optim.scaling import Scaling
 from confser.optim.schedules import value_at
 from confser.optim.selectors import Parameter
+from confser.optim.sharding import Share
 from confser.optim.updater import regularized_update
 
 Adjust = Callable[[Settings], Settings]
@@ -48,6 +50,7 @@ class _Block(NamedTuple):
     source: Hashable
     span: slice
     arrays: list[NDArray[Any]]  # the parameters (or their masters), then each slot
+    values: NDArray[Any]  # the first of those, with the parts that other ranks update
 
 
 class Stepper:
@@ -58,10 +61,12 @@ class Stepper:
         parameters: Sequence[Parameter],
         plan: Mapping[str, Settings],
         params: FlatViews,
-        state: FlatViews,
+        state: FlatViews | ShardedViews,
         places: Places,
         lags: Mapping[str, int],
+        share: Share | None,
     ) -> None:
+        self._share = share
         parameters = [p for p in parameters if prod(p.shape)]
         self._scaling = Scaling(parameters, plan, places)
         self._kinds: dict[_Kind, tuple[Settings, list[_Block]]] = {}
@@ -69,16 +74,17 @@ class Stepper:
         for run in _runs(parameters, plan, params, state, places, lags, self._scaling.group_of):
             (source, start), (buffer, offset), *slots = run.starts
             values = params.buffers[buffer][offset : offset + run.size]
-            arrays = [state.buffers[buffer][offset : offset + run.size] for buffer, offset in slots]
             if values.itemsize == 2:
-                half, values = values, arrays.pop()
+                half, values = values, _part(state, *slots.pop(), slice(0, run.size))
                 self._halves += [
                     (half[at : at + PIECE], values[at : at + PIECE]) for at in range(0, run.size, PIECE)
                 ]
-            block = _Block(run.group, source, slice(start, start + run.size), [values, *arrays])
+            own = share.within(buffer, offset, run.size) if share else slice(0, run.size)
+            arrays = [values[own], *(_part(state, *slot, own) for slot in slots)]
+            block = _Block(run.group, source, slice(start + own.start, start + own.stop), arrays, values)
             self._kinds.setdefault(run.kind, (run.settings, []))[1].append(block)
         self._constraints = [
-            (constraint, state[p.name][MASTER] if p.dtype.itemsize == 2 else params[p.name])
+            (constraint, _master(state, p) if p.dtype.itemsize == 2 else params[p.name])
             for p in parameters
             for constraint in plan[p.name].constraints
         ]
@@ -92,12 +98,16 @@ class Stepper:
             current = adjust(settings) if adjust else settings
             function = partial(_step, current, scaled, iteration, epoch, max(1, iteration + 1 - lag))
             program, constants = engine.record(function, len(blocks[0].arrays) + 1, dtype)
-            for group, source, span, arrays in blocks:
+            for group, source, span, arrays, _ in blocks:
                 own = constants if group is None else (factors[group], *constants[1:])
                 jobs.append((program, [*arrays, sources[source][span]], own))
 
         self._take_edits()
-        engine.run(jobs)
+        if self._share is None:
+            engine.run(jobs)
+        else:
+            engine.run([job for job in jobs if len(job[1][0])])
+            self._share.complete()
         for constraint, values in self._constraints:
             constraint.apply(values)
         for half, master in self._halves:
@@ -111,12 +121,26 @@ class Stepper:
             for penalty in settings.regularization:
                 coefficient = value_at(penalty.coefficient, iteration, epoch)
                 for block in blocks:
-                    score += penalty.score(block.arrays[0], coefficient)
+                    score += penalty.score(block.values, coefficient)
         return score
 
     def _take_edits(self) -> None:
         for half, master in self._halves:
             take_edits(half, master)
+
+
+def _part(state: FlatViews | ShardedViews, buffer: str, offset: int, span: slice) -> NDArray[Any]:
+    start, stop = offset + span.start, offset + span.stop
+    return (
+        state.buffers[buffer][start:stop] if isinstance(state, FlatViews) else state.part(buffer, start, stop)
+    )
+
+
+def _master(state: FlatViews | ShardedViews, p: Parameter) -> Any:
+    if isinstance(state, FlatViews):
+        return state[p.name][MASTER]
+    flat = _part(state, *locations(state)[p.name, MASTER], slice(0, prod(p.shape)))
+    return flat.reshape(p.shape, order=p.order)
 
 
 def take_edits(half: NDArray[Any], master: NDArray[Any]) -> None:
@@ -146,7 +170,7 @@ def _runs(
     parameters: Sequence[Parameter],
     plan: Mapping[str, Settings],
     params: FlatViews,
-    state: FlatViews,
+    state: FlatViews | ShardedViews,
     places: Places,
     lags: Mapping[str, int],
     group_of: Mapping[str, int],

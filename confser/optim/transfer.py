@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from confser.checkpoint.flat import FlatViews
+from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import CheckpointMismatchError, ConfserWarning, DataError
 from confser.optim import layout
 from confser.optim.layout import MASTER
@@ -127,7 +128,7 @@ def carry_over(
     return StateReport(kept, reset, dropped)
 
 
-def require_slots(plan: Mapping[str, Settings], params: FlatViews, state: Mapping[str, Any]) -> None:
+def require_slots(plan: Mapping[str, Settings], params: FlatViews, state: Any) -> None:
     """Refuse loaded state that is not what the updaters work with."""
     table = params.table
     kinds = {id(settings): settings for settings in plan.values()}
@@ -142,7 +143,7 @@ def require_slots(plan: Mapping[str, Settings], params: FlatViews, state: Mappin
         for slot in slots[id(plan[name]), dtype in layout.HALVES]
     }
     found: set[tuple[str, Any, tuple[int, ...]]]
-    if isinstance(state, FlatViews):
+    if isinstance(state, FlatViews | ShardedViews):
         found = set(zip(state.table.names, state.table.slots, state.table.shapes, strict=True))
     else:
         found = {(name, slot, np.shape(array)) for name in state for slot, array in state[name].items()}

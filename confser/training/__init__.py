@@ -20,6 +20,7 @@ from confser.training.listeners import (
     ProgressBar,
     Timing,
 )
+from confser.training.mpi import Mpi
 from confser.training.trainer import Trainer, TrainerConfig
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Initialize",
     "Listener",
     "Logging",
+    "Mpi",
     "Operation",
     "PrecisionRecallF1",
     "ProgressBar",

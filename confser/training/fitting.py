@@ -8,7 +8,7 @@ from typing import Any
 
 from confser.checkpoint import Preemption
 from confser.checkpoint.protocol import State
-from confser.errors import DataError
+from confser.errors import ConfigError, DataError
 from confser.training.batch import Array
 from confser.training.config import TrainingConfig
 from confser.training.data import Dataset
@@ -55,6 +55,17 @@ class Progress:
         self.fingerprints |= fingerprints
 
 
+def limits_of(epochs: int | None, until_step: int | None) -> tuple[float, float]:
+    if epochs is None and until_step is None:
+        raise ConfigError(
+            "say how far to train, with epochs= or until_step=; both count from the run's start"
+        )
+    for name, limit in (("epochs", epochs), ("until_step", until_step)):
+        if limit is not None and (isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 0):
+            raise ConfigError(f"{name}: {limit!r} is not a whole number from 0")
+    return math.inf if epochs is None else epochs, math.inf if until_step is None else until_step
+
+
 def epoch_order(config: TrainingConfig, size: int, *place: int | str) -> Array | None:
     return shuffled(size, generator(config.seed, "shuffle", *place)) if config.shuffle else None
 
@@ -81,7 +92,7 @@ class Fitting:
         optimizer, progress, event = self.learner.optimizer, self.progress, self.audience.event
         event.done, event.total = self._extent(epochs, until_step)
         order, ordered_epoch = None, None
-        with Preemption(self._save_progress) as preemption, self.audience:
+        with Preemption(self._save_progress, self.learner.ranks) as preemption, self.audience:
             while optimizer.epoch < epochs and optimizer.iteration < until_step and not progress.stop_reason:
                 if ordered_epoch != optimizer.epoch:
                     ordered_epoch = optimizer.epoch
@@ -134,6 +145,11 @@ class Fitting:
             if self.validate:
                 progress.metrics |= {f"validation_{name}": value for name, value in self.validate().items()}
             self.audience.epoch(progress.metrics)
+        if self.learner.ranks:
+            # A listener may go by its own clock.
+            wishes = self.learner.ranks.share("ending a batch", (event.save_requested, event.stop_reason))
+            event.save_requested = any(save for save, _ in wishes)
+            event.stop_reason = next((reason for _, reason in wishes if reason), None)
         progress.stop_reason = event.stop_reason
         if event.save_requested:
             event.save_requested = False

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from confser.checkpoint.flat import FlatViews
 from confser.checkpoint.protocol import State
@@ -13,11 +13,14 @@ from confser.nn.network import Network
 from confser.optim import Optimizer
 from confser.optim.plan import listing
 from confser.preprocessors import Workspace
+from confser.serial import to_msgpack
 from confser.training.batch import Batch, time_piece, time_steps
 from confser.training.config import TrainingConfig
 from confser.training.machine import environment, usual_blas_threads
+from confser.training.mpi import Mpi
 from confser.training.parts import Carry, Parts, Result, Work
 from confser.training.plan import losses_of
+from confser.training.ranked import RankedParts, digest_of, require_same
 
 
 class Lesson(NamedTuple):
@@ -30,11 +33,19 @@ class Learner:
     """One batch, or one piece of its sequences, at a time. A batch that fails changes nothing."""
 
     def __init__(
-        self, network: Network, config: TrainingConfig, optimizer: Optimizer, executor: Executor | None
+        self, network: Network, config: TrainingConfig, optimizer: Optimizer, executor: Executor | Mpi | None
     ) -> None:
         self.network, self.config, self.optimizer, self.executor = network, config, optimizer, executor
         self.losses = losses_of(network, config)
-        self._parts = Parts(optimizer, len(config.devices), executor)
+        self.ranks = executor if isinstance(executor, Mpi) and executor.size > 1 else None
+        self._parts: Parts | RankedParts
+        if self.ranks:
+            optimizer.shard(self.ranks)
+            self._parts = RankedParts(optimizer, len(config.devices), self.ranks)
+        else:
+            self._parts = Parts(
+                optimizer, len(config.devices), None if isinstance(executor, Mpi) else executor
+            )
         self.idle_workspaces: list[Workspace] = []
         self.blas_threads = usual_blas_threads()
         self._environment = environment()
@@ -56,6 +67,25 @@ class Learner:
         self.blas_threads, self._environment = state["blas_threads"], state["environment"]
         accumulated = state["accumulated"]
         self._batches, self._rows, self._sums = (accumulated[key] for key in ("batches", "rows", "gradients"))
+
+    def align_ranks(self, **facts: Any) -> None:
+        """Make sure that the ranks are one run, and agree in these further `facts`."""
+        if self.ranks is None:
+            return
+        facts |= {
+            "model": to_msgpack(self.network.model),
+            "config": to_msgpack(self.config),
+            "step": (self.optimizer.iteration, self.optimizer.epoch, self._batches),
+            "parameters": digest_of(self.optimizer.params.buffers.values()),
+        }
+        require_same(self.ranks, "starting to train", facts)
+        self.blas_threads = self.ranks.share("starting to train", self.blas_threads)[0]
+        if self.ranks.rank == 0 and self.ranks.size > (devices := len(self.config.devices)):
+            message = (
+                f"only {devices} of the {self.ranks.size} ranks compute gradients, since the config has that "
+                f"many devices; set devices=cpus({self.ranks.size})"
+            )
+            warnings.warn(message, ConfserWarning, stacklevel=3)
 
     def piece_starts(self, batch: Batch) -> range:
         """The first time step of each piece in which a batch is learnt."""

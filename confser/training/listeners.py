@@ -36,7 +36,12 @@ class ProgressBar(Listener):
     """A bar on standard error, if that is a terminal."""
 
     def on_start(self, event: Event, state: State) -> None:
-        if event.total is None or event.done >= event.total or not (sys.stderr and sys.stderr.isatty()):
+        if (
+            event.run.rank
+            or event.total is None
+            or event.done >= event.total
+            or not (sys.stderr and sys.stderr.isatty())
+        ):
             return
         from rich import progress
         from rich.console import Console
@@ -79,11 +84,12 @@ class Logging(Listener):
     every: Count | None = None
 
     def on_batch(self, event: Event, state: State) -> None:
-        if self.every and event.stepped and event.run.step % self.every == 0:
+        if self.every and event.stepped and event.run.step % self.every == 0 and event.run.rank == 0:
             _log.info("step %d: loss %.4g", event.run.step, event.loss)
 
     def on_epoch(self, event: Event, state: State) -> None:
-        _log.info("%s, epoch %d: %s", event.operation.value, event.run.epoch, _summary(event.metrics))
+        if event.run.rank == 0:
+            _log.info("%s, epoch %d: %s", event.operation.value, event.run.epoch, _summary(event.metrics))
 
 
 @register("confser.History")

@@ -120,6 +120,10 @@ def joined(arrays: Sequence[Array], rows: Iterable[int]) -> Array:
     return np.concatenate(unfolded, axis=1).reshape(-1, *arrays[0].shape[1:])
 
 
+def spare_like(grads: FlatViews) -> FlatViews:
+    return FlatViews(grads.table, {dtype: np.zeros_like(buffer) for dtype, buffer in grads.buffers.items()})
+
+
 class Parts:
     """Runs the parts on an executor, and leaves their sum in the optimizer's gradients."""
 
@@ -134,8 +138,7 @@ class Parts:
             return compute_part(work, 0, batch, carry, total, self._workspaces[0])[0]
         parts = split(batch, carry, self._devices)
         while len(self._spare_grads) < len(parts) - 1:
-            buffers = {dtype: np.zeros_like(buffer) for dtype, buffer in total.buffers.items()}
-            self._spare_grads.append(FlatViews(total.table, buffers))
+            self._spare_grads.append(spare_like(total))
         work, executor = work._replace(blas_threads=1), self._executor or shared_pool()
         grads = [total, *self._spare_grads]
         with BlasThreads(1):

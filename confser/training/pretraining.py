@@ -43,7 +43,7 @@ def pretrain(
     order, workspace = None, Workspace()
     for name in optimizer.params:
         optimizer.params[name] = params[name]
-    with Preemption() as preemption:
+    with Preemption(ranks=learner.ranks) as preemption:
         while optimizer.iteration < min(epochs * per_epoch, until_step):
             optimizer.epoch, index = divmod(optimizer.iteration, per_epoch)
             if order is None or index == 0:

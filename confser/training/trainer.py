@@ -1,18 +1,19 @@
 """A model, its optimizer and its place in the data: one run."""
 
 import copy
-import math
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from confser import checkpoint
 from confser.checkpoint import Blueprint, Checkpoints, FlatViews, Stateful, Varying
+from confser.checkpoint.loading import load_sharded
 from confser.checkpoint.protocol import State, StateUpgrade
 from confser.checkpoint.reader import File
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
@@ -26,15 +27,17 @@ from confser.training import pretraining
 from confser.training.config import TrainingConfig
 from confser.training.data import Dataset, whole_batch
 from confser.training.evaluators import Evaluator
-from confser.training.fitting import Fitting, Progress
+from confser.training.fitting import Fitting, Progress, limits_of
 from confser.training.folder import Folder, latest_from, open_folder, require_finite_state
 from confser.training.inference import Inference
 from confser.training.learner import Learner
 from confser.training.listener import Audience, Event, Listener, Listening, Operation, lasting
 from confser.training.listeners import EarlyStopping, History
 from confser.training.metrics import check_outputs, start_totals
+from confser.training.mpi import Mpi, launched
 from confser.training.normalizing import Normalizing
 from confser.training.plan import first_values, losses_of, optimizer_settings, without_layer_dtypes
+from confser.training.ranked import digest_of
 
 _SHAPING_AN_EPOCH = {"seed", "shuffle", "evaluators"}
 _SHAPING_A_STEP = {"batch_size", "truncate", "accumulate", "reduction"}
@@ -70,7 +73,8 @@ class Trainer(Stateful):
 
     Every method takes and returns raw data. For several inputs, outputs or masks, pass and get lists.
     `params` gives some or all parameters their first values. `executor` runs the parts of a batch that
-    `config.devices` asks for; it never changes the result.
+    `config.devices` asks for; it never changes the result. By default it is a shared thread pool, or under
+    `mpiexec` it is `Mpi()`.
     """
 
     def __init__(
@@ -79,7 +83,7 @@ class Trainer(Stateful):
         config: TrainingConfig,
         *,
         params: Mapping[str, Any] | None = None,
-        executor: Executor | None = None,
+        executor: Executor | Mpi | None = None,
     ) -> None:
         TrainerConfig(model, config)
         network = Network(model, config.dtype)
@@ -94,13 +98,18 @@ class Trainer(Stateful):
         self._pretraining: dict[str, Optimizer] = {}
 
     @classmethod
-    def load(cls, file: File, *, executor: Executor | None = None) -> "Trainer":
+    def load(cls, file: File, *, executor: Executor | Mpi | None = None) -> "Trainer":
         """The run in a file, or the latest sound one in a folder of checkpoints."""
         if isinstance(file, str | os.PathLike) and os.path.isdir(file):
-            if (latest := Checkpoints(file).latest()) is None:
+            store = Checkpoints(file, ranks=executor if isinstance(executor, Mpi) else None)
+            if (latest := store.latest()) is None:
                 raise CheckpointError(f"the folder {os.fspath(file)} holds no checkpoint")
             file = latest
-        run = checkpoint.load(file)
+        executor = executor or launched()
+        if isinstance(executor, Mpi) and executor.size > 1:
+            run = load_sharded(file, executor, ["optimizer/state"])
+        else:
+            run = checkpoint.load(file)
         if not isinstance(run, Trainer):
             raise CheckpointError(
                 f"{file} holds a {type(run).__name__}, not a Trainer; open it with confser.load"
@@ -141,6 +150,15 @@ class Trainer(Stateful):
     def epoch(self) -> int:
         """How many epochs are finished."""
         return self.optimizer.epoch
+
+    @property
+    def rank(self) -> int:
+        """Which of the ranks that train this run this process is; 0 if it is alone."""
+        return self._learner.ranks.rank if self._learner.ranks else 0
+
+    @property
+    def replicated(self) -> bool:
+        return self._learner.ranks is not None
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -196,7 +214,7 @@ class Trainer(Stateful):
         A `checkpoints` folder is saved to, and resumed from if it is ahead of this run. `listeners` hear
         just this call, and are not saved. Other data than the run has had is refused, unless `new_data`.
         """
-        limits = _limits(epochs, until_step)
+        limits = limits_of(epochs, until_step)
         sets = {"training": Dataset(self.network, x, y, features_mask, labels_mask)}
         if validation is not None:
             given = (
@@ -204,7 +222,9 @@ class Trainer(Stateful):
             )
             sets["validation"] = Dataset(self.network, *given, *[None] * (4 - len(given)))
         fingerprints = {use: data.fingerprint() for use, data in sets.items()}
-        store, added = open_folder(checkpoints, [*self.config.listeners, *listeners])
+        ranks = self._join_ranks()
+        store, added = open_folder(checkpoints, [*self.config.listeners, *listeners], ranks)
+        self._learner.align_ranks(data=fingerprints, limits=limits, folder=store and store.folder)
         # A run that has just been built may also be behind within a step, by some accumulated batches.
         if store and (ahead := latest_from(store, self.step + bool(self._progress.fingerprints))):
             checkpoint.restore(ahead, self)
@@ -245,8 +265,10 @@ class Trainer(Stateful):
         """One step, or one for each piece under `truncate`. Returns the last loss, with penalties."""
         if y is None:
             raise DataError("the labels are missing")
-        learner = self._learner
+        ranks, learner = self._join_ranks(), self._learner
         raw = whole_batch(learner.network, x, y, features_mask, labels_mask)
+        if ranks:
+            learner.align_ranks(data=digest_of(chain(*raw)))
         batch = self._normalizing.apply(learner.network, raw)
         starts = learner.piece_starts(batch)
         carry: Any = {} if len(starts) > 1 else None
@@ -264,10 +286,11 @@ class Trainer(Stateful):
 
         `until_step` stops early; it counts the steps of all layers.
         """
-        each, steps_left = _limits(epochs, until_step)
+        each, steps_left = limits_of(epochs, until_step)
         if not self.network.pretrainable:
             raise ConfigError("the model has no layer that can be pretrained, such as an AutoEncoder")
         data = Dataset(self.network, x, None, features_mask, None, labelled=False)
+        self._join_ranks()
         self._normalizing = self._normalizing.fitted(self.network, data)
         for layer in self.network.pretrainable:
             if steps_left <= 0:
@@ -346,10 +369,16 @@ class Trainer(Stateful):
         return Inference(self._learner, self._normalizing)
 
     def _save_to(self, store: Checkpoints, metrics: dict[str, float]) -> None:
-        require_finite_state(self.optimizer)
+        require_finite_state(self.optimizer, self._learner.ranks)
         store.save(self.step, self, metrics=metrics)
 
-    def _relearn(self, network: Network, config: TrainingConfig, executor: Executor | None) -> None:
+    def _join_ranks(self) -> Mpi | None:
+        """Done only once it trains, so that a run which is merely converted or used stays whole."""
+        if self._learner.executor is None and (ranks := launched()):
+            self._relearn(self.network, self.config, ranks)
+        return self._learner.ranks
+
+    def _relearn(self, network: Network, config: TrainingConfig, executor: Executor | Mpi | None) -> None:
         state = self._learner.get_state()
         self._learner = Learner(network, config, self.optimizer, executor)
         self._learner.set_state(state)
@@ -389,14 +418,3 @@ class Trainer(Stateful):
             rules = pretraining.layer_optimizer(self._learner, layer).config.rules
             optimizer.reconfigure(dtype={name: dtypes[name] for name in optimizer.params}, rules=rules)
         return report
-
-
-def _limits(epochs: int | None, until_step: int | None) -> tuple[float, float]:
-    if epochs is None and until_step is None:
-        raise ConfigError(
-            "say how far to train, with epochs= or until_step=; both count from the run's start"
-        )
-    for name, limit in (("epochs", epochs), ("until_step", until_step)):
-        if limit is not None and (isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 0):
-            raise ConfigError(f"{name}: {limit!r} is not a whole number from 0")
-    return math.inf if epochs is None else epochs, math.inf if until_step is None else until_step

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import confser as cs
+from confser import catalog  # noqa: F401 - before `release` notes which classes there are
 from confser.cli.retyping import respelt
 from confser.serial.registry import REGISTRY
 
