@@ -38,7 +38,7 @@ class TorchRanks(Ranks):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # torchrun's store outlives the workers that it restarts, and still has what they left in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store: Any = c10d.PrefixStore(f"confser/{attempt}", c10d._get_default_store())  # type: ignore[attr-defined]
+        self._store: Any = c10d.PrefixStore(f"confser/{attempt}", c10d._get_default_store())
 
     def exchange(self, value: Any) -> list[Any]:
         store = self._store
