@@ -84,7 +84,7 @@ def _safetensors() -> ModuleType:
         import safetensors.numpy
     except ImportError as error:
         raise CheckpointError(
-            "this format needs one more package: pip install 'confser[safetensors]'"
+            "this format needs one more package: pip install safetensors ml_dtypes"
         ) from error
     return safetensors
 
