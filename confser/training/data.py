@@ -29,6 +29,9 @@ class _Lazy:
 class _Stored(_Lazy):
     """An array-like such as an h5py dataset, which wants its indices in rising order."""
 
+    def __len__(self) -> int:
+        return int(self._source.shape[0])
+
     def __getitem__(self, rows: slice | Array) -> Array:
         if isinstance(rows, slice):
             return _numbers(self._source[rows], self._what)
@@ -46,8 +49,11 @@ def _examples(source: Any, rows: slice | Array) -> list[Any]:
 
 
 def _numbers(values: Any, what: str) -> Array:
+    if isinstance(values, np.ndarray) and type(values) is not np.ndarray and np.ma.is_masked(values):
+        raise DataError(f"{what} has masked entries; fill them, and pass the mask as an argument of its own")
     try:
-        array = np.asarray(values)
+        # A sparse matrix becomes dense one batch at a time.
+        array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
         # A data frame with columns of several kinds.
         array = array.astype(np.float64) if array.dtype == object else array
     except (TypeError, ValueError) as error:
@@ -57,10 +63,15 @@ def _numbers(values: Any, what: str) -> Array:
     return array
 
 
+def _has_rows(source: Any) -> bool:
+    sized = hasattr(source, "__len__") and getattr(source, "shape", None) != ()
+    return sized and hasattr(source, "__getitem__") and not hasattr(source, "keys")
+
+
 def _column(source: Any, what: str) -> Any:
     if isinstance(source, np.ndarray | list | tuple) or hasattr(source, "to_numpy"):
         return _numbers(source, what)
-    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__")) or hasattr(source, "keys"):
+    if not _has_rows(source):
         raise DataError(
             f"{what} must be an array, or have a length and rows by number, not {type(source).__name__}"
         )
@@ -136,7 +147,7 @@ class Dataset:
         self._items = self._columns = None
         if not labelled or y is not None:
             self._columns = columns_of(network, x, y, features_mask, labels_mask)
-        elif hasattr(x, "shape") or not hasattr(x, "__len__") or not len(x) or not isinstance(x[0], tuple):
+        elif hasattr(x, "shape") or not _has_rows(x) or not len(x) or not isinstance(x[0], tuple):
             raise DataError(
                 "the labels are missing: pass y, or a data set whose items are (features, labels)"
             )
@@ -164,12 +175,10 @@ class Dataset:
         first = _named(self.take(slice(0, 1)))
         if slow and self.size > _SAMPLED_EXAMPLES:
             sample = np.linspace(0, self.size - 1, _SAMPLED_EXAMPLES).astype(np.intp)
-            batches = (self.take(sample[at : at + 1]) for at in range(len(sample)))
+            batches: Iterator[Batch] = (self.take(sample[at : at + 1]) for at in range(len(sample)))
         else:
             row_bytes = sum(array.nbytes for array in first.values())
-            batches = (
-                batch for batch in self.batches(1 if slow else max(1, _BYTES_AT_ONCE // max(1, row_bytes)))
-            )
+            batches = self.batches(1 if slow else max(1, _BYTES_AT_ONCE // max(1, row_bytes)))
         digests = {name: xxhash.xxh3_64() for name in first}
         for batch in batches:
             for name, array in _named(batch).items():

@@ -133,7 +133,7 @@ class Accuracy(_HitRate, _ByClass):
         return "accuracy"
 
     def _add_classes(self, state: Totals, scores: Array, classes: Array) -> Totals:
-        return self._tally(state, scores.argmax(axis=1) == classes)
+        return self._tally(state, (scores.argmax(axis=1) == classes) & ~np.isnan(scores).any(axis=1))
 
 
 @register("confser.TopKAccuracy")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,9 +15,8 @@ from confser.training.config import TrainingConfig
 from confser.training.data import Dataset
 from confser.training.inference import Inference
 from confser.training.learner import Learner
-from confser.training.listener import Audience
+from confser.training.listener import Audience, Event, Listening, Operation
 from confser.training.metrics import metrics_of, numbers_in, start_totals
-from confser.training.normalizing import Normalizing
 from confser.training.parts import Carry
 from confser.training.randomness import generator, shuffled
 
@@ -34,8 +34,8 @@ class Progress:
     def restart_epoch(self, config: TrainingConfig) -> None:
         self.totals, self.position, self.time, self.carry = start_totals(config.evaluators), 0, 0, {}
 
-    def take_data(self, fingerprints: dict[str, dict[str, str]], new: bool, config: TrainingConfig) -> None:
-        """Refuse other data than the run has had so far, unless it is meant to be `new`."""
+    def take_data(self, fingerprints: dict[str, dict[str, str]], new: bool, config: TrainingConfig) -> bool:
+        """Whether this is other data than the run has had, which is refused unless it is `new`."""
         changes = {
             f"{use} {name} was {known.get(name, 'absent')}, and is {given.get(name, 'absent')}": use
             for use, given in fingerprints.items()
@@ -52,7 +52,8 @@ class Progress:
             self.restart_epoch(config)
         if changes:
             self.stop_reason = None
-        self.fingerprints |= fingerprints
+        self.fingerprints = self.fingerprints | fingerprints
+        return bool(changes)
 
 
 def limits_of(epochs: int | None, until_step: int | None) -> tuple[float, float]:
@@ -63,7 +64,7 @@ def limits_of(epochs: int | None, until_step: int | None) -> tuple[float, float]
     for name, limit in (("epochs", epochs), ("until_step", until_step)):
         if limit is not None and (isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 0):
             raise ConfigError(f"{name}: {limit!r} is not a whole number from 0")
-    return math.inf if epochs is None else epochs, math.inf if until_step is None else until_step
+    return math.inf if epochs is None else int(epochs), math.inf if until_step is None else int(until_step)
 
 
 def epoch_order(config: TrainingConfig, size: int, *place: int | str) -> Array | None:
@@ -76,46 +77,50 @@ def rows_at(order: Array | None, start: int, count: int) -> slice | Array:
 
 @dataclass
 class Fitting:
-    """One call of `fit`."""
+    """One call of `fit`. Listeners may reconfigure the learner, so nothing of it is kept across them."""
 
     learner: Learner
-    normalizing: Normalizing
-    inference: Inference
     progress: Progress
     data: Dataset
-    audience: Audience
-    validate: Callable[[], dict[str, Any]] | None
-    save: Callable[[dict[str, float]], None] | None
+    validation: Dataset | None
+    listening: Listening
+    event: Event
+    save: Callable[[dict[str, float] | None], None] | None
     _unsaved: bool = False
 
     def run(self, epochs: float, until_step: float) -> None:
-        optimizer, progress, event = self.learner.optimizer, self.progress, self.audience.event
-        event.done, event.total = self._extent(epochs, until_step)
+        optimizer, progress = self.learner.optimizer, self.progress
+        self.event.done, self.event.total = self._extent(epochs, until_step)
+        self._audience = Audience(self.listening, self.event)
         order, ordered_epoch = None, None
-        with Preemption(self._save_progress, self.learner.ranks) as preemption, self.audience:
+        with Preemption(self._save_progress, self.learner.ranks) as preemption, self._audience:
+            # An error in the validation, or a listener that saved, has left the last epoch open.
+            if progress.position >= self.data.size:
+                self._unsaved = True
+                self._tell(of_batch=False)
             while optimizer.epoch < epochs and optimizer.iteration < until_step and not progress.stop_reason:
                 if ordered_epoch != optimizer.epoch:
                     ordered_epoch = optimizer.epoch
                     order = epoch_order(self.learner.config, self.data.size, optimizer.epoch)
-                self._learn_batch(order, until_step, preemption)
+                try:
+                    self._learn_batch(order, until_step, preemption)
+                except BrokenExecutor:
+                    # A terminal's or a scheduler's signal also reaches the workers. Nothing has changed.
+                    preemption.stop_if_requested()
+                    raise
             self._save_progress()
 
     def _learn_batch(self, order: Array | None, until_step: float, preemption: Preemption) -> None:
-        learner, progress, event = self.learner, self.progress, self.audience.event
+        learner, progress, event = self.learner, self.progress, self.event
         raw = self.data.take(rows_at(order, progress.position, learner.config.batch_size))
-        batch = self.normalizing.apply(learner.network, raw)
-        starts = learner.piece_starts(batch)
+        starts = learner.piece_starts(raw)
         for start in starts[progress.time // starts.step :]:
             last = start == starts[-1]
             ends_epoch = last and progress.position + raw.rows >= self.data.size
-            totals = dict(progress.totals)
-            observe = partial(
-                self.inference.add, totals, learner.config.evaluators, learner.piece(raw, start)
-            )
+            piece, totals = learner.piece(raw, start), dict(progress.totals)
+            observe = partial(Inference(learner).add, totals, learner.config.evaluators, piece)
             carry = progress.carry if len(starts) > 1 else None
-            event.loss, event.stepped, carry = learner.learn(
-                learner.piece(batch, start), carry, ends_epoch, observe
-            )
+            event.loss, event.stepped, carry = learner.learn(piece, carry, ends_epoch, observe)
 
             self._unsaved = True
             if last:
@@ -126,40 +131,52 @@ class Fitting:
                 # An example counts once, however many pieces it has.
                 progress.totals = totals | {"rows": progress.totals["rows"]}
                 progress.time, progress.carry = start + starts.step, carry
-            self._tell(ends_epoch)
+            self._tell(of_batch=True)
             preemption.stop_if_requested()
             if learner.optimizer.iteration >= until_step or progress.stop_reason:
                 return
 
-    def _tell(self, ends_epoch: bool) -> None:
-        progress, event, config = self.progress, self.audience.event, self.learner.config
+    def _tell(self, of_batch: bool) -> None:
+        progress, event = self.progress, self.event
         try:
-            self.audience.batch()
+            if of_batch:
+                self._audience.batch()
+            if progress.position >= self.data.size:
+                self._close_epoch()
         finally:
-            # Even if a listener raises, so that the run is never left past the end of its data.
-            if ends_epoch:
-                progress.metrics = metrics_of(progress.totals, config.evaluators, self.learner.network)
-                progress.restart_epoch(config)
-                self.learner.optimizer.epoch += 1
-        if ends_epoch:
-            if self.validate:
-                progress.metrics |= {f"validation_{name}": value for name, value in self.validate().items()}
-            self.audience.epoch(progress.metrics)
-        if self.learner.ranks:
+            progress.stop_reason = event.stop_reason or progress.stop_reason
+            progress.metrics = dict(event.stop_metrics or progress.metrics)
+        if ranks := self.learner.ranks:
             # A listener may go by its own clock.
-            wishes = self.learner.ranks.share("ending a batch", (event.save_requested, event.stop_reason))
+            wishes = ranks.share("ending a batch", (event.save_requested, progress.stop_reason))
             event.save_requested = any(save for save, _ in wishes)
-            event.stop_reason = next((reason for _, reason in wishes if reason), None)
-        progress.stop_reason = event.stop_reason
+            progress.stop_reason = next((reason for _, reason in wishes if reason), None)
         if event.save_requested:
             event.save_requested = False
             self._save_progress()
 
+    def _close_epoch(self) -> None:
+        learner, progress, event = self.learner, self.progress, self.event
+        evaluators = learner.config.evaluators
+        metrics = metrics_of(progress.totals, evaluators, learner.network)
+        if self.validation:
+            heard = Event(event.run, Operation.TRAINING_VALIDATION)
+            held_out = Inference(learner).evaluate(
+                self.validation, evaluators, Audience(self.listening, heard)
+            )
+            metrics |= {f"validation_{name}": value for name, value in held_out.items()}
+            event.save_requested |= heard.save_requested
+            event.stop_reason = event.stop_reason or heard.stop_reason
+        progress.metrics = metrics
+        progress.restart_epoch(learner.config)
+        learner.optimizer.epoch += 1
+        self._audience.epoch(metrics)
+
     def _save_progress(self) -> None:
         if self.save and self._unsaved:
-            # An epoch's metrics describe the parameters only at its end.
+            # An epoch's metrics describe the parameters until the next update. None keeps a step's own.
             at_epoch_end = self.progress.position == self.progress.time == 0
-            self.save(numbers_in(self.progress.metrics) if at_epoch_end else {})
+            self.save(numbers_in(self.progress.metrics) if at_epoch_end else None)
             self._unsaved = False
 
     def _extent(self, epochs: float, until_step: float) -> tuple[int, int]:

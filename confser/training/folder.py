@@ -1,51 +1,151 @@
-"""Where `fit` saves, and what it refuses to."""
+"""Where `fit` resumes from and saves to, and what it refuses to."""
 
 import copy
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint import Alone, Checkpoints, Ranks
-from confser.errors import ConfserWarning, DivergenceError
+from confser.checkpoint import Alone, Checkpoints, Ranks, Retention, read_index, restore
+from confser.checkpoint.loading import BLUEPRINT_KEY
+from confser.checkpoint.retention import IsSound, SavedStep
+from confser.errors import (
+    CheckpointError,
+    CheckpointMismatchError,
+    ConfigError,
+    ConfserWarning,
+    DivergenceError,
+)
 from confser.optim import Optimizer
+from confser.serial import diff
 from confser.training.listener import Listener
 from confser.training.listeners import Checkpointing
+from confser.training.ranked import digest_of
 
+if TYPE_CHECKING:
+    from confser.training.trainer import Trainer
+
+Fingerprint = dict[str, str]
 Folder = str | os.PathLike[str] | Checkpoints | None
 
 _USUAL = Checkpointing(epochs=1, minutes=10)
 
 
-def open_folder(
-    folder: Folder, listeners: Sequence[Listener], ranks: Ranks | None
-) -> tuple[Checkpoints | None, list[Listener]]:
-    """The store, and a listener that says when to save if `listeners` has none."""
-    policies = [listener for listener in listeners if isinstance(listener, Checkpointing)]
-    if folder is None:
-        if policies:
-            message = "nothing will be saved: Checkpointing needs fit(..., checkpoints=folder)"
-            warnings.warn(message, ConfserWarning, stacklevel=3)
-        return None, []
-    if not isinstance(folder, Checkpoints):
-        keep = [retention for policy in policies or [_USUAL] for retention in policy.keep]
-        folder = Checkpoints(folder, keep, background=any(policy.background for policy in policies))
-    if ranks:
-        folder = copy.copy(folder)
-        folder.ranks = ranks
-    return folder, [] if policies else [_USUAL]
+class _Steps(Retention):
+    steps: Sequence[int]
+
+    def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
+        return [each for each in saved if each.step in self.steps]
 
 
-def latest_from(store: Checkpoints, step: int) -> Path | None:
-    """The latest sound checkpoint, if it is of this step or a later one."""
-    steps = (store.ranks or Alone()).together("listing checkpoints", store.steps)[0]
-    paths = [store.path(saved) for saved in steps if saved >= step]
-    latest = store.latest() if paths else None
-    return latest if latest in paths else None
+class Filing:
+    """What one `Trainer` object knows of its folders. A script that runs again learns the same anew.
+
+    A script may train in stages, changing the config, the data or the parameters between its calls of `fit`.
+    Run again, each call must find the run as that call left it, so the end of each stage is kept.
+    """
+
+    def __init__(self) -> None:
+        self.restored_step: int | None = None
+        self._folders: set[Path] = set()
+        self._stage_ends: list[int] = []
+        self._last_end: tuple[int, Any] | None = None
+
+    def open(
+        self,
+        run: "Trainer",
+        folder: Folder,
+        listeners: Sequence[Listener],
+        data: Fingerprint,
+        ranks: Ranks | None,
+    ) -> tuple[Checkpoints | None, list[Listener]]:
+        """The store, and a listener that says when to save if `listeners` has none."""
+        policies = [listener for listener in listeners if isinstance(listener, Checkpointing)]
+        if folder is None:
+            if policies:
+                message = "nothing will be saved: Checkpointing needs fit(..., checkpoints=folder)"
+                warnings.warn(message, ConfserWarning, stacklevel=3)
+            return None, []
+        if isinstance(folder, Checkpoints):
+            store = copy.copy(folder)
+        elif isinstance(folder, str | os.PathLike):
+            keep = [retention for policy in policies or [_USUAL] for retention in policy.keep]
+            store = Checkpoints(folder, keep, background=any(policy.background for policy in policies))
+        else:
+            raise ConfigError(f"checkpoints: {folder!r} is neither a folder nor a Checkpoints")
+        if self._last_end and self._last_end[1] != _stage_of(run, data):
+            self._stage_ends.append(self._last_end[0])
+        if store.keep:
+            store.keep += (_Steps(self._stage_ends),)
+        store.ranks = ranks or store.ranks
+        return store, [] if policies else [_USUAL]
+
+    def catch_up(
+        self, run: "Trainer", store: Checkpoints, data: Fingerprint, limits: tuple[float, float], fresh: bool
+    ) -> None:
+        """Restore the run if the folder is ahead of it. Refuse a folder that holds another run."""
+        steps = (store.ranks or Alone()).together("listing checkpoints", store.steps)[0]
+        # A run that has just been built may also be behind within a step, by some accumulated batches.
+        ahead = [store.path(step) for step in steps if step > run.step or (fresh and step == run.step)]
+        latest = store.latest() if ahead or store.folder not in self._folders else None
+        if latest in ahead:
+            restore(_end_of_stage(ahead[: ahead.index(latest) + 1], run, data, limits) or latest, run)
+            if run.epoch > limits[0] or run.step > limits[1]:
+                message = (
+                    f"{store.folder} is already past this call's limit: the run is now at step {run.step}"
+                )
+                warnings.warn(message, ConfserWarning, stacklevel=3)
+        elif latest and store.folder not in self._folders:
+            loaded_from_it = self.restored_step is not None and latest == store.path(self.restored_step)
+            if not loaded_from_it and _outline_if_same(latest, run, data) is None:
+                raise CheckpointMismatchError(
+                    f"{store.folder} holds a run with another config or other data, whose checkpoints "
+                    "would be deleted; use another folder"
+                )
+        self._folders.add(store.folder)
+
+    def save(self, run: "Trainer", store: Checkpoints, metrics: dict[str, float] | None) -> None:
+        if run.step not in self._stage_ends:
+            require_finite_state(run.optimizer, store.ranks)
+            store.save(run.step, run, metrics=metrics)
+
+    def note_end(self, run: "Trainer", data: Fingerprint) -> None:
+        self._last_end = run.step, _stage_of(run, data)
+
+
+def _stage_of(run: "Trainer", data: Fingerprint) -> Any:
+    return run.blueprint(), data, digest_of(run.params.buffers.values())
+
+
+def _outline_if_same(path: Path, run: "Trainer", data: Fingerprint) -> Any:
+    """The checkpoint without its arrays, if it has this run's config and training data."""
+    try:
+        tree = read_index(path).tree
+    except CheckpointError:
+        return None
+    if not isinstance(tree, dict) or diff(tree.get(BLUEPRINT_KEY), run.blueprint()):
+        return None
+    return tree if tree["progress"]["fingerprints"].get("training") == data else None
+
+
+def _end_of_stage(
+    paths: Sequence[Path], run: "Trainer", data: Fingerprint, limits: tuple[float, float]
+) -> Path | None:
+    """The first checkpoint at which this call of `fit` has nothing left to do."""
+
+    def is_finished(tree: Any) -> bool:
+        counters = tree["optimizer"]
+        reached = counters["epoch"] >= limits[0] or counters["iteration"] >= limits[1]
+        return bool(reached or tree["progress"]["stop_reason"])
+
+    if (latest := _outline_if_same(paths[-1], run, data)) and not is_finished(latest):
+        return None
+    trees = ((path, _outline_if_same(path, run, data)) for path in paths)
+    return next((path for path, tree in trees if tree and is_finished(tree)), None)
 
 
 def require_finite_state(optimizer: Optimizer, ranks: Ranks | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from confser.training.learner import Learner
 from confser.training.listener import Audience
 from confser.training.machine import BlasThreads
 from confser.training.metrics import check_outputs, metrics_of, start_totals
-from confser.training.normalizing import Normalizing
 from confser.training.parts import Result, joined, score
 
 # A small model takes batches of about this many values in all its layers, if that is more than it trains on.
@@ -26,11 +26,14 @@ _VALUES_AT_ONCE = 1 << 19
 class Inference:
     """Changes nothing in the run, so several threads may predict at once."""
 
-    def __init__(self, learner: Learner, normalizing: Normalizing) -> None:
-        self._learner, self._network, self._normalizing = learner, learner.network, normalizing
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._network, self._normalizing = learner, learner.network, learner.normalizing
+
+    @cached_property
+    def _batch_size(self) -> int:
         kinds = [*self._network.input_types, *(node.output_type for node in self._network.nodes)]
         values = sum(math.prod(size or _VALUES_AT_ONCE for size in kind.shape) for kind in kinds)
-        self._batch_size = max(learner.config.batch_size, _VALUES_AT_ONCE // values)
+        return max(self._learner.config.batch_size, _VALUES_AT_ONCE // values)
 
     def predict(self, data: Dataset, audience: Audience) -> list[Array]:
         network = self._network

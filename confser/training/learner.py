@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from confser.checkpoint.flat import FlatViews
 from confser.checkpoint.protocol import State
-from confser.errors import ConfserWarning, DivergenceError
+from confser.errors import ConfigError, ConfserWarning, DivergenceError
 from confser.nn.network import Network
 from confser.optim import Optimizer
 from confser.optim.plan import listing
@@ -18,6 +18,7 @@ from confser.training.batch import Batch, time_piece, time_steps
 from confser.training.config import TrainingConfig
 from confser.training.machine import environment, usual_blas_threads
 from confser.training.mpi import Mpi
+from confser.training.normalizing import Normalizing
 from confser.training.parts import Carry, Parts, Result, Work
 from confser.training.plan import losses_of
 from confser.training.ranked import RankedParts, digest_of, require_same
@@ -35,22 +36,29 @@ class Learner:
     def __init__(
         self, network: Network, config: TrainingConfig, optimizer: Optimizer, executor: Executor | Mpi | None
     ) -> None:
-        self.network, self.config, self.optimizer, self.executor = network, config, optimizer, executor
-        self.losses = losses_of(network, config)
-        self.ranks = executor if isinstance(executor, Mpi) and executor.size > 1 else None
-        self._parts: Parts | RankedParts
-        if self.ranks:
-            optimizer.shard(self.ranks)
-            self._parts = RankedParts(optimizer, len(config.devices), self.ranks)
-        else:
-            self._parts = Parts(
-                optimizer, len(config.devices), None if isinstance(executor, Mpi) else executor
-            )
-        self.idle_workspaces: list[Workspace] = []
+        self.optimizer = optimizer
+        self.configure(network, config, executor)
+        self.normalizing = Normalizing.of(network, config)
         self.blas_threads = usual_blas_threads()
         self._environment = environment()
         self._batches = self._rows = 0
         self._sums: FlatViews | None = None
+
+    def configure(self, network: Network, config: TrainingConfig, executor: Executor | Mpi | None) -> None:
+        """In place, so that a change which a listener makes reaches the `fit` that is running."""
+        if not isinstance(executor, Mpi | None) and not hasattr(executor, "submit"):
+            raise ConfigError(f"executor: {executor!r} is neither a concurrent.futures executor nor Mpi()")
+        self.losses = losses_of(network, config)
+        self.network, self.config, self.executor = network, config, executor
+        self.ranks = executor if isinstance(executor, Mpi) and executor.size > 1 else None
+        self.idle_workspaces: list[Workspace] = []
+        self._parts: Parts | RankedParts
+        if self.ranks:
+            self.optimizer.shard(self.ranks)
+            self._parts = RankedParts(self.optimizer, len(config.devices), self.ranks)
+        else:
+            threads = None if isinstance(executor, Mpi) else executor
+            self._parts = Parts(self.optimizer, len(config.devices), threads)
 
     @property
     def accumulating(self) -> bool:
@@ -99,13 +107,14 @@ class Learner:
 
     def learn(
         self,
-        batch: Batch,
+        raw: Batch,
         carry: Carry | None,
         ends_epoch: bool = False,
         observe: Callable[[Result], None] | None = None,
     ) -> Lesson:
-        """Learn from a normalized batch. `observe` sees its result before anything changes."""
+        """`observe` sees the batch's result before anything changes."""
         config, optimizer = self.config, self.optimizer
+        batch = self.normalizing.apply(self.network, raw)
         self._notice_another_machine()
         averaged = config.reduction == "mean"
         scale = 1 / batch.rows if averaged and config.accumulate == 1 else 1.0

@@ -1,5 +1,6 @@
 """What a listener is, and how a run tells its listeners what happens."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
@@ -46,14 +47,18 @@ class Event:
     """Those of the epoch or evaluation that has just ended."""
     save_requested: bool = False
     stop_reason: str | None = None
+    stop_metrics: Mapping[str, Any] | None = None
 
     def save(self) -> None:
         """Have `fit` save to its folder, once every listener has heard of this batch."""
         self.save_requested = True
 
-    def stop(self, reason: str) -> None:
-        """Finish the run after this batch. `fit` takes no more steps, also when it is called again."""
-        self.stop_reason = reason
+    def stop(self, reason: str, metrics: Mapping[str, Any] | None = None) -> None:
+        """Have `fit` finish the run after this batch, and take no more steps when it is called again.
+
+        A listener that has put back earlier parameters gives their `metrics`.
+        """
+        self.stop_reason, self.stop_metrics = reason, metrics
 
 
 class Listener(Config):
@@ -68,6 +73,13 @@ class Listener(Config):
 
     def initial_state(self) -> State:
         return {}
+
+    def continues(self, former: "Listener") -> bool:
+        """Whether this takes over the state of a listener that it replaces in `Trainer.reconfigure`."""
+        return type(self) is type(former)
+
+    def on_new_data(self, state: State) -> None:
+        """The run goes on with other data than it has had."""
 
     def on_start(self, event: Event, state: State) -> None:
         """An operation begins."""
@@ -109,6 +121,18 @@ class Audience:
         self.event.metrics = metrics
         for listener, state in self._hearing:
             listener.on_epoch(self.event, state)
+
+
+def handed_over(listeners: Sequence[Listener], former: Listening) -> list[State]:
+    """The states for new listeners. Each takes that of an equal one, or else of one that it continues."""
+    remaining = list(former)
+    states: dict[int, State] = {}
+    for takes in (operator.eq, lambda new, old: new.continues(old)):
+        for index, listener in enumerate(listeners):
+            match = next((at for at, (old, _) in enumerate(remaining) if takes(listener, old)), None)
+            if index not in states and match is not None:
+                states[index] = remaining.pop(match)[1]
+    return [states[index] if index in states else one.initial_state() for index, one in enumerate(listeners)]
 
 
 def lasting(state: State) -> State:

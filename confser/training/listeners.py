@@ -119,9 +119,9 @@ class History(Listener):
     def on_epoch(self, event: Event, state: State) -> None:
         epochs = state["epochs"]
         row = {"epoch": event.run.epoch, "step": event.run.step, **numbers_in(event.metrics)}
-        for name in row.keys() - epochs.keys():
-            epochs[name] = [math.nan] * len(epochs["epoch"])
-        state["epochs"] = {name: epochs[name] for name in sorted(epochs)}
+        missing = [math.nan] * len(epochs["epoch"])
+        for name in sorted(row.keys() - epochs.keys()):
+            epochs[name] = list(missing)
         for name, column in epochs.items():
             column.append(row.get(name, math.nan))
 
@@ -170,7 +170,17 @@ class EarlyStopping(Listener):
     min_delta: NotNegative = 0.0
 
     def initial_state(self) -> State:
-        return {"best": None, "epoch": None, "waited": 0, "params": {}}
+        return {"best": None, "epoch": None, "waited": 0, "params": {}, "metrics": {}}
+
+    def continues(self, former: Listener) -> bool:
+        return isinstance(former, EarlyStopping) and (self.metric, self._sign) == (
+            former.metric,
+            former._sign,
+        )
+
+    def on_new_data(self, state: State) -> None:
+        # A score on other data is no mark to beat.
+        state.update(self.initial_state())
 
     def on_epoch(self, event: Event, state: State) -> None:
         metrics, run = numbers_in(event.metrics), event.run
@@ -179,13 +189,15 @@ class EarlyStopping(Listener):
         value, best = metrics[self.metric], state["best"]
         if math.isfinite(value) and (best is None or self._sign * (value - best) > self.min_delta):
             params = {name: np.array(p) for name, p in run.params.items()}
-            state.update(best=value, epoch=run.epoch, waited=0, params=params)
+            state.update(best=value, epoch=run.epoch, waited=0, params=params, metrics=dict(event.metrics))
             return
         state["waited"] += 1
         if state["waited"] >= self.patience:
+            if best is None:
+                raise DivergenceError(f"{self.metric} is {value} in every epoch; look for NaN in the data")
             for name, values in state["params"].items():
                 run.params[name] = values
-            event.stop(f"{self.metric} was best in epoch {state['epoch']}")
+            event.stop(f"{self.metric} was best in epoch {state['epoch']}", state["metrics"])
 
     @property
     def _sign(self) -> int:

@@ -75,7 +75,7 @@ def _library() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ConfigError(
-            f"training with MPI needs mpi4py and an MPI library, as from `pip install 'confser[mpi]' mpich` "
+            f"training with MPI needs mpi4py and an MPI library, as from `pip install mpi4py mpich` "
             f"({error}); for separate runs under mpiexec, pass executor=ThreadPoolExecutor()"
         ) from error
     return MPI

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from confser.errors import ConfigError
 from confser.nn.feeding import checked_input
 from confser.nn.model import Input
 from confser.nn.network import Network
@@ -56,6 +57,12 @@ class Normalizing(NamedTuple):
     def apply(self, network: Network, batch: Batch) -> Batch:
         if not any(self.features) and not any(self.labels):
             return batch
+        for normalizer in (*self.features, *(self.labels if batch.labels else ())):
+            if normalizer and not normalizer.fitted:
+                raise ConfigError(
+                    f"the run's {type(normalizer).__name__} is not fitted yet: call the run's `fit` first, "
+                    "or put a fitted normalizer in the config"
+                )
         features, labels = list(batch.features), list(batch.labels)
         for index, normalizer in enumerate(self.features):
             if normalizer:
@@ -78,7 +85,7 @@ class Normalizing(NamedTuple):
 
 def _features(network: Network, batch: Batch, index: int) -> Array:
     input = Input(network.input_names[index], network.input_types[index])
-    return _widened(checked_input(input, batch.features[index], any_length=False), network)
+    return _widened(checked_input(input, batch.features[index], any_length=True), network)
 
 
 def _labels(network: Network, batch: Batch, index: int) -> Array:

@@ -1,7 +1,7 @@
 """The gradient of one batch, computed in as many parts as there are devices and summed in their order."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import BrokenExecutor, Executor, wait
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -81,6 +81,8 @@ def compute_part(
 def split(batch: Batch, carry: Carry | None, devices: int) -> list[tuple[Batch, Carry | None]]:
     """Parts of nearly equal size. None is empty, so a short batch has fewer."""
     count = min(devices, batch.rows)
+    if any(len(h) != batch.rows for state in (carry or {}).values() for h in state.values()):
+        raise DataError("a layer that changes the number of rows cannot carry its state on several devices")
     parts = []
     for start, stop in pairwise(batch.rows * index // count for index in range(count + 1)):
         rows = slice(start, stop)
@@ -103,15 +105,22 @@ def merge(results: Sequence[Result]) -> Result:
             None if arrays[0] is None else joined(arrays, counts)
             for arrays in zip(*(result.masks for result in results), strict=True)
         ],
-        {
-            name: np.sum([result.statistics[name] * (result.rows / rows) for result in results], axis=0)
-            for name in first.statistics
-        },
+        _mean_statistics(results),
         {
             layer: {key: np.concatenate([result.carry[layer][key] for result in results]) for key in state}
             for layer, state in first.carry.items()
         },
     )
+
+
+def _mean_statistics(results: Sequence[Result]) -> dict[str, Array]:
+    means = {}
+    for name in dict.fromkeys(name for result in results for name in result.statistics):
+        # A part that is all padding has none.
+        having = [result for result in results if name in result.statistics]
+        rows = sum(result.rows for result in having)
+        means[name] = np.sum([result.statistics[name] * (result.rows / rows) for result in having], axis=0)
+    return means
 
 
 def joined(arrays: Sequence[Array], rows: Iterable[int]) -> Array:
@@ -148,6 +157,8 @@ class Parts:
             ]
             # All of them, so that none is still writing if one has failed.
             wait(futures)
+        if any(isinstance(future.exception(), KeyboardInterrupt) for future in futures):
+            raise BrokenExecutor("a worker of the executor was interrupted")
         results, gradients = zip(*(future.result() for future in futures), strict=True)
         with np.errstate(all="ignore"):
             for dtype, buffer in total.buffers.items():

@@ -13,10 +13,13 @@ from confser.nn.layer import ParameterSpec, Vertex
 from confser.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
 from confser.nn.model import Model, Sequential
 from confser.nn.network import Network
+from confser.nn.normalization import BatchNorm
 from confser.optim import AnyOf, Frozen, InLayer, Named, Parameter, Role, Rule
 from confser.optim.plan import listing
+from confser.preprocessors import FeedForward
 from confser.serial import replace
 from confser.training.config import TrainingConfig
+from confser.training.metrics import check_outputs
 from confser.training.randomness import generator
 
 T = TypeVar("T")
@@ -111,6 +114,13 @@ def one_for_each(setting: T | Sequence[T], names: Sequence[str], field: str) -> 
     return list(setting)
 
 
+def listed(given: Any, kind: type[T], field: str) -> Sequence[T]:
+    """An argument that must be a list of `kind`."""
+    if not isinstance(given, Sequence) or not all(isinstance(item, kind) for item in given):
+        raise ConfigError(f"{field}: {given!r} is not a list of {kind.__name__} objects")
+    return given
+
+
 def losses_of(network: Network, config: TrainingConfig) -> list[Loss]:
     losses: list[Loss] = one_for_each(config.loss, network.output_names, "loss")
     layers = {node.name: node.layer for node in network.nodes}
@@ -124,6 +134,20 @@ def losses_of(network: Network, config: TrainingConfig) -> list[Loss]:
                 f"to predict probabilities, move it to the loss: {kind}(activation={link}())"
             )
     return losses
+
+
+def check_fit(network: Network, config: TrainingConfig) -> None:
+    """Refuse a config that cannot train this network."""
+    losses_of(network, config)
+    check_outputs(config.evaluators, network)
+    devices = len(config.devices)
+    for node in network.nodes if devices > 1 and config.batch_size < 2 * devices else ():
+        flat = isinstance(node.output_type, FeedForward)
+        if isinstance(node.layer, BatchNorm) and flat and not node.layer.inference_mode:
+            raise ConfigError(
+                f"devices: {devices} of them leave layer {node.name!r} single rows of the batch of "
+                f"{config.batch_size}, which have no variance"
+            )
 
 
 def without_layer_dtypes(model: Model) -> Model:

@@ -12,7 +12,6 @@ from confser.training.data import Dataset
 from confser.training.fitting import epoch_order, rows_at
 from confser.training.learner import Learner, require_finite
 from confser.training.machine import BlasThreads
-from confser.training.normalizing import Normalizing
 from confser.training.plan import exactly, optimizer_settings
 from confser.training.randomness import generator
 
@@ -30,7 +29,6 @@ def layer_optimizer(learner: Learner, layer: str) -> Optimizer:
 
 def pretrain(
     learner: Learner,
-    normalizing: Normalizing,
     layer: str,
     optimizer: Optimizer,
     data: Dataset,
@@ -48,7 +46,7 @@ def pretrain(
             optimizer.epoch, index = divmod(optimizer.iteration, per_epoch)
             if order is None or index == 0:
                 order = epoch_order(config, data.size, layer, optimizer.epoch)
-            batch = normalizing.apply(
+            batch = learner.normalizing.apply(
                 network, data.take(rows_at(order, index * config.batch_size, config.batch_size))
             )
             rng = partial(generator, config.seed, "pretraining", layer, optimizer.iteration)

@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -16,7 +17,7 @@ from confser.checkpoint import Blueprint, Checkpoints, FlatViews, Stateful, Vary
 from confser.checkpoint.loading import load_sharded
 from confser.checkpoint.protocol import State, StateUpgrade
 from confser.checkpoint.reader import File
-from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, ConfserError, DataError
 from confser.nn.model import Model
 from confser.nn.network import Network
 from confser.optim import Optimizer, StateReport
@@ -28,15 +29,15 @@ from confser.training.config import TrainingConfig
 from confser.training.data import Dataset, whole_batch
 from confser.training.evaluators import Evaluator
 from confser.training.fitting import Fitting, Progress, limits_of
-from confser.training.folder import Folder, latest_from, open_folder, require_finite_state
+from confser.training.folder import Filing, Fingerprint, Folder
 from confser.training.inference import Inference
 from confser.training.learner import Learner
-from confser.training.listener import Audience, Event, Listener, Listening, Operation, lasting
+from confser.training.listener import Audience, Event, Listener, Listening, Operation, handed_over, lasting
 from confser.training.listeners import EarlyStopping, History
-from confser.training.metrics import check_outputs, start_totals
+from confser.training.metrics import start_totals
 from confser.training.mpi import Mpi, launched
 from confser.training.normalizing import Normalizing
-from confser.training.plan import first_values, losses_of, optimizer_settings, without_layer_dtypes
+from confser.training.plan import check_fit, first_values, listed, optimizer_settings, without_layer_dtypes
 from confser.training.ranked import digest_of
 
 _SHAPING_AN_EPOCH = {"seed", "shuffle", "evaluators"}
@@ -58,6 +59,7 @@ class TrainerConfig(Blueprint):
             raise CheckpointMismatchError(f"the saved parameters do not fit the saved model in {names}")
         run = Trainer.__new__(Trainer)
         run._learner = Learner(network, self.training, optimizer, None)
+        run._filing = Filing()
         run.set_state(state)
         return run
 
@@ -77,6 +79,8 @@ class Trainer(Stateful):
     `mpiexec` it is `Mpi()`.
     """
 
+    _fitting = False
+
     def __init__(
         self,
         model: Model,
@@ -85,14 +89,14 @@ class Trainer(Stateful):
         params: Mapping[str, Any] | None = None,
         executor: Executor | Mpi | None = None,
     ) -> None:
-        TrainerConfig(model, config)
+        TrainerConfig(model, config)  # checks their types
         network = Network(model, config.dtype)
-        check_outputs(config.evaluators, network)
+        check_fit(network, config)
         optimizer = Optimizer(
             first_values(network, config, params or {}), **optimizer_settings(network, config)
         )
         self._learner = Learner(network, config, optimizer, executor)
-        self._normalizing = Normalizing.of(network, config)
+        self._filing = Filing()
         self._progress = Progress(start_totals(config.evaluators))
         self._listener_states = [listener.initial_state() for listener in config.listeners]
         self._pretraining: dict[str, Optimizer] = {}
@@ -114,7 +118,7 @@ class Trainer(Stateful):
             raise CheckpointError(
                 f"{file} holds a {type(run).__name__}, not a Trainer; open it with confser.load"
             )
-        run._relearn(run.network, run.config, executor)
+        run._learner.configure(run.network, run.config, executor)
         return run
 
     def save(self, file: File) -> None:
@@ -173,7 +177,7 @@ class Trainer(Stateful):
     @property
     def normalizers(self) -> tuple[Sequence[Normalizer | None], Sequence[Normalizer | None]]:
         """As fitted: those of the inputs, and those of the labels."""
-        return tuple(self._normalizing.features), tuple(self._normalizing.labels)
+        return tuple(self._learner.normalizing.features), tuple(self._learner.normalizing.labels)
 
     @property
     def history(self) -> State:
@@ -223,42 +227,24 @@ class Trainer(Stateful):
             sets["validation"] = Dataset(self.network, *given, *[None] * (4 - len(given)))
         fingerprints = {use: data.fingerprint() for use, data in sets.items()}
         ranks = self._join_ranks()
-        store, added = open_folder(checkpoints, [*self.config.listeners, *listeners], ranks)
+        data, extra = fingerprints["training"], listed(listeners, Listener, "listeners")
+        store, added = self._filing.open(self, checkpoints, [*self.config.listeners, *extra], data, ranks)
         self._learner.align_ranks(data=fingerprints, limits=limits, folder=store and store.folder)
-        # A run that has just been built may also be behind within a step, by some accumulated batches.
-        if store and (ahead := latest_from(store, self.step + bool(self._progress.fingerprints))):
-            checkpoint.restore(ahead, self)
+        if store:
+            self._filing.catch_up(self, store, data, limits, fresh=not self._progress.fingerprints)
 
-        # A mistake in the data should show now, not after it has been recorded or trained on.
-        normalizing = self._normalizing.fitted(self.network, sets["training"])
-        inference = Inference(self._learner, normalizing)
-        for use, data in sets.items():
-            if fingerprints[use] != self._progress.fingerprints.get(use):
-                inference.try_on(data)
-        self._progress.take_data(fingerprints, new_data, self.config)
-        self._normalizing = normalizing
-
-        listening = [
-            *self._listening(),
-            *((listener, listener.initial_state()) for listener in (*listeners, *added)),
-        ]
-
-        def validate() -> dict[str, Any]:
-            audience = Audience(listening, Event(self, Operation.TRAINING_VALIDATION))
-            return inference.evaluate(sets["validation"], self.config.evaluators, audience)
-
-        fitting = Fitting(
-            self._learner,
-            normalizing,
-            inference,
-            self._progress,
-            sets["training"],
-            Audience(listening, Event(self, Operation.TRAINING)),
-            validate if "validation" in sets else None,
-            partial(self._save_to, store) if store else None,
-        )
-        with store or nullcontext():
-            fitting.run(*limits)
+        with self._taking(sets, fingerprints, new_data), store or nullcontext():
+            Fitting(
+                self._learner,
+                self._progress,
+                sets["training"],
+                sets.get("validation"),
+                [*self._listening(), *((one, one.initial_state()) for one in (*extra, *added))],
+                Event(self, Operation.TRAINING),
+                partial(self._filing.save, self, store) if store else None,
+            ).run(*limits)
+        if store:
+            self._filing.note_end(self, data)
         return self
 
     def train_batch(self, x: Any, y: Any, features_mask: Any = None, labels_mask: Any = None) -> float:
@@ -269,12 +255,11 @@ class Trainer(Stateful):
         raw = whole_batch(learner.network, x, y, features_mask, labels_mask)
         if ranks:
             learner.align_ranks(data=digest_of(chain(*raw)))
-        batch = self._normalizing.apply(learner.network, raw)
-        starts = learner.piece_starts(batch)
+        starts = learner.piece_starts(raw)
         carry: Any = {} if len(starts) > 1 else None
         with self._audience(Operation.TRAINING) as audience:
             for start in starts:
-                loss, audience.event.stepped, carry = learner.learn(learner.piece(batch, start), carry)
+                loss, audience.event.stepped, carry = learner.learn(learner.piece(raw, start), carry)
                 audience.event.loss = loss
                 audience.batch()
         return loss
@@ -291,21 +276,21 @@ class Trainer(Stateful):
             raise ConfigError("the model has no layer that can be pretrained, such as an AutoEncoder")
         data = Dataset(self.network, x, None, features_mask, None, labelled=False)
         self._join_ranks()
-        self._normalizing = self._normalizing.fitted(self.network, data)
+        self._learner.normalizing = self._learner.normalizing.fitted(self.network, data)
         for layer in self.network.pretrainable:
             if steps_left <= 0:
                 break
             if layer not in self._pretraining:
                 self._pretraining[layer] = pretraining.layer_optimizer(self._learner, layer)
             optimizer = self._pretraining[layer]
-            pretraining.pretrain(self._learner, self._normalizing, layer, optimizer, data, each, steps_left)
+            pretraining.pretrain(self._learner, layer, optimizer, data, each, steps_left)
             steps_left -= optimizer.iteration
         return self
 
     def predict(self, x: Any, features_mask: Any = None) -> Any:
         """The model's output, through the loss's `activation` if it has one."""
         data = Dataset(self.network, x, None, features_mask, None, labelled=False)
-        outputs = self._inference().predict(data, self._audience(Operation.INFERENCE))
+        outputs = Inference(self._learner).predict(data, self._audience(Operation.INFERENCE))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def evaluate(
@@ -319,8 +304,10 @@ class Trainer(Stateful):
     ) -> dict[str, Any]:
         """The "loss" per example, without penalties, and the results of these or the run's evaluators."""
         data = Dataset(self.network, x, y, features_mask, labels_mask)
-        evaluators = self.config.evaluators if evaluators is None else evaluators
-        return self._inference().evaluate(data, evaluators, self._audience(Operation.EVALUATION))
+        evaluators = (
+            self.config.evaluators if evaluators is None else listed(evaluators, Evaluator, "evaluators")
+        )
+        return Inference(self._learner).evaluate(data, evaluators, self._audience(Operation.EVALUATION))
 
     def reconfigure(self, **changes: Any) -> StateReport:
         """Change fields of the config, keeping parameters, counters and all state that still applies."""
@@ -337,7 +324,7 @@ class Trainer(Stateful):
         return {
             "optimizer": self.optimizer,
             "learner": Varying(self._learner.get_state()),
-            "normalizers": Varying(self._normalizing._asdict()),
+            "normalizers": Varying(self._learner.normalizing._asdict()),
             "progress": Varying(vars(self._progress)),
             "listeners": Varying([lasting(state) for state in self._listener_states]),
             "pretraining": Varying(self._pretraining),
@@ -345,10 +332,11 @@ class Trainer(Stateful):
 
     def set_state(self, state: State) -> None:
         self._learner.set_state(state["learner"])
-        self._normalizing = Normalizing(**state["normalizers"])
+        self._learner.normalizing = Normalizing(**state["normalizers"])
         self._progress = Progress(**state["progress"])
         self._listener_states = state["listeners"]
         self._pretraining = state["pretraining"]
+        self._filing.restored_step = self.step
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {
@@ -365,56 +353,71 @@ class Trainer(Stateful):
     def _audience(self, operation: Operation) -> Audience:
         return Audience(self._listening(), Event(self, operation))
 
-    def _inference(self) -> Inference:
-        return Inference(self._learner, self._normalizing)
-
-    def _save_to(self, store: Checkpoints, metrics: dict[str, float]) -> None:
-        require_finite_state(self.optimizer, self._learner.ranks)
-        store.save(self.step, self, metrics=metrics)
+    @contextmanager
+    def _taking(
+        self, sets: Mapping[str, Dataset], fingerprints: dict[str, Fingerprint], new_data: bool
+    ) -> Iterator[None]:
+        """Make these the run's data for a `fit`. Data on which the first batch fails leaves no trace."""
+        learner, progress = self._learner, self._progress
+        before, place = (
+            (learner.normalizing, progress.fingerprints),
+            (self.step, progress.position, progress.time),
+        )
+        restarted, self._fitting = False, True
+        try:
+            learner.normalizing = learner.normalizing.fitted(self.network, sets["training"])
+            for use, data in sets.items():
+                if fingerprints[use] != progress.fingerprints.get(use):
+                    Inference(learner).try_on(data)
+            if restarted := progress.take_data(fingerprints, new_data, self.config):
+                for listener, state in self._listening():
+                    listener.on_new_data(state)
+            yield
+        except ConfserError:
+            if not restarted and place == (self.step, progress.position, progress.time):
+                learner.normalizing, progress.fingerprints = before
+            raise
+        finally:
+            self._fitting = False
 
     def _join_ranks(self) -> Mpi | None:
         """Done only once it trains, so that a run which is merely converted or used stays whole."""
         if self._learner.executor is None and (ranks := launched()):
-            self._relearn(self.network, self.config, ranks)
+            self._learner.configure(self.network, self.config, ranks)
         return self._learner.ranks
 
-    def _relearn(self, network: Network, config: TrainingConfig, executor: Executor | Mpi | None) -> None:
-        state = self._learner.get_state()
-        self._learner = Learner(network, config, self.optimizer, executor)
-        self._learner.set_state(state)
-
     def _change(self, model: Model, config: TrainingConfig) -> StateReport:
-        old, progress = self.config, self._progress
+        learner, old, progress = self._learner, self.config, self._progress
         changed = {
-            name
-            for name in _SHAPING_AN_EPOCH | _SHAPING_A_STEP
-            if getattr(old, name) != getattr(config, name)
+            field.name for field in fields(config) if getattr(old, field.name) != getattr(config, field.name)
         }
-        if (progress.position or progress.time) and (fields := changed & _SHAPING_AN_EPOCH):
-            raise ConfigError(f"{listing(sorted(fields))} can change only between epochs")
-        if (progress.time or self._learner.accumulating) and (fields := changed & _SHAPING_A_STEP):
-            raise ConfigError(
-                f"{listing(sorted(fields))} cannot change in the middle of a batch or an update"
-            )
+        for moment, is_now, fixed in (
+            ("within `fit`", self._fitting, {"listeners"}),
+            ("within an epoch", progress.position or progress.time, _SHAPING_AN_EPOCH),
+            ("within a batch or an update", progress.time or learner.accumulating, _SHAPING_A_STEP),
+        ):
+            if is_now and changed & fixed:
+                raise ConfigError(f"{listing(sorted(changed & fixed))} cannot change {moment}")
         network = Network(model, config.dtype)
-        check_outputs(config.evaluators, network)
-        losses_of(network, config)
-        fresh, fitted = Normalizing.of(network, config), self._normalizing
+        check_fit(network, config)
+        fresh = Normalizing.of(network, config)
         dtypes = {spec.name: spec.dtype for spec in network.parameters}
-        report = self.optimizer.reconfigure(dtype=dtypes, **optimizer_settings(network, config))
+        # Only what has changed, so that a change which was made to the optimizer itself stays.
+        before, after = optimizer_settings(self.network, old), optimizer_settings(network, config)
+        settings = {name: value for name, value in after.items() if value != before[name]}
+        report = self.optimizer.reconfigure(dtype=dtypes, **settings)
 
-        states = dict(self._listening())
-        self._listener_states = [states.pop(one, {}) or one.initial_state() for one in config.listeners]
-        self._normalizing = Normalizing(
-            fitted.features if config.normalizer == old.normalizer else fresh.features,
-            fitted.labels if config.label_normalizer == old.label_normalizer else fresh.labels,
+        self._listener_states = handed_over(config.listeners, self._listening())
+        learner.normalizing = Normalizing(
+            fresh.features if "normalizer" in changed else learner.normalizing.features,
+            fresh.labels if "label_normalizer" in changed else learner.normalizing.labels,
         )
-        if config.evaluators != old.evaluators:
+        if "evaluators" in changed:
             progress.restart_epoch(config)
-        if config.listeners != old.listeners:
+        if not set(old.listeners) <= set(config.listeners):
             progress.stop_reason = None
-        self._relearn(network, config, self._learner.executor)
+        learner.configure(network, config, learner.executor)
         for layer, optimizer in self._pretraining.items():
-            rules = pretraining.layer_optimizer(self._learner, layer).config.rules
+            rules = pretraining.layer_optimizer(learner, layer).config.rules
             optimizer.reconfigure(dtype={name: dtypes[name] for name in optimizer.params}, rules=rules)
         return report

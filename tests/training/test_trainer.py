@@ -248,7 +248,7 @@ def test_a_cast_run_keeps_its_state_and_trains_on(tmp_path):
 
 def test_what_shapes_an_epoch_cannot_change_within_one():
     run = trained(dense(), until_step=2)
-    with pytest.raises(cs.ConfigError, match="only between epochs"):
+    with pytest.raises(cs.ConfigError, match="cannot change within an epoch"):
         run.reconfigure(seed=1)
     assert_same_run(run, trained(dense(), until_step=2))
 
