@@ -4,9 +4,11 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +21,8 @@ from confser.checkpoint.shard_saving import describe_for, save_together
 from confser.checkpoint.transfer import BATCH_BYTES, run_on_threads
 from confser.checkpoint.writing import write
 
+_savers: weakref.WeakSet["BackgroundSaver"] = weakref.WeakSet()
+# Those whose save still runs, or has failed and nobody has heard of it.
 _unawaited: set["BackgroundSaver"] = set()
 
 
@@ -29,10 +33,12 @@ class BackgroundSaver:
     The memory for the copy is kept for the next save, until the saver is dropped.
     """
 
+    _error: BaseException | None
+
     def __init__(self) -> None:
-        self._finished = threading.Event()
-        self._error: BaseException | None = None
         self._memory: list[Bytes] = []
+        self._become_idle()
+        _savers.add(self)
 
     def save(
         self, path: str | os.PathLike[str], tree: Any, *, metrics: Mapping[str, float] | None = None
@@ -41,46 +47,65 @@ class BackgroundSaver:
 
         Ranks that save together do so before this returns.
         """
-        self.wait()
-        root, ranks = describe_for(path, tree, None)
-        if ranks is None:
-            self.start(lay_out(root, metrics), partial(write, Path(path).absolute()))
-        else:
-            save_together(Path(path), root, metrics, ranks)
+        with self.turn():
+            root, ranks = describe_for(path, tree, None)
+            if ranks is None:
+                self.start(lay_out(root, metrics), partial(write, Path(path).absolute()))
+            else:
+                save_together(Path(path), root, metrics, ranks)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wait for the last save, and keep other threads from starting one."""
+        with self._lock:
+            self.wait()
+            yield
 
     def start(self, content: Content, finish: Callable[[Content], None]) -> None:
-        """Run `finish` on a copy of the content."""
-        self.wait()
+        """Run `finish` on a copy of the content. The caller holds the `turn`."""
         # Imported here, since the thread may run while the interpreter exits or the program forks.
         import_module("confser.checkpoint.skeleton")
+        _report_when_worker_ends(os.getpid())
         copy = self._copy(content)
+        finished = threading.Event()
 
         def run() -> None:
             try:
                 finish(copy)
+                _unawaited.discard(self)
             except BaseException as error:
                 self._error = error
             finally:
-                self._finished.set()
+                finished.set()
 
-        self._finished.clear()
-        threading.Thread(target=run, name="confser-save", daemon=False).start()
+        self._finished = finished
         _unawaited.add(self)
+        try:
+            threading.Thread(target=run, name="confser-save", daemon=False).start()
+        except RuntimeError:  # No thread started, so none must be waited for.
+            _unawaited.discard(self)
+            raise
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise its error."""
-        if self in _unawaited:
-            self._finished.wait()
-            _unawaited.discard(self)
-            error, self._error = self._error, None
-            if error:
-                raise error
+        with self._lock:
+            if self in _unawaited:
+                self._finished.wait()
+                _unawaited.discard(self)
+                error, self._error = self._error, None
+                if error:
+                    raise error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.wait()
+
+    def _become_idle(self) -> None:
+        self._lock = threading.RLock()
+        self._finished = threading.Event()
+        self._error = None
 
     def _copy(self, content: Content) -> Content:
         sizes = [block.nbytes for block in content.blocks]
@@ -135,6 +160,19 @@ def _report_failures() -> None:
         os._exit(1)  # An exit handler has no other way to change the exit status.
 
 
+@cache
+def _report_when_worker_ends(pid: int) -> None:
+    """A forked worker of `multiprocessing` runs no exit handlers, but it does run these, the lowest last."""
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        import_module("multiprocessing.util").Finalize(None, _report_failures, exitpriority=-1000)
+
+
+def _forget_threads() -> None:
+    """No other thread lives on in a child, which must wait neither for a save nor for a lock."""
+    _unawaited.clear()
+    for saver in _savers:
+        saver._become_idle()
+
+
 if sys.platform != "win32":
-    # The thread does not live on in a child, which must not wait for it.
-    os.register_at_fork(after_in_child=_unawaited.clear)
+    os.register_at_fork(after_in_child=_forget_threads)

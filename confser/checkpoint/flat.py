@@ -81,9 +81,13 @@ class Views(Mapping[str, Any]):
         target = self._entries[name]
         if not isinstance(target, np.ndarray):
             raise DataError(f"{name!r} holds the slots {list(target)}; assign to one of them")
-        if np.ndim(value) and np.shape(value) != target.shape:
-            raise DataError(f"{name!r} has shape {target.shape}, but the value has shape {np.shape(value)}")
-        np.copyto(target, value)
+        try:
+            if (shape := np.shape(value)) in ((), target.shape):
+                np.copyto(target, value)
+                return
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{name!r} holds {target.dtype}, and cannot take this value: {error}") from error
+        raise DataError(f"{name!r} has shape {target.shape}, but the value has shape {shape}")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

@@ -59,7 +59,7 @@ def lay_out(
         array._replace(block=len(blocks) + array.block) if isinstance(array, Placement) else placements[index]
         for index, array in enumerate(encoder.arrays)
     ]
-    manifest = encoder.manifest(listed, check_metrics(metrics or {}), shards)
+    manifest = encoder.manifest(listed, check_metrics({} if metrics is None else metrics), shards)
 
     varying = varying or encoder.varying
     steady = {at.block for index, at in placements.items() if not varying[index]}
@@ -93,12 +93,15 @@ def _room_for(size: int) -> int:
 
 
 def check_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise CheckpointError(f"metrics are named numbers, such as {{'loss': 0.1}}, not {metrics!r}")
     checked = {}
     for name, value in metrics.items():
         try:
             if not isinstance(name, str) or isinstance(value, str | bytes):
                 raise TypeError
-            checked[name] = float(value)
-        except (TypeError, ValueError, OverflowError):
+            # `float` of a tensor that needs a gradient warns.
+            checked[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             raise CheckpointError(f"a metric is a name and one number, but {name!r} is {value!r}") from None
     return checked

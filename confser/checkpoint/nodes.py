@@ -21,6 +21,7 @@ from confser.errors import CheckpointError, ConfserError
 from confser.serial import Config, to_dict
 
 MAX_DEPTH = 100
+MAX_DIMENSIONS = 32  # HDF5's limit
 PRIMITIVES = frozenset({type(None), bool, int, float, str, bytes})
 CONTAINERS = frozenset({"dict", "list", "tuple", "namedtuple"})
 
@@ -206,6 +207,8 @@ def _leaf(value: Any, kind: str, path: str) -> Any:
     if kind == "array" or (kind == "scalar" and value.itemsize):
         if dtype_name(value.dtype) is None:
             raise CheckpointError(f"{place(path)} has dtype {value.dtype}, which a checkpoint cannot hold")
+        if value.ndim > MAX_DIMENSIONS:
+            raise CheckpointError(f"{place(path)} has {value.ndim} dimensions; the most is {MAX_DIMENSIONS}")
     elif kind == "views":
         buffers = {name: _leaf(buffer, "array", path) for name, buffer in sorted(value.buffers.items())}
         if not buffers_fit(value.table.lengths, buffers):

@@ -1,7 +1,7 @@
 """How an object takes part in a checkpoint: a config, plus a tree of state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,9 @@ class Stateful(ABC):
 
         `state` is what `set_state` will get, except that its arrays and objects are not yet filled.
         """
+
+    def check_orders(self, names: Collection[str]) -> None:  # noqa: B027
+        """Like `check_state`, for the slices of flat buffers that were saved in the other memory order."""
 
     @abstractmethod
     def set_state(self, state: State) -> None:

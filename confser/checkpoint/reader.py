@@ -52,6 +52,8 @@ def open_reader(file: File) -> Iterator["Reader"]:
                 )
         elif isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
             raise CheckpointError(f"expected a path or a file opened with 'rb', not {type(file).__name__}")
+        elif getattr(file, "closed", False):
+            raise CheckpointError(f"cannot read {name}: it is closed")
         else:
             yield Reader(RandomAccess(file if file.seekable() else io.BytesIO(file.read())), name)
     except EOFError as error:

@@ -1,14 +1,25 @@
 """Loads a checkpoint into objects that already exist: all of it, or nothing."""
 
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from copy import copy
 from functools import cache
 from typing import Any
 
 from confser.checkpoint.adapters import Adapter
+from confser.checkpoint.compare import differences
 from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.filling import Fill, Fills
 from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.loading import Builder, changes_state, outline, read_arrays, read_config, upgraded
+from confser.checkpoint.loading import (
+    Builder,
+    RawBuilder,
+    changes_state,
+    outline,
+    read_arrays,
+    read_config,
+    upgraded,
+)
 from confser.checkpoint.memory import Array
 from confser.checkpoint.nodes import (
     CONTAINERS,
@@ -28,6 +39,7 @@ from confser.checkpoint.packing import pack
 from confser.checkpoint.protocol import Stateful
 from confser.checkpoint.ranks import Ranks, current_ranks
 from confser.checkpoint.reader import File, Reader, open_reader
+from confser.checkpoint.selection import Selection
 from confser.checkpoint.shard_loading import ranges_to_fill, tree_for
 from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfserError
@@ -70,11 +82,12 @@ def restore(
     Where the ranks that saved it had their own values, each of as many `ranks` gets its own, unless `rank`
     says whose to take. By default `ranks` is the group that this process belongs to.
     """
+    selection = Selection(() if only is None else only)
     with open_reader(file) as reader:
         if only is None:
             reader.verify_structure()
-        saved = tree_for(reader, only, ranks or current_ranks(), rank)
-        restorer = _Restorer(reader, target)
+        saved = tree_for(reader, None if only is None else selection.patterns, ranks or current_ranks(), rank)
+        restorer = _Restorer(reader, target, selection)
         outcome = restorer.match(saved, target, "", 0)
         if problems := restorer.problems or list(restorer.fills.drop_overlaps()):
             lines = "".join(f"\n  {problem}" for problem in problems)
@@ -98,10 +111,13 @@ def _constant(value: Any) -> Outcome:
 class _Restorer:
     """Walks the saved tree and the target together. It changes nothing, but notes what must be done."""
 
-    def __init__(self, reader: Reader, target: Any) -> None:
+    def __init__(self, reader: Reader, target: Any, selection: Selection) -> None:
         self._reader = reader
+        self._selection = selection
         self._peers = TreePeers(target)
         self._objects: dict[tuple[int, Node], tuple[Any, Outcome]] = {}
+        self._first_sources: dict[int, tuple[Node, str]] = {}
+        self._reordered: list[str] = []
         self.fills = Fills(reader)
         self.problems: list[str] = []
         self.steps: list[MigrationStep] = []
@@ -118,6 +134,7 @@ class _Restorer:
         if kind in ("object", "adapted"):
             key = id(target), saved
             if key not in self._objects:
+                self._check_shared(saved, target, path)
                 if adapter:
                     outcome = self._adapted(saved, target, adapter, path, depth)
                 else:
@@ -129,7 +146,8 @@ class _Restorer:
             if kind == "varying":
                 return self.match(saved, target.value, path, depth + 1)
         elif kind == "varying" or kind in _PLAIN or (depth and _is_plain(target, path, depth)):
-            return _constant(self._builder(saved).build(saved, path))
+            old = target.value if kind == "varying" else target
+            return _constant(_in_classes_of(old, self._builder(saved).build(saved, path)))
         saved = unwrap(saved)
         if kind not in _FITTING or saved.kind not in (*_FITTING[kind], "part"):
             return self._wrong_kind(saved, target, path)
@@ -139,6 +157,18 @@ class _Restorer:
 
     def _builder(self, saved: Node) -> Builder:
         return Builder(read_arrays(self._reader, saved), self._reader.name, self.steps)
+
+    def _check_shared(self, saved: Node, target: Any, path: str) -> None:
+        """One object cannot take two saved states. `Fills` sees to that for arrays."""
+        first, first_path = self._first_sources.setdefault(id(target), (saved, path))
+        if first is not saved and {unwrap(first).kind, unwrap(saved).kind}.isdisjoint(("array", "part")):
+            one, other = (
+                RawBuilder(read_arrays(self._reader, node)).build(node, "") for node in (first, saved)
+            )
+            if differences(one, other):
+                self._problem(
+                    path, f"it is the same object as {place(first_path)}, but the saved ones differ"
+                )
 
     def _array(self, saved: Node, target: Array, path: str) -> Outcome:
         if saved.kind != "array":
@@ -155,7 +185,9 @@ class _Restorer:
 
     def _sharded(self, saved: Node, target: ShardedViews, path: str) -> Outcome:
         problems: list[tuple[str, str]] = []
-        self.fills.pending += [Fill(*fill) for fill in ranges_to_fill(saved, target, path, problems)]
+        self.fills.pending += [
+            Fill(*fill) for fill in ranges_to_fill(saved, target, path, self._selection, problems)
+        ]
         for problem in problems:
             self._problem(*problem)
         return _constant(target)
@@ -165,6 +197,10 @@ class _Restorer:
         table, buffers = saved.value
         shapes = [{name: buffer.shape for name, buffer in each.items()} for each in (buffers, target.buffers)]
         if table.packed != target.table.packed or shapes[0] != shapes[1]:
+            if "F" in table.orders or "F" in target.table.orders:
+                theirs = dict(zip(table.names, table.orders, strict=True))
+                ours = zip(target.table.names, target.table.orders, strict=True)
+                self._reordered += [name for name, order in ours if theirs.get(name, order) != order]
             return False
         for name, buffer in buffers.items():
             self._array(Node("array", buffer), target.buffers[name], path)
@@ -177,6 +213,8 @@ class _Restorer:
             if key in theirs:
                 outcomes[key] = self.match(theirs[key], value, join(path, key), depth + 1)
             elif saved.kind == "part":
+                for selected in self._selection.within(value, join(path, key), self._peers, depth + 1):
+                    self._problem(selected, "missing from the checkpoint")
                 outcomes[key] = _constant(_without_marks(value))
             else:
                 self._problem(join(path, key), "missing from the checkpoint")
@@ -194,7 +232,7 @@ class _Restorer:
     def _object(self, saved: Node, target: Stateful, path: str, depth: int) -> Outcome:
         if saved.kind not in ("object", "part") or saved.value is None:
             return self._wrong_kind(saved, target, path)
-        problems_before = len(self.problems)
+        problems_before, reordered_before = len(self.problems), len(self._reordered)
         ours = to_dict(target.blueprint())
         if pack(ours) != saved.value:
             saved = self._reconcile(saved, ours, path)
@@ -202,6 +240,7 @@ class _Restorer:
         if len(self.problems) == problems_before:
             try:
                 target.check_state(state(False))
+                target.check_orders(dict.fromkeys(self._reordered[reordered_before:]))
             except ConfserError as error:
                 self._problem(path, str(error))
 
@@ -269,6 +308,22 @@ def _is_plain(value: Any, path: str, depth: int) -> bool:
     # A named tuple is matched field by field, so that it keeps its class.
     children = items_of(value, kind).values()
     return kind != "namedtuple" and all(_is_plain(child, path, depth + 1) for child in children)
+
+
+def _in_classes_of(old: Any, new: Any) -> Any:
+    """The loaded value, with each dict in the class of the one that it replaces, such as `Counter`."""
+    if type(new) in (list, tuple) and isinstance(old, list | tuple):
+        return type(new)([*map(_in_classes_of, old, new), *new[len(old) :]])
+    if type(new) is not dict or not isinstance(old, dict):
+        return new
+    result = copy(old) if isinstance(old, Counter | OrderedDict | defaultdict) else {}
+    result.clear()
+    for key, value in new.items():
+        if key not in old and type(value) is dict and isinstance(old, defaultdict) and old.default_factory:
+            result[key] = _in_classes_of(old.default_factory(), value)
+        else:
+            result[key] = _in_classes_of(old.get(key), value)
+    return result
 
 
 def _without_marks(value: Any) -> Any:

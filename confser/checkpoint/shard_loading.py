@@ -9,7 +9,7 @@ from confser.checkpoint.memory import Array, Placement
 from confser.checkpoint.nodes import Node, children_of, join, place, unwrap, walk
 from confser.checkpoint.ranks import Ranks
 from confser.checkpoint.reader import Reader
-from confser.checkpoint.selection import select
+from confser.checkpoint.selection import Selection, select
 from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import CheckpointError, CheckpointMismatchError
 
@@ -34,14 +34,14 @@ def tree_for(reader: Reader, only: str | Iterable[str] | None, ranks: Ranks, ran
 
 
 def ranges_to_fill(
-    saved: Node, target: ShardedViews, path: str, problems: list[tuple[str, str]]
+    saved: Node, target: ShardedViews, path: str, selection: Selection, problems: list[tuple[str, str]]
 ) -> Iterator[tuple[str, Placement | Array, Array]]:
     """Match slices by name, and give what each range that the target holds is filled from."""
     theirs = dict(_slices(saved, path))
     for name, slot, key, offset, shape, order in target.rows():
         where = join(path, name) if slot is None else join(join(path, name), slot)
         if where not in theirs:
-            if saved.kind != "part":
+            if saved.kind != "part" or selection.matches(where):
                 problems.append((where, "missing from the checkpoint"))
             continue
         node = theirs.pop(where)

@@ -30,6 +30,10 @@ _DOING = "saving"
 
 def describe_for(file: File, tree: Any, ranks: Ranks | None) -> tuple[Node, Ranks | None]:
     """The tree's nodes, and the ranks that save it together, or None if this process does so alone."""
+    if isinstance(file, str) and not os.path.basename(file):
+        raise CheckpointError(
+            f"save needs a file's name, not {file!r}; confser.Checkpoints saves into a folder"
+        )
     survey = Survey()
     root = describe(tree, survey)
     if ranks is None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, Literal, Self
 
 from confser.checkpoint.atomic import freeing_later, locking, make_folder, sync_folder
@@ -56,6 +57,10 @@ class Checkpoints:
         background: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise CheckpointError(
+                f"checkpoints need a folder's name, such as 'runs/a' or '.', not {folder!r}"
+            )
         self.folder = Path(folder).absolute()
         self.keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
         if not all(isinstance(policy, Retention) for policy in self.keep):
@@ -81,23 +86,25 @@ class Checkpoints:
         A step below a sound checkpoint is refused, unless `rewind` says to delete the later ones.
         Saving a step again without `metrics` keeps those that it had.
         """
-        self.wait()
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}")
         step = operator.index(step)
-        if metrics is None and not rewind:
-            # A save on pre-emption often repeats the last step, which must not stop being the best for that.
-            metrics = next((each.metrics for each in self._saved(after=step - 1) if each.step == step), None)
-        root, ranks = describe_for(self.folder, tree, self.ranks)
-        self._check_metric_names(check_metrics(metrics or {}))
-        if ranks is not None:
-            ranks.share(f"saving step {step}")
-            save_together(self.path(step), root, metrics, ranks, self._committing(step, rewind))
-        elif self.background:
-            self._check_order(step, rewind)
-            self._saver.start(lay_out(root, metrics), partial(self._commit, step, rewind))
-        else:
-            self._commit(step, rewind, lay_out(root, metrics))
+        with self._saver.turn():
+            if metrics is None and not rewind:
+                # A save on pre-emption often repeats the last step, which must still count as the best.
+                metrics = next(
+                    (each.metrics for each in self._saved(after=step - 1) if each.step == step), None
+                )
+            root, ranks = describe_for(self.folder, tree, self.ranks)
+            self._check_metric_names(check_metrics({} if metrics is None else metrics))
+            if ranks is not None:
+                ranks.share(f"saving step {step}")
+                save_together(self.path(step), root, metrics, ranks, self._committing(step, rewind))
+            elif self.background:
+                self._check_order(step, rewind)
+                self._saver.start(lay_out(root, metrics), partial(self._commit, step, rewind))
+            else:
+                self._commit(step, rewind, lay_out(root, metrics))
         return self.path(step)
 
     def wait(self) -> None:
@@ -174,7 +181,7 @@ class Checkpoints:
             except CheckpointError as error:
                 if self.ranks is None and step not in self._steps():
                     return self._newest_that_passes(attempt)  # A writer has replaced it with a later one.
-                if not isinstance(error, _UNSOUND):
+                if not isinstance(error, _UNSOUND) and self.path(step).is_file():
                     raise
                 self._known.pop(self.path(step), None)
                 damage.append(str(error))
@@ -257,10 +264,11 @@ class Checkpoints:
         with suppress(FileNotFoundError):
             signature += (os.stat(f"{path}{FOLDER_SUFFIX}").st_mtime_ns,)
         if path not in self._known or self._known[path].signature != signature:
-            try:
-                self._known[path] = _Known(signature, read_index(path).metrics, None)
-            except _UNSOUND:
-                self._known[path] = _Known(signature, None, False)
+            known = _Known(signature, None, False)
+            if S_ISREG(status.st_mode):
+                with suppress(*_UNSOUND):
+                    known = _Known(signature, read_index(path).metrics, None)
+            self._known[path] = known
         return self._known[path]
 
     def _is_sound(self, saved: SavedStep) -> bool:

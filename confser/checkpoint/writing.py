@@ -50,6 +50,10 @@ def _write_stream(file: IO[bytes], writer: "_Writer") -> None:
         raise CheckpointError(
             f"save needs a path or a file opened with 'wb' first, not {type(file).__name__}"
         )
+    if isinstance(file, io.IOBase) and (file.closed or not file.writable()):
+        raise CheckpointError(
+            "save needs a file opened with 'wb', but this one is closed or only for reading"
+        )
     # The header holds digests and comes first, so a stream takes one pass to hash and one to write.
     for pieces in batch([*writer.hash_data(), *writer.pieces]):
         write_all(file, _buffers(pieces))
