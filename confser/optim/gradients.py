@@ -47,7 +47,10 @@ class GivenGradients:
         sources.update(self._buffers)
         problems = []
         for name, given in grads.items():
-            parameter, gradient = self._parameters[name], np.asarray(given)
+            try:
+                parameter, gradient = self._parameters[name], np.asarray(given)
+            except ValueError as error:
+                raise DataError(f"the gradient of {name!r} is not an array: {error}") from error
             if gradient.shape != parameter.shape or gradient.dtype != parameter.dtype:
                 problem = _misfit(parameter, given, gradient)
                 if problem:

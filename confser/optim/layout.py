@@ -32,10 +32,20 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def parameter_dtype(dtype: Any, what: str) -> np.dtype[Any]:
-    checked: np.dtype[Any] = np.dtype(dtype)
+    try:
+        checked: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} is {dtype!r}, which numpy does not know") from error
     if checked.name not in (*HALVES, "float32", "float64"):
         raise DataError(f"{what} is {checked}, but it must be float16, bfloat16, float32 or float64")
     return checked if checked.isnative else checked.newbyteorder()
+
+
+def as_array(value: Any, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise DataError(f"parameter {name!r} is not an array: {error}") from error
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:

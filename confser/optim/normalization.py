@@ -50,24 +50,21 @@ class ClipGlobalNorm(_ClipsNorm):
         return ""
 
 
-@register("confser.ClipNorm")
-class ClipNorm(_ClipsNorm):
-    """g · min(1, threshold / ‖g‖), with one norm for each layer or for each parameter."""
-
+class _PerLayerOrParameter(GradientNormalization):
     per: Literal["layer", "parameter"] = "layer"
 
     def group(self, parameter: Parameter) -> Hashable:
         return parameter.layer if self.per == "layer" else parameter.name
+
+
+@register("confser.ClipNorm")
+class ClipNorm(_PerLayerOrParameter, _ClipsNorm):
+    """g · min(1, threshold / ‖g‖), with one norm for each layer or for each parameter."""
 
 
 @register("confser.Renormalize")
-class Renormalize(GradientNormalization):
+class Renormalize(_PerLayerOrParameter):
     """g / ‖g‖, with one norm for each layer or for each parameter. A gradient of zeros stays as it is."""
-
-    per: Literal["layer", "parameter"] = "layer"
-
-    def group(self, parameter: Parameter) -> Hashable:
-        return parameter.layer if self.per == "layer" else parameter.name
 
     def factor(self, norm: float) -> float:
         return 1 / norm if norm else 1.0

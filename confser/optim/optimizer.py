@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from confser.checkpoint.flat import FlatViews, Views
 from confser.checkpoint.protocol import Blueprint, State, Stateful, StateUpgrade, Varying
 from confser.checkpoint.sharded_views import ShardedViews
-from confser.errors import DataError
+from confser.errors import ConfigError, DataError
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
 from confser.optim.gradients import GivenGradients, places_in
@@ -103,8 +103,6 @@ class Optimizer(Stateful):
     copies. The keys of nested mappings are joined with slashes. The caller's loop sets `epoch`.
     """
 
-    iteration: int
-    epoch: int
     _lags: dict[str, int]  # how many of the steps so far each parameter's state has missed
 
     def __init__(
@@ -122,11 +120,38 @@ class Optimizer(Stateful):
         config = OptimizerConfig(
             updater, regularization, gradient_normalization, constraints, rules, roles or {}, layers or {}
         )
-        arrays = {name: np.asarray(array) for name, array in layout.flatten(params).items()}
+        arrays = {name: layout.as_array(array, name) for name, array in layout.flatten(params).items()}
         parameters, plan = config.describe(arrays), config.plan(arrays)
         flat = transfer.filled(parameters, plan, arrays)
         self._adopt(config, plan, flat, layout.allocate_state(parameters, plan, flat))
         self.set_state({"iteration": 0, "epoch": 0, "lags": {}})
+
+    @property
+    def iteration(self) -> int:
+        return self._iteration
+
+    @iteration.setter
+    def iteration(self, count: int) -> None:
+        self._iteration = _checked_count("iteration", count)
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, count: int) -> None:
+        self._epoch = _checked_count("epoch", count)
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of the next step, for the parameters to which no rule gives another updater."""
+        return self._config.updater.rate(self._iteration, self._epoch)
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        raise ConfigError(
+            "the rate belongs to the updater: give it a schedule, or pass another to reconfigure"
+        )
 
     @property
     def config(self) -> OptimizerConfig:
@@ -180,9 +205,9 @@ class Optimizer(Stateful):
         state nor their count of steps moves.
         """
         skipped = frozenset(skip)
-        stepper = self._stepper(grads is not None, skipped)
+        stepper = self._stepper(skipped, gathered=grads is not None)
         sources = self._grads.buffers if grads is None else self._given.gather(grads, self._frozen | skipped)
-        stepper.step(sources, self.iteration, self.epoch)
+        stepper.step(sources, self._iteration, self._epoch)
         self._count_step(skipped)
 
     def step_adjusted(
@@ -197,12 +222,14 @@ class Optimizer(Stateful):
         skipped = frozenset(skip)
         sources: dict[Any, NDArray[Any]] = dict(self._grads.buffers)
         sources |= {(name,): flat for name, flat in elsewhere.items()}
-        self._stepper(frozenset(elsewhere), skipped).step(sources, self.iteration, self.epoch, adjust)
+        self._stepper(skipped, elsewhere=frozenset(elsewhere)).step(
+            sources, self._iteration, self._epoch, adjust
+        )
         self._count_step(skipped)
 
     def penalty(self) -> float:
         """What the regularization adds to the loss, for the parameters as they are now."""
-        return self._stepper(False, frozenset()).penalty(self.iteration, self.epoch)
+        return self._stepper(frozenset()).penalty(self._iteration, self._epoch)
 
     def non_finite_grads(self) -> list[str]:
         """The names of those of `self.grads` that hold NaN or an infinity. Cheap if there are none."""
@@ -243,7 +270,7 @@ class Optimizer(Stateful):
         ]
         params = self._params if same_params else transfer.filled(parameters, plan, arrays)
         state = layout.allocate_state(parameters, plan, params)
-        report = transfer.carry_over(self._plan, old_state, plan, state, former, arrays)
+        report = transfer.carry_over(self._plan, old_state, plan, params, state, former, arrays)
         report.warn_of_losses(former.values())
 
         # New state corrects its bias from its own first step.
@@ -265,10 +292,21 @@ class Optimizer(Stateful):
         return {
             "params": self._params,
             "state": self._state,
-            "iteration": operator.index(self.iteration),
-            "epoch": operator.index(self.epoch),
+            "iteration": self._iteration,
+            "epoch": self._epoch,
             "lags": Varying(dict(sorted(self._lags.items()))),
         }
+
+    def check_orders(self, names: Collection[str]) -> None:
+        if names and (
+            summed := [
+                p.name for p in self.parameters if p.name in names and self._plan[p.name].takes_norm(p)
+            ]
+        ):
+            raise DataError(
+                f"{listing(summed)} was saved in the other memory order, in which norms round differently; "
+                "make the optimizer from arrays in the saved order (C or Fortran), or use load"
+            )
 
     def set_state(self, state: State) -> None:
         self.iteration, self.epoch = state["iteration"], state["epoch"]
@@ -292,30 +330,33 @@ class Optimizer(Stateful):
             self.__dict__.pop(derived, None)
         self._config, self._plan, self._params, self._state = config, plan, params, state
         self._share = Share(plan, params, state) if isinstance(state, ShardedViews) else None
-        self._steppers: dict[tuple[bool | frozenset[str], frozenset[str]], Stepper] = {}
+        self._steppers: dict[tuple[frozenset[str], bool, frozenset[str]], Stepper] = {}
 
     def _count_step(self, skipped: frozenset[str]) -> None:
         for name in skipped:
             self._lags[name] = self._lags.get(name, 0) + 1
-        self.iteration += 1
+        self._iteration += 1
 
-    def _stepper(self, given: bool | frozenset[str], skipped: frozenset[str]) -> Stepper:
-        """`given` says whether the caller passes all gradients or none, or names those that it passes."""
-        if (given, skipped) not in self._steppers:
+    def _stepper(
+        self, skipped: frozenset[str], gathered: bool = False, elsewhere: frozenset[str] = frozenset()
+    ) -> Stepper:
+        """It reads the gradients `gathered` from a caller, or else `self.grads` but for those `elsewhere`."""
+        key = skipped, gathered, elsewhere
+        if key not in self._steppers:
             if unknown := skipped - self._plan.keys():
                 raise DataError(f"cannot skip {listing(sorted(unknown))}: there is no such parameter")
             # Lags have moved since any stepper with other skips was made.
-            self._steppers = {key: stepper for key, stepper in self._steppers.items() if key[1] == skipped}
+            self._steppers = {each: stepper for each, stepper in self._steppers.items() if each[0] == skipped}
             idle = self._frozen | skipped
-            if given is True:
+            if gathered:
                 places = self._given.places
             else:
-                places = {**places_in(self._grads), **{name: ((name,), 0) for name in given or ()}}
+                places = {**places_in(self._grads), **{name: ((name,), 0) for name in elsewhere}}
             moving = [parameter for parameter in self.parameters if parameter.name not in idle]
-            self._steppers[given, skipped] = Stepper(
+            self._steppers[key] = Stepper(
                 moving, self._plan, self._params, self._state, places, self._lags, self._share
             )
-        return self._steppers[given, skipped]
+        return self._steppers[key]
 
     @cached_property
     def _grads(self) -> FlatViews:
@@ -335,3 +376,9 @@ class Optimizer(Stateful):
     @cached_property
     def _given(self) -> GivenGradients:
         return GivenGradients(self.parameters, self._params, self.state_in_memory())
+
+
+def _checked_count(name: str, count: int) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0:
+        raise DataError(f"the {name} is a whole number from 0 up, not {count!r}")
+    return operator.index(count)

@@ -1,5 +1,6 @@
 """Which settings each parameter gets."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Literal, NamedTuple
@@ -8,7 +9,7 @@ from confser.errors import ConfigError
 from confser.optim.constraints import Constraint
 from confser.optim.normalization import GradientNormalization
 from confser.optim.regularization import Regularization
-from confser.optim.selectors import Parameter, Selector
+from confser.optim.selectors import AllOf, InLayer, Parameter, Selector
 from confser.optim.updater import Updater
 from confser.optim.updaters import Frozen
 from confser.serial import Config, register
@@ -27,6 +28,12 @@ class Settings(NamedTuple):
     @property
     def frozen(self) -> bool:
         return isinstance(self.updater, Frozen)
+
+    def takes_norm(self, parameter: Parameter) -> bool:
+        """Whether a step sums over the parameter or its gradient."""
+        normalization = self.gradient_normalization
+        grouped = normalization is not None and normalization.group(parameter) is not None
+        return not self.frozen and (grouped or any(hasattr(each, "axes") for each in self.constraints))
 
 
 class Overrides(Config):
@@ -59,8 +66,13 @@ def resolve(
     """Each parameter's settings. Equal settings are one object."""
     plan = {parameter.name: defaults for parameter in parameters}
     distinct = {defaults: defaults}
+    by_layer = defaultdict(list)
+    for parameter in parameters:
+        by_layer[parameter.layer].append(parameter)
     for rule in rules:
-        names = [parameter.name for parameter in parameters if rule.selector.matches(parameter)]
+        layer = _sole_layer(rule.selector)
+        candidates = parameters if layer is None else by_layer[layer]
+        names = [parameter.name for parameter in candidates if rule.selector.matches(parameter)]
         if not names:
             raise ConfigError(
                 f"the rule for {rule.selector!r} matches no parameter; they are "
@@ -76,6 +88,13 @@ def resolve(
             for constraint in plan[parameter.name].constraints:
                 constraint.check(parameter)
     return plan
+
+
+def _sole_layer(selector: Selector) -> str | None:
+    """The layer outside which a selector picks nothing, if that is plain to see."""
+    if type(selector) is AllOf:
+        return next((layer for layer in map(_sole_layer, selector.selectors) if layer is not None), None)
+    return selector.layer if type(selector) is InLayer else None
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

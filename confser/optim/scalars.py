@@ -1,7 +1,10 @@
 """The numbers that settings are made of."""
 
+import dataclasses
 import math
-from typing import Annotated
+import sys
+from functools import cache
+from typing import Annotated, Any, get_args
 
 from marshmallow.validate import Range
 
@@ -10,6 +13,23 @@ NotNegative = Annotated[float, Range(min=0, max=math.inf, max_inclusive=False)]
 Positive = Annotated[float, Range(min=0, max=math.inf, min_inclusive=False, max_inclusive=False)]
 Decay = Annotated[float, Range(min=0, max=1, max_inclusive=False)]
 Count = Annotated[int, Range(min=1)]
+
+Bounds = tuple[float, float]
+"""The least and the greatest value that are allowed."""
+ANY_FINITE: Bounds = -sys.float_info.max, sys.float_info.max
+
+
+@cache
+def bounds_of(cls: type[Any], name: str) -> Bounds:
+    """What the `Range` of a field such as `Decay | Schedule` allows."""
+    low, high = ANY_FINITE
+    declared = {field.name: field.type for field in dataclasses.fields(cls)}.get(name)
+    for mark in (mark for option in get_args(declared) for mark in get_args(option)):
+        if isinstance(mark, Range) and mark.min is not None:
+            low = max(low, mark.min if mark.min_inclusive else math.nextafter(mark.min, math.inf))
+        if isinstance(mark, Range) and mark.max is not None:
+            high = min(high, mark.max if mark.max_inclusive else math.nextafter(mark.max, -math.inf))
+    return low, high
 
 
 def power(base: float, exponent: float) -> float:

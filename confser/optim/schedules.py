@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from marshmallow.validate import Range
 
 from confser.errors import ConfigError
-from confser.optim.scalars import Count, Finite, NotNegative, Positive, power
+from confser.optim.scalars import ANY_FINITE, Bounds, Count, Finite, NotNegative, Positive, bounds_of, power
 from confser.serial import Config, register
 
 
@@ -25,9 +25,28 @@ def value_at(setting: float | Schedule, iteration: int, epoch: int) -> float:
     """The current value of a setting that may be scheduled."""
     if not isinstance(setting, Schedule):
         return setting
-    value = float(setting(iteration, epoch))
-    if not math.isfinite(value):
-        raise ConfigError(f"{setting!r} gives {value} at iteration {iteration}, epoch {epoch}")
+    return _evaluate(setting, iteration, epoch, ANY_FINITE, "a schedule")
+
+
+def field_at(config: Config, name: str, iteration: int, epoch: int) -> float:
+    """The current value of a field, whose range holds for a schedule as it does for a number."""
+    setting: float | Schedule = getattr(config, name)
+    if not isinstance(setting, Schedule):
+        return setting
+    owner: type = type(config)
+    return _evaluate(setting, iteration, epoch, bounds_of(owner, name), name)
+
+
+def _evaluate(schedule: Schedule, iteration: int, epoch: int, bounds: Bounds, name: str) -> float:
+    try:
+        value = float(schedule(iteration, epoch))
+    except (OverflowError, ZeroDivisionError) as error:
+        raise ConfigError(f"{schedule!r} fails at iteration {iteration}, epoch {epoch}: {error}") from error
+    if not bounds[0] <= value <= bounds[1]:
+        raise ConfigError(
+            f"{schedule!r} gives {value} at iteration {iteration}, epoch {epoch}, "
+            f"which is out of range for {name}"
+        )
     return value
 
 

@@ -18,7 +18,7 @@ from confser.optim.gradients import Places, Sources
 from confser.optim.layout import MASTER, locations, slots_of, working_dtype
 from confser.optim.plan import Settings
 from confser.optim.scaling import Scaling
-from confser.optim.schedules import value_at
+from confser.optim.schedules import field_at
 from confser.optim.selectors import Parameter
 from confser.optim.sharding import Share
 from confser.optim.updater import regularized_update
@@ -119,7 +119,7 @@ class Stepper:
         score = 0.0
         for settings, blocks in self._kinds.values():
             for penalty in settings.regularization:
-                coefficient = value_at(penalty.coefficient, iteration, epoch)
+                coefficient = field_at(penalty, "coefficient", iteration, epoch)
                 for block in blocks:
                     score += penalty.score(block.values, coefficient)
         return score

@@ -65,9 +65,11 @@ def edited(
     remaining = [(rename.get(name, name), name) for name in params if name not in dropped]
     arrays: Arrays = {}
     for name, array in [*((new, params[old]) for new, old in remaining), *layout.flatten(add).items()]:
+        if not isinstance(name, str):
+            raise DataError(f"names must be text, but {name!r} is {type(name).__name__}")
         if name in arrays:
             raise DataError(f"two parameters would both be named {name!r}")
-        arrays[name] = np.asarray(array)
+        arrays[name] = layout.as_array(array, name)
     return arrays, dict(remaining)
 
 
@@ -102,6 +104,7 @@ def carry_over(
     old_plan: Mapping[str, Settings],
     old_state: Mapping[str, Any],
     plan: Mapping[str, Settings],
+    params: FlatViews,
     state: FlatViews,
     former: Mapping[str, str],
     values: Arrays,
@@ -117,6 +120,9 @@ def carry_over(
                 usable = tuple(slot for slot in updater.slots if slot in old_state[old])
             if unused := tuple(slot for slot in dropped.pop(old) if slot not in usable):
                 dropped[old] = unused
+            # A parameter that becomes wider takes its master's values, and so loses nothing.
+            if MASTER in old_state[old] and settings.frozen and params[name].itemsize == 2:
+                dropped[old] = (*unused, MASTER)
             for slot in usable:
                 _cast(old_state[old][slot], state[name][slot], f"slot {slot!r} of {name!r}")
         if usable:

@@ -14,7 +14,7 @@ from confser.errors import ConfigError, DataError
 from confser.optim import engine
 from confser.optim.engine import Elementwise
 from confser.optim.regularization import Regularization
-from confser.optim.schedules import value_at
+from confser.optim.schedules import field_at, value_at
 from confser.serial import Config
 
 
@@ -75,9 +75,7 @@ class Updater(Config):
         counters = {"t": t, "iteration": iteration, "epoch": epoch}
         arguments = dict(zip(self.slots, state, strict=True))
         for name in self._numbers:
-            arguments[name] = (
-                counters[name] if name in counters else value_at(getattr(self, name), iteration, epoch)
-            )
+            arguments[name] = counters[name] if name in counters else field_at(self, name, iteration, epoch)
         returned = self.rule(g, **arguments)
         results = returned if isinstance(returned, tuple) else (returned,)
         if len(results) != 1 + len(state):
@@ -189,7 +187,7 @@ def regularized_update(
     """The update and the new slots, with the penalties before and after the rule."""
     if not penalties:
         return updater.run_rule(g, state, iteration, epoch, t)
-    coefficients = [value_at(penalty.coefficient, iteration, epoch) for penalty in penalties]
+    coefficients = [field_at(penalty, "coefficient", iteration, epoch) for penalty in penalties]
     for penalty, c in zip(penalties, coefficients, strict=True):
         g = penalty.before_updater(g, p, c)
     update, *state = updater.run_rule(g, state, iteration, epoch, t)
