@@ -2,16 +2,17 @@
 
 import random
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import confser as cs
-import confser.interop.torch.distributed
 from confser.interop.torch import GlobalRandomState, ResumableLoader
 
 
@@ -45,6 +46,16 @@ def train(folder, steps, seed):
         cs.save(folder / "alone.h5", state, ranks=cs.Alone())
 
 
+def save_generators_on_one_rank(folder):
+    if dist.get_rank() == 0:
+        sys.modules["confser.interop.torch.distributed"]._PATIENCE = timedelta(0)
+        dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=1))
+        with pytest.warns(cs.ConfserWarning, match="Alone"), pytest.raises(cs.CheckpointError) as caught:
+            cs.save(folder / "never.h5", {"rng": GlobalRandomState()})
+        (folder / "error.txt").write_text(str(caught.value))
+    dist.barrier()
+
+
 def main(folder, leg):
     dist.init_process_group("gloo")
     if leg == "begin":
@@ -52,6 +63,7 @@ def main(folder, leg):
         train(folder / "resumed", 7, seed=1)
     else:
         train(folder / "resumed", 12, seed=50)
+        save_generators_on_one_rank(folder)
     dist.destroy_process_group()
 
 

@@ -62,3 +62,10 @@ def test_another_world_size_is_refused_for_the_ranks_own_values(folder):
 def test_one_rank_can_still_save_by_itself(folder):
     assert not cs.read_index(folder / "resumed/alone.h5").shards
     assert not cs.read_index(folder / "resumed/weights.h5").shards
+
+
+def test_a_rank_that_waits_in_vain_says_for_whom_and_what_to_do(folder):
+    message = (folder / "error.txt").read_text()
+    assert "for ranks [1]" in message
+    assert "ranks=confser.Alone()" in message
+    assert not (folder / "never.h5").exists()

@@ -1,6 +1,7 @@
 """Exact resume for PyTorch loops, and confser's updaters behind the `torch.optim` interface."""
 
 from confser.checkpoint import register_adapter
+from confser.interop.torch.distributed import TorchRanks
 from confser.interop.torch.loader import LoaderAdapter, PlainLoaderAdapter, ResumableLoader
 from confser.interop.torch.modules import Gradients, GradientsAdapter, ModuleAdapter, StateDictAdapter
 from confser.interop.torch.optimizer import FlatOptimizer
@@ -9,7 +10,14 @@ from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapt
 from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
 from confser.interop.torch.translation import convert_optimizer
 
-__all__ = ["FlatOptimizer", "GlobalRandomState", "Gradients", "ResumableLoader", "convert_optimizer"]
+__all__ = [
+    "FlatOptimizer",
+    "GlobalRandomState",
+    "Gradients",
+    "ResumableLoader",
+    "TorchRanks",
+    "convert_optimizer",
+]
 
 ADAPTERS = (
     SparseAdapter(),

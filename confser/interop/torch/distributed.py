@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from confser.checkpoint import generators
 from confser.checkpoint.packing import pack, unpack
@@ -38,6 +37,7 @@ class TorchRanks(Ranks):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # torchrun's store outlives the workers that it restarts, and still has what they left in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        c10d = dist.distributed_c10d  # Absent from builds of torch without distributed training.
         self._store: Any = c10d.PrefixStore(f"confser/{attempt}", c10d._get_default_store())
 
     def exchange(self, value: Any) -> list[Any]:
