@@ -15,7 +15,7 @@ from confser.interop import dl4j
 from confser.serial.values import children
 from confser.training import Trainer, TrainingConfig
 
-_OPTIONS = ("batch_size", "conv1d_release", "ignore_keys", "input_types")
+_OPTIONS = ("batch_size", "conv1d_release", "encoding", "ignore_keys", "input_types")
 _TITLES = {
     "steps": "Import: steps applied",
     "prediction_caveats": "Import: predictions differ from DL4J's",
@@ -43,9 +43,11 @@ def load(path: Path, options: Mapping[str, str]) -> Trainer:
 def read_weights(path: Path, options: Mapping[str, str]) -> Mapping[str, Any]:
     """These can be read even where a layer is a user's Java class."""
     require_weights(path)
-    release = _arguments(options).get("conv1d_release")
+    arguments = _arguments(options)
     with naming(path):
-        return dl4j.read_weights(path, conv1d_release=release)
+        return dl4j.read_weights(
+            path, conv1d_release=arguments.get("conv1d_release"), encoding=arguments.get("encoding")
+        )
 
 
 def _arguments(options: Mapping[str, str]) -> dict[str, Any]:
@@ -54,6 +56,9 @@ def _arguments(options: Mapping[str, str]) -> dict[str, Any]:
         if name not in _OPTIONS:
             raise BadParameter(f"{name!r} is none of {', '.join(_OPTIONS)}", param_hint="--dl4j")
         with naming(f"--dl4j {name}"):
+            if name == "encoding":  # Some are spelt as numbers, such as 1252.
+                arguments[name] = text
+                continue
             value = text.split(",") if name == "ignore_keys" else parse_value(text)
             arguments[name] = serial.from_dict(value) if name == "input_types" else value
     return arguments

@@ -14,6 +14,7 @@ _REWORDINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\. Sound arrays can still be read with load\(.*": "",
     r"open it with dl4j\.load\(path, batch_size=\.\.\.\)": "open the zip with --dl4j batch_size=N",
     r'pass conv1d_release=.*="M1"': "convert it with --dl4j conv1d_release=beta7, or =M1",
+    r'pass that one, as in encoding=.*"gbk"': "name it, as in --dl4j encoding=cp1252, or =gbk",
     r"pass ignore_keys=\['(.*)'\]": lambda found: (
         "convert it with --dl4j ignore_keys=" + found[1].replace("', '", ",")
     ),

@@ -31,7 +31,7 @@ def check_target(target: Path, force: bool) -> None:
     if target.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BadParameter("it must end in .png, .svg or .pdf", param_hint="--plot")
     if find_spec("matplotlib") is None:
-        raise ConfserError("--plot needs matplotlib: pip install 'confser[plot]'")
+        raise ConfserError("--plot needs matplotlib: pip install matplotlib")
     sources.require_free(target, force)
 
 

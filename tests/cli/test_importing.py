@@ -7,6 +7,7 @@ import pytest
 
 import confser as cs
 from confser.interop import dl4j
+from tests.interop.dl4j.test_files import named_zip
 
 
 @pytest.fixture
@@ -72,3 +73,11 @@ def test_weights_of_a_model_with_a_custom_layer(confser, corpus):
     assert confser("convert model.bin w.npz").status == 0
     with np.load("w.npz") as weights:
         assert "layer0/weight" in weights
+
+
+@pytest.mark.parametrize("target", ["run.h5", "weights.npz"])
+def test_names_in_a_platforms_character_set(confser, target):
+    Path("model.zip").write_bytes(named_zip("Größe", "cp1252").getvalue())
+    assert "--dl4j encoding=cp1252" in confser(f"convert model.zip {target}").err
+    confser(f"convert model.zip {target} --dl4j encoding=cp1252")
+    assert "Größe/bias" in (cs.load(target).params if target == "run.h5" else dict(np.load(target)))
