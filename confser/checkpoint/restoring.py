@@ -316,7 +316,7 @@ def _in_classes_of(old: Any, new: Any) -> Any:
         return type(new)([*map(_in_classes_of, old, new), *new[len(old) :]])
     if type(new) is not dict or not isinstance(old, dict):
         return new
-    result = copy(old) if isinstance(old, Counter | OrderedDict | defaultdict) else {}
+    result: dict[Any, Any] = copy(old) if isinstance(old, Counter | OrderedDict | defaultdict) else {}
     result.clear()
     for key, value in new.items():
         if key not in old and type(value) is dict and isinstance(old, defaultdict) and old.default_factory:
