@@ -37,7 +37,7 @@ class Golden:
         folders = self._folders(config, name)
         tree = serial.to_dict(config)
         is_recorded = False
-        for path in _recordings(folders, ".json"):
+        for path in (*_recordings(folders, ".json"), *_recordings(folders, ".msgpack")):
             loaded, steps = _load(path)
             fail_if_any(serial.diff(loaded, config), f"{path} loads to another value (loaded -> expected)")
             if not steps and _is_complete(path):
@@ -51,6 +51,7 @@ class Golden:
         if not is_recorded:
             path = self._next_file(folders[0], ".json")
             _write_json(path, tree)
+            path.with_suffix(".msgpack").write_bytes(serial.to_msgpack(config))
             if (short := _without_defaults(config, tree)) != tree:
                 _write_json(path.with_suffix(".short.json"), short)
 
@@ -157,7 +158,7 @@ def _recordings(folders: list[Path], suffix: str) -> list[Path]:
 
 
 def _is_complete(path: Path) -> bool:
-    return ".short" not in path.suffixes
+    return path.suffixes == [".json"]
 
 
 def _number(path: Path) -> int:
@@ -174,7 +175,8 @@ def _load(path: Path, opaque: bool = False) -> tuple[Any, list[MigrationStep]]:
     try:
         if path.suffix == ".h5":
             return checkpoint.load(path, steps=steps), steps
-        return serial.from_json(path.read_bytes(), steps=steps, opaque=opaque), steps
+        read = serial.from_msgpack if path.suffix == ".msgpack" else serial.from_json
+        return read(path.read_bytes(), steps=steps, opaque=opaque), steps
     except ConfserError as error:
         remedy = "Files that users saved will fail alike: raise the version and add a migration, or an alias."
         raise AssertionError(f"{path} no longer loads: {error}\n{remedy}") from error
