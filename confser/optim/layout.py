@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from confser.checkpoint.flat import FlatViews, Order, SliceTable
 from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import ConfigError, DataError
+from confser.optim.engine.blocked import aligned_zeros
 from confser.optim.plan import Settings
 from confser.optim.selectors import Parameter
 
@@ -142,11 +143,4 @@ def _allocate(rows: Sequence[_Row], in_memory_order: Sequence[_Row]) -> FlatView
         shapes=tuple(row.shape for row in rows),
         orders=tuple(row.order for row in rows),
     )
-    return FlatViews(table, {dtype.name: _aligned_zeros(size, dtype) for dtype, size in sizes.items()})
-
-
-def _aligned_zeros(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    padded = np.zeros(size + 64 // dtype.itemsize, dtype)
-    start = -padded.ctypes.data % 64 // dtype.itemsize
-    return padded[start : start + size]
+    return FlatViews(table, {dtype.name: aligned_zeros(size, dtype) for dtype, size in sizes.items()})

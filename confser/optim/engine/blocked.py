@@ -21,11 +21,18 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
+def aligned_zeros(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    padded = np.zeros(size + 64 // dtype.itemsize, dtype)
+    start = -padded.ctypes.data % 64 // dtype.itemsize
+    return padded[start : start + size]
+
+
 def scratch(dtype: np.dtype[Any], count: int) -> list[NDArray[Any]]:
     """This thread's own buffers of one piece each."""
     buffers = _scratch.buffers.setdefault(dtype, [])
     while len(buffers) < count:
-        buffers.append(np.empty(PIECE, dtype))
+        buffers.append(aligned_zeros(PIECE, dtype))
     return buffers[:count]
 
 
@@ -34,22 +41,30 @@ class NumpyKernel:
 
     def __init__(self, operations: Sequence[Operation], results: Sequence[int], dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
+        self._local = threading.local()
         self._calls, self._spare = _allocate(operations, results)
 
     def __call__(self, *arguments: Any) -> None:
         *arrays, constants = arguments
-        size = len(arrays[0])
-        spare = [buffer[:size] for buffer in scratch(self._dtype, self._spare)]
+        if getattr(self._local, "size", None) != len(arrays[0]):
+            self._prepare(len(arrays[0]), len(constants))
+        registers = arrays + self._local.registers
         # numba is silent too, and a warning turned into an error would leave half a step.
         with np.errstate(all="ignore"):
-            numbers = np.array(constants, self._dtype)
-            # Constant k is operand ~k. ufuncs take 0-d arrays faster than Python's numbers.
-            registers = [*arrays, *spare, *[numbers[k, ...] for k in range(len(numbers) - 1, -1, -1)]]
+            self._local.numbers[:] = constants
             for function, operands, target in self._calls:
                 if len(operands) == 2:
                     function(registers[operands[0]], registers[operands[1]], out=registers[target])
                 else:
-                    function(*[registers[operand] for operand in operands], out=registers[target])
+                    function(*map(registers.__getitem__, operands), out=registers[target])
+
+    def _prepare(self, size: int, constants: int) -> None:
+        """The registers after the arrays, which this thread keeps while the size stays the same."""
+        numbers = np.empty(constants, self._dtype)
+        spare = [buffer[:size] for buffer in scratch(self._dtype, self._spare)]
+        # Constant k is operand ~k. ufuncs take 0-d arrays faster than Python's numbers.
+        self._local.registers = spare + [numbers[k, ...] for k in reversed(range(constants))]
+        self._local.numbers, self._local.size = numbers, size
 
 
 def _allocate(

@@ -29,11 +29,11 @@ def chunk_bounds(start: int, size: int) -> list[tuple[int, int]]:
 
 def fill_sums(jobs: Sequence[Chunks], size: int) -> None:
     """Compute the sum of squares of every chunk. The chunks hold `size` values in all."""
-    threads = thread_count() if size >= 4 * WORTH_SHARING else 1
+    threads = thread_count() if size >= 2 * WORTH_SHARING else 1
     kernels = {dtype: _kernel(dtype).choose(size) for dtype in {values.dtype for values, *_ in jobs}}
     tasks: list[Task] = []
     for values, starts, stops, sums in jobs:
-        step = len(sums) if threads == 1 else max(4, len(sums) // (8 * threads))
+        step = len(sums) if threads == 1 else max(8, len(sums) // (8 * threads))
         for at in range(0, len(sums), step):
             part = slice(at, at + step)
             tasks.append((kernels[values.dtype], (values, starts[part], stops[part], sums[part])))
