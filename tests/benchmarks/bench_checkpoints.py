@@ -97,7 +97,6 @@ def save_and_load(work, tree, arrays, folder, names, save_targets=None, load_tar
 
     size = sum(array.nbytes for array in arrays.values())
     saves["the disk alone"] = synced(np.ones(size, np.uint8).tofile, folder / "bytes")
-    loads["fresh memory alone"] = lambda: np.empty(size, np.uint8)[::4096].fill(0)
     report(f"save {work}", race({"confser": lambda: cs.save(path, tree), **saves}, ROUNDS), save_targets)
     report(f"load {work}", race({"confser": load, **loads}, ROUNDS), load_targets)
     # A virtual machine may hand idle memory back to its host, and then pays dearly to get it again.

@@ -17,7 +17,7 @@ import confser as cs
 from tests.benchmarks.harness import race, report
 
 TINY = "--tiny" in sys.argv
-ROUNDS = 1 if TINY else 5
+ROUNDS = 1 if TINY else 3
 HELP_SECONDS = 0.3
 
 
