@@ -26,7 +26,8 @@ PARTS = {
 }
 INTRODUCTION = """# API reference
 
-Every public name, with its arguments and the first paragraph of its docstring. `help(name)` has the rest, with the types.
+Every public name, with its arguments and the first paragraph of its docstring.
+`help(name)` has the rest, with the types.
 """
 
 
