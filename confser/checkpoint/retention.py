@@ -49,6 +49,9 @@ class Best(Retention):
     mode: Literal["min", "max"] = "min"
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
+        if not any(self.metric in each.metrics for each in saved):
+            # The name may be misspelt, and then any of these could be the one that was meant.
+            return [each for each in saved if each.metrics]
         rated = [
             each for each in saved if self.metric in each.metrics and not isnan(each.metrics[self.metric])
         ]

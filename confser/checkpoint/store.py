@@ -119,7 +119,8 @@ class Checkpoints:
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Path | None:
         """The sound checkpoint with the best value of a metric, or None if none has it."""
         self.wait()
-        return next((each.path for each in Best(metric, 1, mode).select(self._saved(), self._is_sound)), None)
+        rated = [each for each in self._saved() if metric in each.metrics]
+        return next((each.path for each in Best(metric, 1, mode).select(rated, self._is_sound)), None)
 
     def restore(
         self,
@@ -199,7 +200,7 @@ class Checkpoints:
         return None
 
     def _check_metric_names(self, metrics: Mapping[str, float]) -> None:
-        """A misspelt name would let the best checkpoint be deleted."""
+        """A misspelt name would keep every checkpoint."""
         for policy in self.keep:
             if isinstance(policy, Best) and metrics and policy.metric not in metrics:
                 message = f"keep asks for the best {policy.metric!r}, but this save has only {list(metrics)}"

@@ -155,3 +155,12 @@ def test_bad_arguments_are_named(tmp_path):
         Checkpoints(tmp_path, keep=3)
     with pytest.warns(ConfserWarning, match="val_loss"):
         store.save(np.int64(1), 0, metrics={"loss": np.float32(1)})
+
+
+def test_a_misspelt_metric_costs_no_checkpoint(tmp_path):
+    store = Checkpoints(tmp_path, keep=[Best("los")])
+    with pytest.warns(ConfserWarning, match="'los'"):
+        for step, loss in enumerate([2.0, 1.0, 3.0]):
+            store.save(step, {"step": step}, metrics={"loss": loss})
+    assert store.best("loss") == store.path(1)
+    assert store.best("los") is None
