@@ -74,8 +74,12 @@ def run_on_threads(work: Callable[[Job], object], jobs: Sequence[Job], total_byt
 def _count_threads(jobs: int, total_bytes: int) -> int:
     if total_bytes < max(BATCH_BYTES, jobs * _SHARED_JOB_BYTES):
         return 1
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _MAX_THREADS, jobs)
+    return min(usable_cores(), _MAX_THREADS, jobs)
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class RandomAccess:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from confser.checkpoint.transfer import usable_cores
 from confser.errors import ConfigError
 
 Task = tuple[Callable[..., Any], Sequence[Any]]
@@ -22,8 +23,7 @@ def thread_count() -> int:
     """CONFSER_THREADS, or else the cores that this process may use."""
     given = os.environ.get("CONFSER_THREADS")
     if not given:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MOST_BY_DEFAULT)
+        return min(usable_cores(), _MOST_BY_DEFAULT)
     if not given.isdecimal() or int(given) < 1:
         raise ConfigError(f"CONFSER_THREADS is {given!r}, but it must be a whole number from 1")
     return int(given)
