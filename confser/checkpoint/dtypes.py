@@ -9,6 +9,10 @@ import numpy as np
 # The dtypes of the ml_dtypes package, with their sizes in bytes.
 _EXTENSION_SIZES = {
     "bfloat16": 2,
+    "float4_e2m1fn": 1,
+    "float4_e2m1fn_x2": 1,  # Only torch has it, so numpy always holds its bits.
+    "float6_e2m3fn": 1,
+    "float6_e3m2fn": 1,
     "float8_e3m4": 1,
     "float8_e4m3": 1,
     "float8_e4m3b11fnuz": 1,

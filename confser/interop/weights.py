@@ -3,12 +3,11 @@
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from confser import checkpoint
 from confser.checkpoint.loading import read_arrays
@@ -16,28 +15,32 @@ from confser.checkpoint.nodes import Node, children_of, describe, join, unwrap
 from confser.checkpoint.reader import open_reader
 from confser.errors import CheckpointError, CheckpointMismatchError
 from confser.interop.weight_files import SUFFIXES, FilePath, Weights, read_weights, write_weights
+from confser.interop.weight_values import converted
 from confser.optim import Optimizer
 from confser.optim.plan import listing
 from confser.training import Trainer
 
 __all__ = ["load_weights", "read_weights", "save_weights", "weights_of"]
 
+T = TypeVar("T")
+
 
 def weights_of(source: Any, *, part: str | None = None) -> Weights:
     """The weights of a mapping, a Trainer, an Optimizer, a torch module, or a file of any kind that has some.
 
     Of a tree that holds one model among other things, they are that model's. `part` is the path of the one
-    to take, such as "ema". The keys of nested mappings are joined with slashes.
+    to take, such as "ema". The keys of nested mappings are joined with slashes. Tied names get the same
+    array object.
     """
     if not isinstance(source, str | os.PathLike):
-        return {name: node.value for name, node in _arrays(_model_in(describe(source), part)).items()}
+        return _with_ties(_arrays(_model_in(describe(source), part)), lambda array: array)
     if Path(source).suffix.lower() in SUFFIXES:
         weights = read_weights(source)
         return weights if part is None else weights_of(weights, part=part)
     with open_reader(source) as reader:
         nodes = _arrays(_model_in(reader.manifest.root, part))
         read = read_arrays(reader, Node("dict", None, nodes))
-    return {name: read(node.value) for name, node in nodes.items()}
+    return _with_ties(nodes, read)
 
 
 def save_weights(path: FilePath, source: Any, *, part: str | None = None) -> None:
@@ -51,9 +54,9 @@ def load_weights(source: Any, target: Any, *, part: str | None = None, strict: b
     A dtype is converted if that changes no value. Without `strict`, names may be missing on either side.
     Returns the names in the target that got no value.
     """
-    weights, places = weights_of(source, part=part), dict(_places(_entries(target), ""))
+    weights, places = weights_of(source, part=part), _by_name(_places(_entries(target), ""))
     leaves = {name: parent[key] for name, (parent, key) in places.items()}
-    ours = {name: next(iter(_arrays(describe({"": leaf})).values())).value for name, leaf in leaves.items()}
+    ours = {name: next(iter(weights_of({"": leaf}).values())) for name, leaf in leaves.items()}
     # Files commonly hold tied weights under just one of their names.
     given = {id(leaves[name]) for name in leaves.keys() & weights.keys()}
     missing = [name for name, leaf in leaves.items() if id(leaf) not in given]
@@ -63,7 +66,7 @@ def load_weights(source: Any, target: Any, *, part: str | None = None, strict: b
             f"the target is unchanged, as the weights lack {listing(missing) or 'nothing'}, "
             f"and it has no place for {listing(unused) or 'nothing'}"
         )
-    values = {name: _cast(name, weights[name], ours[name].dtype) for name in leaves if name in weights}
+    values = {name: converted(name, weights[name], ours[name].dtype) for name in leaves if name in weights}
     filled = {name: leaves[name] for name in values}
     # A restore checks everything first, and knows how to write each framework's arrays.
     file = io.BytesIO()
@@ -82,23 +85,39 @@ def load_weights(source: Any, target: Any, *, part: str | None = None, strict: b
 def _model_in(root: Node, part: str | None) -> Node:
     if part is not None:
         root = _at(root, part)
-    models = dict(_models(root, ""))
+    models = _by_name(_models(root, ""))
     if len(models) > 1:
         raise CheckpointError(f"there are several models; choose one of {listing(models)} with `part`")
     return next(iter(models.values()), root)
 
 
+def _by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Keys such as 1 and "1", or "a/b" and a nested "a" and "b", give one name."""
+    found: dict[str, T] = {}
+    for name, value in pairs:
+        if name in found:
+            raise CheckpointError(f"two parts of the tree are both named {name!r}; rename one")
+        found[name] = value
+    return found
+
+
 def _at(root: Node, path: str) -> Node:
-    children = {str(key): child for key, child in children_of(root).items()}
-    for key, child in children.items():
+    found = list(_parts(root, path))
+    if not found:
+        raise CheckpointError(f"there is no part {path!r} among {listing(map(str, children_of(root)))}")
+    return _by_name((path, node) for node in found)[path]
+
+
+def _parts(root: Node, path: str) -> Iterator[Node]:
+    children = [(str(key), child) for key, child in children_of(root).items()]
+    for key, child in children:
         if path == key:
-            return child
-        if path.startswith(f"{key}/"):
-            return _at(child, path.removeprefix(f"{key}/"))
+            yield child
+        elif path.startswith(f"{key}/"):
+            yield from _parts(child, path.removeprefix(f"{key}/"))
     # Flat names have slashes of their own.
-    if below := {key[len(path) + 1 :]: c for key, c in children.items() if key.startswith(f"{path}/")}:
-        return Node("dict", None, below)
-    raise CheckpointError(f"there is no part {path!r} among {listing(children)}")
+    if below := {key[len(path) + 1 :]: child for key, child in children if key.startswith(f"{path}/")}:
+        yield Node("dict", None, below)
 
 
 def _models(node: Node, path: str) -> Iterator[tuple[str, Node]]:
@@ -116,22 +135,35 @@ def _models(node: Node, path: str) -> Iterator[tuple[str, Node]]:
 
 
 def _arrays(root: Node) -> dict[str, Node]:
-    found: dict[str, Node] = {}
-
-    def visit(node: Node, name: str) -> None:
+    def visit(node: Node, name: str) -> Iterator[tuple[str, Node]]:
         if unwrap(node).kind == "array":
-            if name in found:
-                raise CheckpointError(f"two arrays are both named {name!r}")
-            found[name] = unwrap(node)
+            yield name, node
         for key, child in children_of(node).items():
             # An adapter's marks, which are no part of a name.
-            if node.kind != "adapted" or key != "@runtime":
-                visit(child, name if node.kind == "adapted" and key == "@weak" else join(name, key))
+            if node.kind == "adapted" and key == "@weak":
+                yield name, Node("adapted", (node.value[0], child))
+            elif node.kind != "adapted" or key != "@runtime":
+                yield from visit(child, join(name, key))
 
-    visit(root, "")
-    if not found:
+    if not (found := _by_name(visit(root, ""))):
         raise CheckpointError("there are no arrays to take as weights")
     return found
+
+
+def _with_ties(nodes: Mapping[str, Node], array_of: Callable[[Any], Any]) -> Weights:
+    """The arrays, with one object for names that are tied and separate ones for all others."""
+    weights: Weights = {}
+    tensors: dict[Any, Any] = {}
+    for name, node in nodes.items():
+        array = array_of(unwrap(node).value)
+        if node.kind == "adapted" and node.value[0] != "torch.Tensor":
+            array = array.view()  # JAX's arrays never change, so sharing one ties nothing.
+        elif node.kind == "adapted" and (tensor := node.source) is not None:
+            # A state dict has a tensor of its own for each name.
+            memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            array = tensors.setdefault((memory, tensor.is_conj(), tensor.is_neg()), array)
+        weights[name] = array
+    return weights
 
 
 def _entries(target: Any) -> Any:
@@ -153,15 +185,3 @@ def _places(tree: Any, path: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
             yield from _places(value, join(path, key))
         elif hasattr(value, "dtype") and not isinstance(value, np.generic):
             yield join(path, key), (tree, key)
-
-
-def _cast(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if array.dtype == dtype:
-        return array
-    with np.errstate(all="ignore"):
-        cast = array.astype(dtype)
-        if ((cast.astype(array.dtype) == array) | (array != array)).all():
-            return cast
-    raise CheckpointMismatchError(
-        f"{name!r} is {array.dtype}, and would lose precision as {dtype}; convert it after read_weights"
-    )
