@@ -6,9 +6,16 @@ from confser.interop.dl4j.java import JavaObject, register
 from confser.interop.dl4j.layouts import Block
 from confser.interop.dl4j.loading import load, read_config, read_weights
 from confser.interop.dl4j.reports import ImportReport, report
-from confser.interop.dl4j.stand_ins import CompoundSchedule, ScaledSchedule, UnknownLoss, UnknownSchedule
+from confser.interop.dl4j.stand_ins import (
+    AlongFirstAxis,
+    CompoundSchedule,
+    ScaledSchedule,
+    UnknownLoss,
+    UnknownSchedule,
+)
 
 __all__ = [
+    "AlongFirstAxis",
     "Block",
     "CompoundSchedule",
     "ImportReport",

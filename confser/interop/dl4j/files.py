@@ -34,6 +34,7 @@ _ZIP_FAULTS = (
     ValueError,
 )
 _HEAD_BYTES = 1 << 16
+_EARLY_ARRAY = re.compile(rb"\0\0\0.(.{8}){,32}\0(\x05float|\x06double)\0(\x04real|\x07complex)", re.DOTALL)
 _NETWORK_KEYS = re.compile(rb'"(backpropType|confs|networkInputs)"\s*:')
 
 
@@ -41,6 +42,11 @@ _NETWORK_KEYS = re.compile(rb'"(backpropType|confs|networkInputs)"\s*:')
 def _opened(file: File) -> Iterator[tuple[IO[bytes], int, str]]:
     """The file at its start, its size and its name."""
     if isinstance(file, str | os.PathLike):
+        if os.path.isdir(file):
+            raise CheckpointError(
+                f"{os.fspath(file)} is a folder; name a file in it, or for an unzipped model, "
+                "the zip that it came from"
+            )
         with open(file, "rb") as opened:
             yield opened, os.fstat(opened.fileno()).st_size, os.fspath(file)
     else:
@@ -61,7 +67,7 @@ def kind_of(file: File) -> Kind | None:
                 # A zip that is cut short has lost its directory, but still names its first entry.
                 return "model" if CONFIGURATION.encode() in head else None
     first_text = head[2 : 2 + int.from_bytes(head[:2])].decode("ascii", "replace")
-    if first_text in MODES:
+    if first_text in MODES or _EARLY_ARRAY.match(head):
         return "array"
     if first_text == NORMALIZER:
         return "normalizer"

@@ -68,11 +68,19 @@ class Context:
     epsilon_in_variance: bool = False
     flat_coefficients: bool = False
     has_weights: bool = False
+    surveying: bool = False
+    """Whether unknown keys are only noted, and not yet refused."""
+    unknown_keys: dict[str, str] = field(default_factory=dict)
+    """Each with the path of the first object that has it."""
     steps: Findings = field(default_factory=Findings)
     caveats: Findings = field(default_factory=Findings)
     blockers: Findings = field(default_factory=Findings)
     prediction_caveats: Findings = field(default_factory=Findings)
     _reasons: dict[str, str] = field(default_factory=dict)
+
+    def survey(self) -> "Context":
+        """A context with the same choices of the caller, for a pass that refuses no key."""
+        return Context(self.batch_size, self.conv1d_release, self.ignore_keys, self.encoding, surveying=True)
 
     def block(self, error: ConfigError | str) -> str:
         """Report what stops training. Layers with one cause get one reason, so their settings stay equal."""
@@ -160,10 +168,15 @@ class JavaObject:
 
     def require_all_read(self) -> None:
         unread = [key for key in self.fields if key not in self._read and not key.startswith("cudnn")]
-        if unknown := [key for key in unread if self.get(key) not in (None, [], {})]:
+        unknown = [key for key in unread if self.get(key) not in (None, [], {})]
+        in_file = self.context.unknown_keys
+        for key in unknown:
+            in_file.setdefault(key, self.path)
+        if unknown and not self.context.surveying:
+            keys = (repr(key) if key in unknown else f"{key!r} (in {path})" for key, path in in_file.items())
             raise self.error(
-                f"confser does not know what {', '.join(map(repr, unknown))} would change; "
-                f"if nothing, pass ignore_keys={unknown!r}"
+                f"confser does not know what {', '.join(keys)} would change; "
+                f"if nothing, pass ignore_keys={[*self.context.ignore_keys, *in_file]!r}"
             )
 
     def error(self, cause: str) -> PlacedError:

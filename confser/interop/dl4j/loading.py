@@ -10,16 +10,17 @@ import numpy as np
 from confser.errors import CheckpointError, ConfigError, ConfserWarning, CorruptCheckpointError
 from confser.interop.dl4j import files, state, training
 from confser.interop.dl4j.files import COEFFICIENTS, STATE, File, ModelFile, open_model
-from confser.interop.dl4j.java import Context
+from confser.interop.dl4j.java import BUILT_IN, REGISTERED, Context, PlacedError
 from confser.interop.dl4j.layouts import Block, blocks_of
 from confser.interop.dl4j.parameters import Stored, stored_parameters
 from confser.interop.dl4j.reports import ImportReport
+from confser.interop.dl4j.stand_ins import AlongFirstAxis
 from confser.interop.dl4j.streams import OLD_MODES, Normalizers
 from confser.interop.dl4j.structure import Structure
 from confser.interop.dl4j.topology import Topology, read_topology
 from confser.nn import Network, ParameterSpec
 from confser.optim.layout import MASTER
-from confser.preprocessors import ImageScaling, InputType
+from confser.preprocessors import ImageScaling, InputType, Normalizer
 from confser.preprocessors.workspace import Array
 from confser.training import Trainer, TrainerConfig, TrainingConfig
 
@@ -94,8 +95,8 @@ def read_weights(
     From the first to the last layer whose layout is unknown, the values come flat, as "FIRST/flat".
     """
     with open_model(file) as model:
-        topology = _topology(model, Context(conv1d_release=conv1d_release, encoding=encoding))
-        layouts = [(entry.name, blocks_of(entry.java)) for entry in topology.entries if entry.conf]
+        topology = _topology(model, Context(conv1d_release=conv1d_release, encoding=encoding, surveying=True))
+        layouts = _layouts(topology, model.header(COEFFICIENTS).length)
         unknown = [index for index, (_, blocks) in enumerate(layouts) if blocks is None]
         if unknown:
             layouts[unknown[0] : unknown[-1] + 1] = [(layouts[unknown[0]][0], None)]
@@ -112,11 +113,28 @@ def read_weights(
     return weights
 
 
+def _layouts(topology: Topology, length: int) -> list[tuple[str, Sequence[Block] | None]]:
+    """The blocks of each entry that may have some of the `length` values. None where they are unknown."""
+    layers = {entry.name: blocks_of(entry.java) for entry in topology.entries if entry.conf}
+    # A vertex that confser does not know, such as attention, may own values that no layer claims.
+    unclaimed = length > sum(block.size for blocks in layers.values() for block in blocks or ())
+    return [
+        (entry.name, layers.get(entry.name))
+        for entry in topology.entries
+        if entry.conf or (unclaimed and entry.java.lookup(REGISTERED, BUILT_IN) is None)
+    ]
+
+
 def _topology(model: ModelFile, context: Context) -> Topology:
     if context.conv1d_release not in (None, "beta7", "M1"):
         raise ConfigError(f'conv1d_release: {context.conv1d_release!r} is neither "beta7" nor "M1"')
     if model.entries and files.NO_PARAMETERS not in model.entries:
         header = model.header(COEFFICIENTS)
+        if header.early:
+            raise CheckpointError(
+                f"{model.name} is too old: it is from before DL4J 0.4.0. "
+                f"dl4j.read_array takes its {COEFFICIENTS}, once that is unzipped"
+            )
         context.has_weights = True
         context.flat_coefficients = len(header.shape) == 1
         context.epsilon_in_variance = header.mode in OLD_MODES
@@ -124,6 +142,20 @@ def _topology(model: ModelFile, context: Context) -> Topology:
 
 
 def _translate(model: ModelFile, context: Context, input_types: Mapping[str, InputType]) -> _Import:
+    """A first pass goes past unknown keys, so that the error of the second can list them all."""
+    survey = context.survey()
+    try:
+        found = _translate_once(model, survey, input_types)
+        if not survey.unknown_keys:
+            return found
+    except (ConfigError, CheckpointError):
+        if not survey.unknown_keys:
+            raise
+    context.unknown_keys = survey.unknown_keys
+    return _translate_once(model, context, input_types)
+
+
+def _translate_once(model: ModelFile, context: Context, input_types: Mapping[str, InputType]) -> _Import:
     size = context.batch_size
     if size is not None and (isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1):
         raise ConfigError(f"batch_size: {size!r} is not a whole number from 1")
@@ -137,7 +169,13 @@ def _translate(model: ModelFile, context: Context, input_types: Mapping[str, Inp
         context.steps.add(
             f"settings and state for sums of {context.batch_size} gradients became those for means"
         )
-    structure = Structure(topology, input_types)
+    try:
+        structure = Structure(topology, input_types)
+    except PlacedError as error:
+        if not context.has_weights:
+            raise
+        hint = "dl4j.read_weights gives the weights of a model that cannot run"
+        raise PlacedError(error.path, f"{error.cause}; {hint}") from error.__cause__
     parameters = stored_parameters(topology)
     if context.has_weights:
         model.require_length(COEFFICIENTS, sum(stored.block.size for stored in parameters))
@@ -171,11 +209,18 @@ def _normalizers(model: ModelFile, topology: Topology, structure: Structure) -> 
     except (CheckpointError, ConfigError) as error:
         findings.add(f"the data must be normalized by hand, because {error}")
         return Normalizers()
-    for normalizer, names in zip(normalizers, (topology.inputs, structure.outputs), strict=True):
-        by_feature = normalizer is not None and not isinstance(normalizer, ImageScaling)
-        if by_feature and any(structure.types[name].feature_axis != 1 for name in names):
-            findings.add("the normalizer runs along the features, while DL4J's runs along axis 1")
-    return normalizers
+    features, labels = (
+        [structure.types[name] for name in names] for names in (topology.inputs, structure.outputs)
+    )
+    return Normalizers(_as_applied(normalizers.features, features), _as_applied(normalizers.labels, labels))
+
+
+def _as_applied(
+    found: Normalizer | list[Normalizer] | None, types: Sequence[InputType]
+) -> Normalizer | list[Normalizer] | None:
+    if found is None or isinstance(found, ImageScaling) or all(kind.feature_axis == 1 for kind in types):
+        return found
+    return [AlongFirstAxis(one) for one in found] if isinstance(found, list) else AlongFirstAxis(found)
 
 
 def _state_places(model: ModelFile, topology: Topology, parameters: list[Stored]) -> list[state.Place]:

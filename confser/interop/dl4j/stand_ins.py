@@ -1,7 +1,7 @@
 """Configs that only an imported run needs. They are registered, so they are saved with it."""
 
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from marshmallow.validate import Range
 
@@ -9,8 +9,9 @@ from confser.errors import ConfigError
 from confser.nn import Loss
 from confser.optim import Schedule
 from confser.optim.scalars import Finite
+from confser.preprocessors import Normalizer
 from confser.preprocessors.workspace import Array
-from confser.serial import register
+from confser.serial import register, replace
 
 
 @register("confser.UnknownSchedule")
@@ -35,6 +36,26 @@ class UnknownLoss(Loss):
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         raise ConfigError(f"this run has no loss yet: {self.reason}; set one with run.reconfigure(loss=...)")
+
+
+@register("confser.AlongFirstAxis")
+class AlongFirstAxis(Normalizer):
+    """Runs `base` along axis 1 of a batch, as DL4J does even where the channels come last."""
+
+    base: Normalizer
+
+    @property
+    def fitted(self) -> bool:
+        return self.base.fitted
+
+    def fit(self, batches: Any, axis: int = 1) -> Self:
+        return replace(self, base=self.base.fit(batches, 1))
+
+    def normalize(self, x: Array, axis: int) -> Array:
+        return self.base.normalize(x, 1)
+
+    def denormalize(self, x: Array, axis: int) -> Array:
+        return self.base.denormalize(x, 1)
 
 
 @register("confser.ScaledSchedule")

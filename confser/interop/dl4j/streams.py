@@ -11,6 +11,7 @@ from confser.preprocessors import ImageScaling, MinMax, Normalizer, Standardize
 from confser.preprocessors.workspace import Array
 
 JAVA_OBJECTS = b"\xac\xed"
+_EARLY_START = b"\0\0"  # Before 0.4.0 an array began with its rank, in four bytes.
 NORMALIZER = "NORMALIZER"
 OLD_MODES = ("JAVACPP", "HEAP", "DIRECT")
 MODES = (*OLD_MODES, "LONG_SHAPE", "MIXED_DATA_TYPES")
@@ -43,6 +44,8 @@ class Header(NamedTuple):
     length: int
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
+    early: bool = False
+    """Whether it is in the layout from before 0.4.0."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -85,14 +88,16 @@ class Stream:
             raise self.damaged("more data follows where it should end")
 
     def header(self) -> Header:
-        info = self._buffer_header()
-        if info.dtype.kind != "i" or not 4 <= info.length <= 2 * _MOST_AXES + 6:
-            raise self.damaged("it does not start with an array's shape")
-        rank, *numbers = self.values(info).tolist()
-        shape, strides = tuple(numbers[:rank]), tuple(numbers[rank : 2 * rank])
-        header = self._buffer_header()._replace(shape=shape, strides=strides)
-        if not 0 <= 2 * rank <= len(numbers) - 3 or min(shape + strides, default=0) < 0:
-            raise self.damaged(f"{[rank, *numbers]} describes no shape")
+        start = self.take(2)
+        if start == JAVA_OBJECTS:
+            raise CheckpointError(f"{self.name} is a Java object stream, which confser never decodes")
+        if start == _EARLY_START:
+            header = self._early_header()
+        else:
+            header = self._shaped_header(self.take(int.from_bytes(start)).decode("ascii", "replace"))
+        shape, strides = header.shape, header.strides
+        if min(shape + strides, default=0) < 0:
+            raise self.damaged(f"{shape} with strides {strides} describes no shape")
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if math.prod(shape) > header.length or (all(shape) and last >= header.length):
             raise self.damaged(f"{header.length} values do not fill the shape {shape} with strides {strides}")
@@ -142,8 +147,37 @@ class Stream:
 
         return Normalizers(some(inputs), some(outputs) if fits_labels else None)
 
-    def _buffer_header(self) -> Header:
-        mode = self.text()
+    def _shaped_header(self, mode: str) -> Header:
+        """A buffer with the shape, then one with the values."""
+        info = self._buffer_header(mode)
+        if info.dtype.kind != "i" or not 4 <= info.length <= 2 * _MOST_AXES + 6:
+            raise self.damaged("it does not start with an array's shape")
+        rank, *numbers = self.values(info).tolist()
+        if not 0 <= 2 * rank <= len(numbers) - 3:
+            raise self.damaged(f"{[rank, *numbers]} describes no shape")
+        shape, strides = tuple(numbers[:rank]), tuple(numbers[rank : 2 * rank])
+        return self._buffer_header(self.text())._replace(shape=shape, strides=strides)
+
+    def _early_header(self) -> Header:
+        """The low half of the rank, the shape, the strides, two words for the type, then one buffer."""
+        (rank,) = self.unpack("H")
+        if rank > _MOST_AXES:
+            raise self.damaged("it holds no ND4J array")
+        shape, strides = self.unpack(f"{rank}i"), self.unpack(f"{rank}i")
+        if self.text() not in ("float", "double") or (field := self.text()) not in ("real", "complex"):
+            raise self.damaged("it holds no ND4J array")
+        too_old = CheckpointError(f"{self.name} is too old: it is from before ND4J 0.4.0, in another layout")
+        # Still earlier releases wrote bare values, whose width the type's name does not reliably give.
+        (size,) = self.unpack("H")
+        mode = self.take(min(size, self._left)).decode("ascii", "replace")
+        if field == "complex" or mode not in OLD_MODES:
+            raise too_old
+        header = self._buffer_header(mode)
+        if header.length > math.prod(shape):  # A view of a larger buffer, whose offset was not written.
+            raise too_old
+        return header._replace(shape=shape, strides=strides, early=True)
+
+    def _buffer_header(self, mode: str) -> Header:
         if mode not in MODES:
             raise self.damaged("it holds no ND4J array")
         (length,) = self.unpack("i" if mode in OLD_MODES else "q")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import confser as cs
 from confser.interop import dl4j
-from tests.interop.dl4j.building import array_bytes, chain, java, model_zip, output, text
+from tests.interop.dl4j.building import array_bytes, chain, java, layer, model_zip, output, text
 
 CONFIG = chain(output(2, 2))
 VALUES = np.arange(6, dtype=np.float32)
@@ -38,6 +38,59 @@ def test_a_normalizer_is_read_alone_and_applied_in_a_model():
     assert_allclose(dl4j.read_normalizer(io.BytesIO(standardizer())).features.transform([[3, 10]]), [[1, 2]])
     run = dl4j.load(model_zip(CONFIG, VALUES, entries={"normalizer.bin": standardizer()}))
     assert_allclose(run.predict(np.array([[3, 10]])), [[6, 13]])
+
+
+def test_a_normalizer_runs_along_axis_1_even_with_channels_last(tmp_path):
+    config = chain(layer("RnnOutputLayer", 2, 2, lossFn=java("LossMSE"), rnnDataFormat="NWC"))
+    identity = np.array([1, 0, 0, 1, 0, 0], np.float32)
+    dl4j.load(model_zip(config, identity, entries={"normalizer.bin": standardizer()})).save(
+        tmp_path / "run.h5"
+    )
+    # The first step has mean 1 and deviation 2, and the second 2 and 4.
+    assert_allclose(cs.load(tmp_path / "run.h5").predict(np.array([[[3, 5], [10, 14]]])), [[[1, 2], [2, 3]]])
+
+
+def early_array(shape, strides, buffer, field="real"):
+    numbers = struct.pack(f">{1 + 2 * len(shape)}i", len(shape), *shape, *strides)
+    return numbers + text("float") + text(field) + buffer
+
+
+BARE_VALUES = VALUES.astype(">f4").tobytes()
+EARLY_BUFFER = text("HEAP") + struct.pack(">i", 6) + text("FLOAT") + BARE_VALUES
+
+
+def test_an_array_from_before_0_4_is_read_by_its_strides():
+    data = early_array((2, 3), (1, 2), EARLY_BUFFER)
+    assert dl4j.kind_of(io.BytesIO(data)) == "array"
+    assert dl4j.read_array(io.BytesIO(data)).tolist() == [[0, 2, 4], [1, 3, 5]]
+    with pytest.raises(cs.CorruptCheckpointError, match="damaged"):
+        dl4j.read_array(io.BytesIO(data[:-1]))
+    with pytest.raises(cs.CheckpointError, match="too old"):
+        dl4j.load(model_zip(CONFIG, data))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (early_array((2, 3), (3, 1), BARE_VALUES), "too old"),
+        (early_array((1, 3), (2, 2), EARLY_BUFFER, "complex"), "too old"),
+        (early_array((1, 3), (1, 1), EARLY_BUFFER), "too old"),
+        (b"\xac\xed\0\5sr", "Java object stream"),
+    ],
+)
+def test_a_sound_array_that_cannot_be_read_is_not_called_damaged(data, message):
+    with pytest.raises(cs.CheckpointError, match=message) as caught:
+        dl4j.read_array(io.BytesIO(data))
+    assert not isinstance(caught.value, cs.CorruptCheckpointError)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [dl4j.load, dl4j.read_config, dl4j.read_weights, dl4j.read_array, dl4j.read_normalizer, dl4j.kind_of],
+)
+def test_a_folder_is_called_one(read, tmp_path):
+    with pytest.raises(cs.CheckpointError, match="is a folder"):
+        read(tmp_path)
 
 
 def test_java_objects_are_skipped_and_reported():

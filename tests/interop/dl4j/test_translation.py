@@ -1,5 +1,7 @@
 """Small zips that show what the recordings do not, and that need no corpus."""
 
+import ast
+import re
 import warnings
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import confser as cs
 from confser.interop import dl4j
-from tests.interop.dl4j.building import adam, chain, java, layer, model_zip, output
+from tests.interop.dl4j.building import adam, chain, graph, java, layer, model_zip, output
 
 pytestmark = pytest.mark.filterwarnings("ignore:this run will not train exactly")
 
@@ -136,6 +138,48 @@ def test_an_unknown_key_is_refused_until_it_is_declared_harmless(config):
     with pytest.raises(cs.ConfigError, match=r"ignore_keys=\['twist'\]"):
         dl4j.load(model_zip(config, PARAMS))
     assert_array_equal(flat(dl4j.load(model_zip(config, PARAMS), ignore_keys=["twist"])), PARAMS)
+
+
+def test_all_unknown_keys_are_listed_at_once():
+    first = layer("DenseLayer", 2, 2, b=1, activationFn=java("ActivationTanH", c=1))
+    file = model_zip(chain(first, output(2, 1, d=1, iupdater=adam(e=1)), a=1), np.arange(9.0))
+    with pytest.raises(cs.ConfigError, match=r"'d' \(in confs\[1\]\.layer\)") as caught:
+        dl4j.load(file, ignore_keys=["b"])
+    keys = ast.literal_eval(re.search(r"ignore_keys=(\[.*\])", str(caught.value))[1])
+    assert sorted(keys) == list("abcde")
+    assert not dl4j.report(dl4j.load(file, ignore_keys=keys)).blockers
+
+
+def test_an_unknown_key_of_an_updater_blocks_only_training():
+    run = dl4j.load(model_zip(chain(output(2, 1, iupdater=adam(twist=1))), PARAMS))
+    assert_array_equal(flat(run), PARAMS)
+    with pytest.raises(cs.ConfigError, match=r"ignore_keys=\['twist'\]"):
+        run.train_batch(np.ones((1, 2)), np.ones((1, 1)))
+
+
+@pytest.mark.parametrize("refused", [java("MaskLayer"), java("OddLayer", nin=2), output(2, 1, twist=1)])
+def test_a_refused_layer_points_to_read_weights(refused):
+    file = model_zip(chain(layer("DenseLayer", 2, 2), refused), np.arange(9.0 if "nin" in refused else 6))
+    with pytest.raises(cs.ConfigError, match=r"dl4j\.read_weights"):
+        dl4j.load(file)
+    assert dl4j.read_weights(file)["layer0/bias"].tolist() == [4, 5]
+
+
+def test_read_weights_gives_no_layer_the_values_of_an_unknown_vertex():
+    config = graph(
+        ["in"],
+        attention=(java("AttentionVertex"), "in"),
+        dense=(layer("DenseLayer", 1, 1), "attention"),
+        odd=(java("OddLayer"), "dense"),
+        out=(output(1, 1), "odd"),
+    )
+    config["vertices"]["out"]["twist"] = 1
+    weights = dl4j.read_weights(model_zip(config, np.arange(9.0)))
+    assert {name: array.ravel().tolist() for name, array in weights.items()} == {
+        "attention/flat": [0, 1, 2, 3, 4, 5, 6],
+        "out/weight": [7],
+        "out/bias": [8],
+    }
 
 
 def test_ambiguous_1d_weights_need_the_release():
