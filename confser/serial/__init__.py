@@ -2,6 +2,7 @@
 
 from confser.serial.config import Config, replace
 from confser.serial.differences import ABSENT, Change, diff
+from confser.serial.everyday import from_plain, refill, register_type, to_plain
 from confser.serial.formats import from_dict, from_json, from_msgpack, to_dict, to_json, to_msgpack
 from confser.serial.json_schemas import json_schema
 from confser.serial.marshmallow_schemas import marshmallow_schema
@@ -9,6 +10,7 @@ from confser.serial.migrations import MigrationStep, migration, state_migration,
 from confser.serial.opaque import Opaque
 from confser.serial.reader import walk
 from confser.serial.registry import register, registered_classes, tag_of, version_of
+from confser.serial.values import is_config
 
 __all__ = [
     "ABSENT",
@@ -20,10 +22,14 @@ __all__ = [
     "from_dict",
     "from_json",
     "from_msgpack",
+    "from_plain",
+    "is_config",
     "json_schema",
     "marshmallow_schema",
     "migration",
+    "refill",
     "register",
+    "register_type",
     "registered_classes",
     "replace",
     "state_migration",
@@ -31,6 +37,7 @@ __all__ = [
     "to_dict",
     "to_json",
     "to_msgpack",
+    "to_plain",
     "upgrade_state",
     "version_of",
     "walk",

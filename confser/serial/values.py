@@ -9,8 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from confser.serial.layouts import NeverAdopted
+
 TAG = "@class"
 VERSION = "@version"
+# The tag and the version of each registered class. A subclass has its own, so is never saved as its parent.
+HEADERS: dict[type, dict[str, Any]] = {}
 
 
 class FrozenMap(Mapping[Any, Any]):
@@ -39,7 +43,7 @@ class IntKeyedMap(FrozenMap):
     """A mapping whose field says that its keys are integers, so they can be written as plain text."""
 
 
-class Record:
+class Record(NeverAdopted):
     """The half of `Config` that needs no schema: equality, hashing and printing."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
@@ -118,3 +122,8 @@ def children(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from value.items()
     elif isinstance(value, tuple | list):
         yield from enumerate(value)
+
+
+def is_config(value: Any) -> bool:
+    """Whether this is a `Config` or an instance of a registered class."""
+    return type(value) in HEADERS or isinstance(value, Record)

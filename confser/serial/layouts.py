@@ -1,0 +1,284 @@
+"""What a class from elsewhere says about its fields: a dataclass, attrs, pydantic or Transformers class.
+
+This is the only module that tells those kinds apart. It imports none of their libraries, since a class of
+theirs exists only once they are loaded.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Annotated, Any, TypeVar, get_args
+
+from marshmallow import ValidationError
+
+# Transformers masks these wherever it writes its arguments.
+_SECRET_NAMES = frozenset({"hub_token", "push_to_hub_token"})
+_ABSENT = object()
+
+T = TypeVar("T")
+
+
+class NeverAdopted:
+    """The base of confser's own configs, which are dataclasses with rules of their own."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    """One field. `argument` is the constructor's name for it, or None if the constructor does not take it."""
+
+    name: str
+    hint: Any
+    argument: str | None
+    required: bool
+    make_default: Callable[[], Any] | None = None
+    aliases: tuple[str, ...] = ()
+    # The class converts what it is given, so it may take more than the annotation says.
+    converts: bool = False
+    secret: bool = False
+
+
+def cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """`functools.cache`, whose annotations do not let a class through."""
+    return cache(function)
+
+
+def lineage(cls: type) -> Iterator[str]:
+    """The names of a class and its bases, each with its top-level package, such as "pathlib.Path"."""
+    for base in cls.__mro__:
+        yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}".removeprefix("builtins.")
+
+
+def mentions(hint: Any) -> Iterator[Any]:
+    """An annotation and all its parts."""
+    yield getattr(hint, "__origin__", hint)
+    for argument in get_args(hint):
+        yield from mentions(argument)
+
+
+def _constant(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+def _dataclass_fields(cls: type) -> Iterator[Declared]:
+    for field in dataclasses.fields(cls):
+        make: Any = field.default_factory
+        if make is dataclasses.MISSING:
+            # "???" is how a Hydra structured config says that there is no default.
+            is_missing = field.default is make or (type(field.default) is str and field.default == "???")
+            make = None if is_missing else _constant(field.default)
+        yield Declared(
+            field.name, field.type, field.name if field.init else None, field.init and not make, make
+        )
+
+
+class Layout:
+    """The fields of a class, and how to take an instance apart and to make one."""
+
+    # Whether the constructor runs code of the class's own, which may change what it is given.
+    has_hooks = False
+    # Whether it takes keys that it does not declare.
+    is_open = False
+    is_frozen = False
+
+    def __init__(self, cls: type[Any], declared: Iterator[Declared]) -> None:
+        self.cls = cls
+        self.declared = {field.name: field for field in declared}
+        self.secrets = {
+            name for name, field in self.declared.items() if field.secret or name in _SECRET_NAMES
+        }
+
+    def values(self, instance: Any) -> dict[str, Any]:
+        """The fields that are set, secrets included."""
+        found = {name: getattr(instance, name, _ABSENT) for name in self.declared}
+        return {name: value for name, value in found.items() if value is not _ABSENT}
+
+    def public_values(self, instance: Any) -> dict[str, Any]:
+        return {name: value for name, value in self.values(instance).items() if name not in self.secrets}
+
+    def build(self, values: Mapping[str, Any]) -> Any:
+        """A new instance, through the class's own constructor."""
+        names = {name: self.declared[name].argument if name in self.declared else name for name in values}
+        instance = self._construct({names[name] or "": values[name] for name in values if names[name]})
+        for name, argument in names.items():
+            if argument is None:
+                self.assign(instance, name, values[name])
+        return instance
+
+    def _construct(self, arguments: dict[str, Any]) -> Any:
+        return self.cls(**arguments)
+
+    def assign(self, instance: Any, name: str, value: Any) -> None:
+        """Set a field with no check and no conversion."""
+        object.__setattr__(instance, name, value)
+
+    def own_form(self, instance: Any, name: str) -> Any:
+        """A field as the class's own library writes it."""
+        raise NotImplementedError
+
+
+class _Dataclass(Layout):
+    def __init__(self, cls: type[Any]) -> None:
+        super().__init__(cls, _dataclass_fields(cls))
+        self.is_frozen = cls.__dataclass_params__.frozen
+        source = getattr(getattr(cls.__init__, "__code__", None), "co_filename", "")
+        self.has_hooks = hasattr(cls, "__post_init__") or not source.startswith("<string>")
+
+
+class _NamedTuple(Layout):
+    is_frozen = True
+
+    def __init__(self, cls: type[Any]) -> None:
+        hints, defaults = getattr(cls, "__annotations__", {}), cls._field_defaults
+        makers = {name: _constant(value) for name, value in defaults.items()}
+        super().__init__(
+            cls, (Declared(n, hints.get(n, Any), n, n not in makers, makers.get(n)) for n in cls._fields)
+        )
+
+
+class _Attrs(Layout):
+    def __init__(self, cls: type[Any]) -> None:
+        super().__init__(cls, map(self._declare, cls.__attrs_attrs__))
+        self.is_frozen = cls.__setattr__.__name__ == "_frozen_setattrs"
+        converts = any(field.converts for field in self.declared.values())
+        self.has_hooks = converts or hasattr(cls, "__attrs_post_init__") or hasattr(cls, "__attrs_init__")
+
+    @staticmethod
+    def _declare(field: Any) -> Declared:
+        attr = sys.modules["attr"]
+        required = field.default is attr.NOTHING
+        make = None if required else _constant(field.default)
+        if isinstance(field.default, attr.Factory):
+            make = None if field.default.takes_self else field.default.factory
+        return Declared(
+            field.name,
+            field.type or Any,
+            field.alias if field.init else None,
+            required and field.init,
+            make,
+            aliases=(field.alias,),
+            converts=field.converter is not None,
+        )
+
+
+class _Pydantic(Layout):
+    """A model, or one of pydantic's dataclasses."""
+
+    has_hooks = True
+
+    def __init__(self, cls: type[Any]) -> None:
+        self._is_model = not dataclasses.is_dataclass(cls)
+        if self._is_model and not cls.__pydantic_complete__:
+            cls.model_rebuild(raise_errors=False)
+        self._options = cls.model_config if self._is_model else cls.__pydantic_config__
+        super().__init__(cls, (self._declare(*pair) for pair in cls.__pydantic_fields__.items()))
+        self.is_frozen = self._options.get("frozen") or not (
+            self._is_model or not cls.__dataclass_params__.frozen
+        )
+        validators = cls.__pydantic_decorators__.model_validators.values()
+        reshapes = any(validator.info.mode != "after" for validator in validators)
+        self.is_open = reshapes or self._options.get("extra") == "allow"
+
+    def _declare(self, name: str, field: Any) -> Declared:
+        alias = field.validation_alias or field.alias
+        aliases = tuple(each for each in getattr(alias, "choices", [alias]) if isinstance(each, str))
+        argument = aliases[0] if aliases and self._options.get("validate_by_alias", True) else name
+        has_default = not field.is_required() and not field.default_factory_takes_validated_data
+        extras = [*field.metadata, *filter(None, [field.description])]
+        return Declared(
+            name,
+            Annotated[(field.annotation, *extras)] if extras else field.annotation,
+            None if field.init is False else argument,
+            field.is_required(),
+            partial(field.get_default, call_default_factory=True) if has_default else None,
+            aliases,
+            converts=True,
+            secret=field.exclude is True,
+        )
+
+    def values(self, instance: Any) -> dict[str, Any]:
+        return super().values(instance) | (getattr(instance, "__pydantic_extra__", None) or {})
+
+    def _construct(self, arguments: dict[str, Any]) -> Any:
+        try:
+            if not self._is_model or self.cls.__pydantic_root_model__:
+                return self.cls(**arguments)
+            return self.cls.model_validate(arguments, by_name=True)
+        except sys.modules["pydantic_core"].ValidationError as error:
+            # pydantic's own text quotes the input, which may be a secret.
+            messages: dict[Any, Any] = {}
+            for fault in error.errors():
+                place = messages
+                for key in fault["loc"]:
+                    place = place.setdefault(key, {})
+                place.setdefault(None, []).append(fault["msg"])
+            raise ValidationError(messages) from None
+
+    def assign(self, instance: Any, name: str, value: Any) -> None:
+        extra = getattr(instance, "__pydantic_extra__", None)
+        if name in self.declared or extra is None:
+            super().assign(instance, name, value)
+        else:
+            extra[name] = value
+
+    def own_form(self, instance: Any, name: str) -> Any:
+        dump = self.cls.__pydantic_serializer__.to_python
+        return dump(instance, mode="json", include={name}, by_alias=False, round_trip=True)[name]
+
+
+class _Transformers(Layout):
+    """A model's config or a generation config. Each keeps any keyword that it is given as an attribute."""
+
+    has_hooks = is_open = True
+    # The private attributes that hold a keyword. The others are bookkeeping.
+    _PRIVATE: Mapping[str, str] = {
+        "name_or_path": "_name_or_path",
+        "output_attentions": "_output_attentions",
+        "attn_implementation": "_attn_implementation_internal",
+        "experts_implementation": "_experts_implementation_internal",
+        "_from_model_config": "_from_model_config",
+    }
+
+    def __init__(self, cls: type[Any]) -> None:
+        super().__init__(cls, _dataclass_fields(cls) if dataclasses.is_dataclass(cls) else iter(()))
+        self.secrets |= {"token", "use_auth_token", *_SECRET_NAMES}
+        self._model_type = getattr(cls, "model_type", None)
+
+    def values(self, instance: Any) -> dict[str, Any]:
+        held = vars(instance)
+        # A parent config finds the class of a nested one by its model type.
+        values = {"model_type": self._model_type} if self._model_type else {}
+        values |= {name: value for name, value in held.items() if name in self.declared or name[0] != "_"}
+        return values | {name: held[key] for name, key in self._PRIVATE.items() if held.get(key) is not None}
+
+    def _construct(self, arguments: dict[str, Any]) -> Any:
+        for name in arguments:
+            if name.startswith("_") and name not in self.declared and name not in self._PRIVATE:
+                raise ValidationError({name: ["a file cannot set a private attribute"]})
+        if arguments.get("model_type", _ABSENT) == self._model_type:
+            del arguments["model_type"]
+        return self.cls(**arguments)
+
+    def assign(self, instance: Any, name: str, value: Any) -> None:
+        held = vars(instance)
+        if name != "model_type" or value != self._model_type:
+            held[self._PRIVATE[name] if self._PRIVATE.get(name) in held else name] = value
+
+
+_TRANSFORMERS = {f"transformers.{name}Config" for name in ("PreTrained", "Pretrained", "Generation")}
+
+
+@cached_by_class
+def layout_of(cls: type) -> Layout | None:
+    """None for a class that does not declare its fields in one of the known ways."""
+    if issubclass(cls, NeverAdopted):
+        return None
+    if _TRANSFORMERS.intersection(lineage(cls)):
+        return _Transformers(cls)
+    if hasattr(cls, "__pydantic_fields__") and hasattr(cls, "__pydantic_decorators__"):
+        return _Pydantic(cls)
+    if hasattr(cls, "__attrs_attrs__"):
+        return _Attrs(cls)
+    if dataclasses.is_dataclass(cls):
+        return _Dataclass(cls)
+    return _NamedTuple(cls) if issubclass(cls, tuple) and hasattr(cls, "_field_defaults") else None

@@ -1,0 +1,56 @@
+"""OmegaConf's nodes, which Hydra gives to an app. The library is loaded if there is a node."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+
+def is_node(value: Any) -> bool:
+    return "omegaconf" in sys.modules and isinstance(value, sys.modules["omegaconf"].Container)
+
+
+def keys(node: Any) -> Iterable[Any]:
+    return range(len(node)) if sys.modules["omegaconf"].OmegaConf.is_list(node) else list(node)
+
+
+def dump(node: Any) -> Any:
+    """Lists and dicts of the values that a program reads. One that cannot be resolved stays as its text."""
+    omegaconf = sys.modules["omegaconf"]
+    plain = omegaconf.OmegaConf.to_container(node)
+    for key in keys(node):
+        try:
+            value = node[key]
+        except omegaconf.errors.OmegaConfBaseException:
+            continue
+        plain[key] = dump(value) if is_node(value) else value
+    return plain
+
+
+def fill(target: Any, new: Any) -> None:
+    """Change only what differs, so that interpolations, types and flags stay."""
+    # An interpolation may come right by itself, once the values that it refers to have.
+    for interpolations in (False, True):
+        _fill(target, dump(new), interpolations)
+
+
+def _fill(target: Any, after: Any, interpolations: bool) -> None:
+    omegaconf = sys.modules["omegaconf"]
+    before = dump(target)
+    with omegaconf.flag_override(target, ["readonly", "struct"], False):
+        if isinstance(after, list) and len(before) != len(after):
+            target.clear()
+            target.extend(after)
+            return
+        if isinstance(after, list):
+            before, after = dict(enumerate(before)), dict(enumerate(after))
+        for key in before.keys() - after.keys():
+            del target[key]
+        for key, value in after.items():
+            if key not in before:
+                target[key] = value
+            elif repr(before[key]) != repr(value):
+                is_interpolation = omegaconf.OmegaConf.is_interpolation(target, key)
+                if not is_interpolation and type(before[key]) is type(value) in (dict, list):
+                    _fill(target[key], value, interpolations)
+                elif interpolations or not is_interpolation:
+                    target[key] = value
