@@ -22,6 +22,8 @@ def name_of(config: Config) -> str:
 
 def as_call(value: Any, without: Collection[str] = ()) -> str:
     """A config, a tagged dict or a field's value. Defaults are left out, and long data is cut short."""
+    if value is ABSENT:
+        return "nothing"
     if isinstance(value, Opaque):
         value = value.node
     if isinstance(value, Config):

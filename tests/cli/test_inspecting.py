@@ -154,3 +154,9 @@ def test_the_plot_of_a_folder_has_its_metrics(confser):
         cs.Checkpoints("own").save(step, {}, metrics={r"$\oops$": step})
     assert confser("inspect own --plot plot.svg").status == 0
     assert r"$\oops$" in Path("plot.svg").read_text()
+
+
+def test_diff_says_in_words_that_a_side_is_missing(confser, config):
+    fewer = cs.replace(config, training=cs.replace(config.training, evaluators=[]))
+    Path("fewer.json").write_text(cs.to_json(fewer))
+    assert "Accuracy(output=0) -> nothing" in confser("diff run.json fewer.json").out
