@@ -1,9 +1,20 @@
-"""Immutable tagged configs, with versions and migrations, to and from JSON and msgpack."""
+"""Tagged configs, with versions and migrations, to and from JSON, msgpack, YAML and TOML."""
 
-from confser.serial.config import Config, replace
+from confser.serial.changes import override, replace
+from confser.serial.config import Config
 from confser.serial.differences import ABSENT, Change, diff
 from confser.serial.everyday import from_plain, refill, register_type, to_plain
-from confser.serial.formats import from_dict, from_json, from_msgpack, to_dict, to_json, to_msgpack
+from confser.serial.files import read_config, read_tree, write_config
+from confser.serial.formats import (
+    from_dict,
+    from_json,
+    from_msgpack,
+    from_yaml,
+    to_dict,
+    to_json,
+    to_msgpack,
+    to_yaml,
+)
 from confser.serial.json_schemas import json_schema
 from confser.serial.marshmallow_schemas import marshmallow_schema
 from confser.serial.migrations import MigrationStep, migration, state_migration, upgrade_state
@@ -11,6 +22,7 @@ from confser.serial.opaque import Opaque
 from confser.serial.reader import walk
 from confser.serial.registry import register, registered_classes, tag_of, version_of
 from confser.serial.values import is_config
+from confser.serial.yaml_rewriting import rewrite_yaml
 
 __all__ = [
     "ABSENT",
@@ -23,22 +35,29 @@ __all__ = [
     "from_json",
     "from_msgpack",
     "from_plain",
+    "from_yaml",
     "is_config",
     "json_schema",
     "marshmallow_schema",
     "migration",
+    "override",
+    "read_config",
+    "read_tree",
     "refill",
     "register",
     "register_type",
     "registered_classes",
     "replace",
+    "rewrite_yaml",
     "state_migration",
     "tag_of",
     "to_dict",
     "to_json",
     "to_msgpack",
     "to_plain",
+    "to_yaml",
     "upgrade_state",
     "version_of",
     "walk",
+    "write_config",
 ]

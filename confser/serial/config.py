@@ -1,29 +1,35 @@
 """The base of every config, and the schema that its annotations give."""
 
 import dataclasses
-import sys
 from collections.abc import Mapping
-from functools import cached_property
-from types import SimpleNamespace
-from typing import Any, ClassVar, TypeVar, dataclass_transform, get_type_hints
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from marshmallow import ValidationError
 
-from confser.errors import RegistrationError
-from confser.serial.fields import Field, Loader
-from confser.serial.hints import field_for
-from confser.serial.problems import MAX_REPORTED, report, suggest
-from confser.serial.tree import TOO_DEEP
-from confser.serial.values import TAG, VERSION, Record
+from confser.errors import ConfigError, RegistrationError
+from confser.serial.adopted import AdoptedSchema
+from confser.serial.class_schemas import ClassSchema
+from confser.serial.class_schemas import schema_of as schema_of
+from confser.serial.containers import Items
+from confser.serial.fields import Field, Loader, Nested, all_parts
+from confser.serial.hints import field_for, resolve
+from confser.serial.layouts import layout_of
+from confser.serial.problems import TOO_DEEP, report, show
+from confser.serial.tree import encode
+from confser.serial.untyped import Everyday
+from confser.serial.values import Record
+
+C = TypeVar("C", bound="Config")
 
 
-class ClassSchema:
-    """The fields and the checked defaults of one class. Constructors and loads both go through `read`."""
+class ConfigSchema(ClassSchema):
+    """The fields and the checked defaults of a `Config`. Constructors and loads both go through `read`."""
 
     def __init__(self, cls: type["Config"], scope: Mapping[str, Any]) -> None:
-        self.name = cls.__name__
-        self.fields: dict[str, Field] = {}
-        self.defaults: dict[str, Any] = {}
+        super().__init__(cls)
+        self._defaults: dict[str, Any] = {}
+        # A value has passed its field already, so most are written with no further look at that.
+        self._annotated: set[str] = set()
         for declared in dataclasses.fields(cls):
             try:
                 self._add(declared, _field_of(cls, declared, scope))
@@ -34,39 +40,51 @@ class ClassSchema:
         if not declared.init:
             raise RegistrationError("a field cannot have init=False; use functools.cached_property")
         self.fields[declared.name] = field
+        if any(map(_stands_for_a_tag, all_parts(field))):
+            self._annotated.add(declared.name)
         default = declared.default
         if declared.default_factory is not dataclasses.MISSING:
             default = declared.default_factory()
-        if default is not dataclasses.MISSING:
+        if default is dataclasses.MISSING:
+            self.required.add(declared.name)
+        else:
             try:
-                self.defaults[declared.name] = field.read(default, None)
+                self._defaults[declared.name] = field.read(default, None)
             except ValidationError as error:
                 raise RegistrationError(f"the default is not valid: {report(error)}") from None
 
-    def read(self, given: Mapping[Any, Any], loader: Loader | None) -> dict[str, Any]:
-        values = self.defaults.copy()
-        errors: dict[Any, Any] = {}
-        for name, value in given.items():
-            field = self.fields.get(name)
-            if field is not None:
-                try:
-                    values[name] = field.read(value, loader)
-                except ValidationError as error:
-                    errors[name] = error.messages
-            elif name != TAG and name != VERSION:
-                hint = suggest(name, self.fields) if len(errors) < MAX_REPORTED else ""
-                errors[name] = [f"{self.name} has no such field{hint or self._listing}"]
-        if len(values) < len(self.fields):
-            for name, field in self.fields.items():
-                if name not in values and name not in errors:
-                    errors[name] = [f"missing; {self.name} needs {field.expected} here"]
-        if errors:
-            raise ValidationError(errors)
-        return values
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self._defaults
 
-    @cached_property
-    def _listing(self) -> str:
-        return f"; its fields are {', '.join(self.fields)}" if self.fields else ""
+    def load(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
+        unknown_before = loader.unknown_count
+        config = assemble(self.cls, self._defaults | self.read(tree, loader))
+        # Checks across fields would ask an opaque child for what only its real class has.
+        if loader.unknown_count == unknown_before:
+            try:
+                config.validate()
+            except (ConfigError, ValidationError):
+                raise
+            except Exception as error:
+                raise ConfigError(f"{self.name} does not accept these values: {error!r}") from error
+        return config
+
+    def write_field(self, instance: Any, name: str, value: Any) -> Any:
+        return self.fields[name].write(value) if name in self._annotated else encode(value)
+
+
+def _stands_for_a_tag(field: Field) -> bool:
+    if isinstance(field, Nested):
+        return bool(field.untagged)
+    return isinstance(field, Everyday) or (isinstance(field, Items) and field.kind is frozenset)
+
+
+def assemble(cls: type[C], values: dict[str, Any]) -> C:
+    """An instance of values that are already checked, which its constructor would check again."""
+    config = object.__new__(cls)
+    config.__dict__.update(values)
+    return config
 
 
 def _field_of(cls: type["Config"], declared: dataclasses.Field[Any], scope: Mapping[str, Any]) -> Field:
@@ -75,21 +93,20 @@ def _field_of(cls: type["Config"], declared: dataclasses.Field[Any], scope: Mapp
     owner = next(base for base in lineage if declared in vars(base).get("__dataclass_fields__", {}).values())
     made: dict[str, Field] = vars(owner).get("_own_fields", {})
     if declared.name not in made:
-        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-        nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
-        names = {**scope, **nested, owner.__name__: owner if issubclass(owner, Config) else cls}
-        holder = SimpleNamespace(__annotations__={"hint": declared.type})
-        made[declared.name] = field_for(get_type_hints(holder, module, names, include_extras=True)["hint"])
+        names = {**scope, owner.__name__: owner if issubclass(owner, Config) else cls}
+        made[declared.name] = field_for(resolve(declared.type, owner, names))
     return made[declared.name]
 
 
-def schema_of(cls: type["Config"]) -> ClassSchema:
-    if cls._schema is None:
-        try:
-            cls._schema = ClassSchema(cls, {})
-        except NameError as error:
-            raise RegistrationError(f"{cls.__qualname__} has an unresolved annotation: {error}") from None
-    return cls._schema
+def make_schema(cls: type) -> ClassSchema:
+    if (layout := layout_of(cls)) is not None:
+        return AdoptedSchema(cls, layout)
+    if not issubclass(cls, Config):
+        raise ConfigError(f"{show(cls)} is not a Config, a dataclass, or an attrs or pydantic class")
+    try:
+        return ConfigSchema(cls, {})
+    except NameError as error:
+        raise RegistrationError(f"{cls.__qualname__} has an unresolved annotation: {error}") from None
 
 
 def as_dataclass(cls: type[Any]) -> None:
@@ -100,7 +117,6 @@ def as_dataclass(cls: type[Any]) -> None:
 class Config(Record):
     """The base of every config. A subclass is a frozen dataclass whose constructor checks its arguments."""
 
-    _schema: ClassVar[ClassSchema | None] = None
     _own_fields: ClassVar[dict[str, Field]]
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -110,8 +126,6 @@ class Config(Record):
                 f"{cls.__qualname__} defines __init__ or __post_init__, which loading does not run. Declare "
                 "fields by annotation, check them in validate(), and derive values with cached_property"
             )
-        cls._header = None
-        cls._schema = None
         cls._own_fields = {}
         inherited = getattr(cls, "__dataclass_fields__", {})
         # Given no docstring, dataclass spends half its time on making one.
@@ -147,17 +161,3 @@ class Config(Record):
             raise report(error, cls.__name__) from None
         except RecursionError:
             raise report(ValidationError(TOO_DEEP), cls.__name__) from None
-
-
-C = TypeVar("C", bound=Config)
-
-
-def replace(config: C, /, **changes: Any) -> C:
-    """A copy of `config` with some fields changed, checked like a new one."""
-    cls = type(config)
-    if not changes.keys() <= set(cls._field_names):
-        try:
-            schema_of(cls).read(config._values() | changes, None)
-        except ValidationError as error:
-            raise report(error, cls.__name__) from None
-    return cls(**config._values() | changes)

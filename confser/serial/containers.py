@@ -1,47 +1,37 @@
 """Fields that are made of other fields."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 from marshmallow import ValidationError
 
-from confser.serial.fields import (
-    ANY_CONFIG,
-    BOOLEAN,
-    BYTES,
-    FLOAT,
-    INTEGER,
-    NULL,
-    TEXT,
-    Array,
-    Field,
-    Integer,
-    Loader,
-    Nested,
-)
-from confser.serial.problems import Unreadable, mismatch
-from confser.serial.tree import is_tagged
+from confser.serial import everyday, omegaconf_nodes
+from confser.serial.fields import Field, Integer, Loader, Nested
+from confser.serial.problems import mismatch, show
+from confser.serial.tree import decode, encode, encode_key, encode_mapping, is_tagged, wrapper_tag
 from confser.serial.validators import apply_validator
-from confser.serial.values import TAG, FrozenMap, IntKeyedMap, Record
+from confser.serial.values import FrozenMap, IntKeyedMap, is_record
 
 INTEGER_KEY = "-?[0-9]{1,2500}"
+COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
-def _read_items(fields: Iterable[Field], values: Iterable[Any], loader: Loader | None) -> tuple[Any, ...]:
-    items = []
+def each(function: Callable[..., Any], pairs: Iterable[tuple[Any, Any]], *arguments: Any) -> list[Any]:
+    """The function of each value, with the faults of all of them gathered under their keys."""
+    results = []
     errors = {}
-    for index, (field, value) in enumerate(zip(fields, values, strict=False)):
+    for key, value in pairs:
         try:
-            items.append(field.read(value, loader))
+            results.append(function(value, *arguments))
         except ValidationError as error:
-            errors[index] = error.messages
+            errors[key] = error.messages
     if errors:
         raise ValidationError(errors)
-    return tuple(items)
+    return results
 
 
 def _is_sequence(value: Any) -> bool:
@@ -52,45 +42,87 @@ def _is_sequence(value: Any) -> bool:
 
 
 class Items(Field):
-    expected = "a list"
-    takes = (list, tuple, range, np.ndarray)
+    """A collection of `kind`. Unless it is frozen, one of another kind is wrapped, and comes back as that."""
 
-    def __init__(self, item: Field) -> None:
+    expected = "a list"
+    takes: tuple[type, ...] = (list, tuple, range, np.ndarray)
+
+    def __init__(self, item: Field, kind: type = tuple, frozen: bool = True) -> None:
         super().__init__()
         self.item = item
+        self.parts = (item,)
+        self.kind = kind
+        self.frozen = frozen
+        if kind is frozenset or not frozen:
+            self.takes += (set, frozenset, deque) if frozen else (set, frozenset, deque, dict, Sequence)
 
-    def read(self, value: Any, loader: Loader | None) -> tuple[Any, ...]:
-        if not _is_sequence(value):
+    def read(self, value: Any, loader: Loader | None) -> Any:
+        kind = self.kind
+        if not self.frozen and loader is not None and (tag := wrapper_tag(value)) in COLLECTIONS:
+            kind, value = COLLECTIONS[tag or ""], value[f"@{tag}"]
+        if isinstance(value, set | frozenset | deque) and set in self.takes:
+            value = list(value) if isinstance(value, deque) else everyday.in_order(value)
+        if not (_is_sequence(value) or _is_list_node(value)):
             raise mismatch(value, self.expected)
-        return _read_items(repeat(self.item), value, loader)
+        items = self._read_items(value, loader)
+        try:
+            return kind(items)
+        except TypeError:
+            raise mismatch(value, "a set, since its items cannot be hashed") from None
+
+    def _read_items(self, value: Any, loader: Loader | None) -> list[Any]:
+        return each(self.item.read, enumerate(value), loader)
+
+    def write(self, value: Any) -> Any:
+        kind = list if _is_list_node(value) else type(value)
+        is_bounded = kind is deque and value.maxlen is not None
+        if is_bounded or not (kind is self.kind or (not self.frozen and kind in COLLECTIONS.values())):
+            raise mismatch(value, self.expected)
+        items = self._write_items(everyday.in_order(value) if kind in (set, frozenset) else value)
+        return items if kind is self.kind else {f"@{kind.__name__}": items}
+
+    def _write_items(self, value: Any) -> list[Any]:
+        return each(self.item.write, enumerate(value))
 
 
-class FixedItems(Field):
-    takes = Items.takes
+def _is_list_node(value: Any) -> bool:
+    return omegaconf_nodes.is_node(value) and not isinstance(value, Mapping)
 
-    def __init__(self, items: Sequence[Field]) -> None:
-        super().__init__()
-        self.items = items
+
+class FixedItems(Items):
+    def __init__(self, items: Sequence[Field], frozen: bool = True) -> None:
+        super().__init__(Field(), tuple, frozen)
+        self.parts = self.items = items
         self.expected = f"a list of {len(items)}"
 
-    def read(self, value: Any, loader: Loader | None) -> tuple[Any, ...]:
-        if not _is_sequence(value) or len(value) != len(self.items):
+    def _pairs(self, value: Any) -> Iterable[tuple[int, tuple[Field, Any]]]:
+        if len(value) != len(self.items):
             raise mismatch(value, self.expected)
-        return _read_items(self.items, value, loader)
+        return enumerate(zip(self.items, value, strict=True))
+
+    def _read_items(self, value: Any, loader: Loader | None) -> list[Any]:
+        return each(lambda pair: pair[0].read(pair[1], loader), self._pairs(value))
+
+    def _write_items(self, value: Any) -> list[Any]:
+        return each(lambda pair: pair[0].write(pair[1]), self._pairs(value))
 
 
 class Entries(Field):
     expected = "a mapping"
     takes = (dict, Mapping)
 
-    def __init__(self, key: Field, item: Field) -> None:
+    def __init__(self, key: Field, item: Field, frozen: bool = True) -> None:
         super().__init__()
         self.key = key
         self.item = item
+        self.parts = (key, item)
         self.integer_keys = isinstance(unchecked(key), Integer)
+        self._kind = (IntKeyedMap if self.integer_keys else FrozenMap) if frozen else dict
 
-    def read(self, value: Any, loader: Loader | None) -> FrozenMap:
-        if not isinstance(value, Mapping) or (loader is not None and is_tagged(value)):
+    def read(self, value: Any, loader: Loader | None) -> Any:
+        if not isinstance(value, Mapping) or (
+            loader is not None and (is_tagged(value) or wrapper_tag(value))
+        ):
             raise mismatch(value, self.expected)
         entries = {}
         errors = {}
@@ -104,7 +136,19 @@ class Entries(Field):
                 errors[given_key] = error.messages
         if errors:
             raise ValidationError(errors)
-        return IntKeyedMap(entries) if self.integer_keys else FrozenMap(entries)
+        return self._kind(entries)
+
+    def write(self, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise mismatch(value, self.expected)
+        keys = each(self._write_key, ((key, key) for key in value))
+        return encode_mapping(keys, each(self.item.write, value.items()))
+
+    def _write_key(self, key: Any) -> Any:
+        if self.key.takes == (object,):
+            return encode_key(key)
+        tree = self.key.write(key)
+        return str(int(key)) if self.integer_keys else tree
 
     def _read_key(self, key: Any, loader: Loader | None) -> Any:
         if self.integer_keys and isinstance(key, str) and re.fullmatch(INTEGER_KEY, key):
@@ -121,56 +165,87 @@ class Entries(Field):
 def _is_plain_key(key: Any) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_plain_key, key))
-    return not isinstance(key, Record | Mapping | np.ndarray)
+    is_wrapped = not isinstance(key, Hashable) or isinstance(key, frozenset)
+    return not (is_wrapped or is_record(key) or isinstance(key, Mapping))
 
 
 class Union(Field):
     """The first member that accepts the value. Those that `take` its type as it is come first."""
 
-    def __init__(self, members: Sequence[Field], expected: str = "") -> None:
+    def __init__(self, members: Sequence[Field]) -> None:
         super().__init__()
-        self.members = members
-        self.expected = expected or " or ".join(dict.fromkeys(member.expected for member in members))
+        self.parts = self.members = members
+        self.expected = " or ".join(dict.fromkeys(member.expected for member in members))
         self.takes = tuple(kind for member in members for kind in member.takes)
 
     def read(self, value: Any, loader: Loader | None) -> Any:
+        return self._choose(value, loader)[1]
+
+    def _choose(self, value: Any, loader: Loader | None) -> tuple[Field, Any]:
         errors = []
         for member in self.members:
             if isinstance(value, member.takes):
                 try:
-                    return member.read(value, loader)
+                    return member, member.read(value, loader)
                 except ValidationError as error:
                     errors.append((member, error))
         if not errors:
             for member in self.members:
                 with suppress(ValidationError):
-                    return member.read(value, loader)
-        if len(errors) > 1 and isinstance(value, dict):
-            is_config = loader is not None and is_tagged(value)
-            errors = [pair for pair in errors if isinstance(unchecked(pair[0]), Nested) == is_config]
+                    return member, member.read(value, loader)
+        if len(errors) > 1 and isinstance(value, dict) and not wrapper_tag(value):
+            kind = Nested if loader is not None and is_tagged(value) else Entries
+            errors = _preferring(Nested, _preferring(kind, errors))
+        raise self._blame(value, errors)
+
+    def _blame(self, value: Any, errors: list[tuple[Field, ValidationError]]) -> ValidationError:
         # A member that got inside the value has more to say than one that refused it whole.
         inside = [error for _, error in errors if isinstance(error.messages, dict)]
         if inside or len(errors) == 1:
-            raise inside[0] if inside else errors[0][1]
-        raise mismatch(value, self.expected)
+            return inside[0] if inside else errors[0][1]
+        return mismatch(value, self.expected)
+
+    def write(self, value: Any) -> Any:
+        errors = []
+        for member in self.members:
+            if isinstance(value, member.takes):
+                try:
+                    tree = member.write(value)
+                except ValidationError as error:
+                    errors.append((member, error))
+                    continue
+                if self._is_read_by(member, tree):
+                    return tree
+                is_named = everyday.is_named(everyday.converter_for(type(value)))
+                if is_named and self._is_read_by(member, tree := encode(value)):
+                    return tree
+                reason = f"a file could not tell {show(value)} from the rest of its union"
+                errors.insert(0, (member, ValidationError({None: [f"{reason}; register its class"]})))
+        if not errors:
+            member, held = self._choose(value, None)
+            if isinstance(held, member.takes) and held == value:
+                return self.write(held)
+        raise self._blame(value, _preferring(Nested, errors) if is_record(value) else errors)
+
+    def _is_read_by(self, member: Field, tree: Any) -> bool:
+        """Reading may run constructors, so it is tried only where another member might take the tree."""
+        if is_tagged(tree):
+            return True
+        kind = decode(tree) if isinstance(tree, dict) and len(tree) == 1 else tree
+        if next((other for other in self.members if isinstance(kind, other.takes)), None) is member:
+            return True
+        from confser.serial.reader import Reader  # Which is made of fields.
+
+        try:
+            return self._choose(decode(tree), Reader(opaque=True))[0] is member
+        except ValidationError:
+            return False
 
 
-class PlainData(Union):
-    """A field annotated `Any`: whatever can be written without an annotation to explain it."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            [], "plain data (None, a number, text, bytes, an array, a config, a list or a mapping)"
-        )
-        self.takes = (object,)
-        scalars = [NULL, BOOLEAN, INTEGER, FLOAT, TEXT, BYTES]
-        self.members = [*scalars, ANY_CONFIG, Entries(self, self), Items(self)]
-        self.array = Array()
-
-    def read(self, value: Any, loader: Loader | None) -> Any:
-        if isinstance(value, np.ndarray):
-            return self.array.read(value, loader)
-        return super().read(value, loader)
+def _preferring(
+    kind: type, errors: list[tuple[Field, ValidationError]]
+) -> list[tuple[Field, ValidationError]]:
+    return [pair for pair in errors if isinstance(unchecked(pair[0]), kind)] or errors
 
 
 class Checked(Field):
@@ -179,12 +254,20 @@ class Checked(Field):
     def __init__(self, inner: Field, checks: Sequence[Callable[[Any], Any]], description: str) -> None:
         super().__init__()
         self.inner = inner
+        self.parts = (inner,)
         self.checks = checks
         self.description = description
         self.expected, self.takes = inner.expected, inner.takes
 
     def read(self, value: Any, loader: Loader | None) -> Any:
-        value = self.inner.read(value, loader)
+        return self._check(self.inner.read(value, loader))
+
+    def write(self, value: Any) -> Any:
+        tree = self.inner.write(value)
+        self._check(value)
+        return tree
+
+    def _check(self, value: Any) -> Any:
         if value is not None:
             for check in self.checks:
                 apply_validator(check, value)
@@ -193,21 +276,3 @@ class Checked(Field):
 
 def unchecked(field: Field) -> Field:
     return unchecked(field.inner) if isinstance(field, Checked) else field
-
-
-class Document(Field):
-    """The top of a document: a config, or lists and mappings of them."""
-
-    def read(self, value: Any, loader: Loader | None) -> Any:
-        if isinstance(value, list | tuple):
-            return list(Items(self).read(value, loader))
-        if isinstance(value, Mapping) and not (loader is not None and is_tagged(value)):
-            nested = (Record, Mapping, list, tuple, Unreadable)
-            if loader is None or all(isinstance(item, nested) for item in value.values()):
-                return dict(Entries(PLAIN_DATA, self).read(value, loader))
-            raise mismatch(value, f'a config, which has a "{TAG}" key, nor a mapping of configs')
-        return ANY_CONFIG.read(value, loader)
-
-
-PLAIN_DATA = PlainData()
-DOCUMENT = Document()

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from confser.serial.problems import extend, show
-from confser.serial.tree import decode, encode, is_tagged
-from confser.serial.values import TAG, Record, children, identity
+from confser.serial.problems import extend, reporting, show
+from confser.serial.tree import decode, is_tagged, wrapper_tag
+from confser.serial.untyped import DOCUMENT
+from confser.serial.values import TAG, children, identity, is_record
 
 
 class Absent(Enum):
@@ -37,12 +38,13 @@ class Change:
 
 def diff(a: Any, b: Any) -> list[Change]:
     """The differences between two configs, tagged trees, or lists or mappings of them; empty if equal."""
-    return list(_compare(decode(_written(a)), decode(_written(b)), ""))
+    with reporting():
+        return list(_compare(decode(_written(a)), decode(_written(b)), ""))
 
 
 def _written(value: Any) -> Any:
-    if isinstance(value, Record):
-        return encode(value)
+    if is_record(value):
+        return DOCUMENT.write(value)
     if isinstance(value, Mapping):
         return {key: _written(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -51,7 +53,9 @@ def _written(value: Any) -> Any:
 
 
 def _compare(old: Any, new: Any, path: str) -> Iterator[Change]:
-    if _same_kind(old, new):
+    if (tag := wrapper_tag(old)) and tag == wrapper_tag(new):
+        yield from _compare(old[f"@{tag}"], new[f"@{tag}"], path)
+    elif _same_kind(old, new):
         before, after = dict(children(old)), dict(children(new))
         for key in before | after:
             yield from _compare(before.get(key, ABSENT), after.get(key, ABSENT), extend(path, key))
@@ -62,6 +66,8 @@ def _compare(old: Any, new: Any, path: str) -> Iterator[Change]:
 def _same_kind(old: Any, new: Any) -> bool:
     if is_tagged(old) or is_tagged(new):
         return is_tagged(old) and is_tagged(new) and old[TAG] == new[TAG]
+    if wrapper_tag(old) or wrapper_tag(new):
+        return False
     return any(isinstance(old, kind) and isinstance(new, kind) for kind in (dict, list))
 
 

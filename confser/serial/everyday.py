@@ -96,11 +96,18 @@ def _fill_attributes(target: Any, new: Any) -> None:
     _fill_set(vars(target), vars(new))
 
 
+def _public_fields(value: Any) -> dict[str, Any]:
+    layout = layout_of(type(value))
+    assert layout is not None
+    values = layout.public_values(value).items()
+    return {name: item for name, item in values if converter_for(type(item)) is not _SECRET}
+
+
 def _fill_fields(target: Any, new: Any) -> None:
     layout = layout_of(type(target))
     assert layout is not None
     old = layout.values(target)
-    for name, value in layout.public_values(new).items():
+    for name, value in _public_fields(new).items():
         is_nested = name in old and layout_of(type(value)) is not None
         layout.assign(target, name, refill(old[name], value) if is_nested else value)
 
@@ -124,7 +131,9 @@ _BUILT_IN = {
         Converter(
             "collections.deque",
             lambda queue: {"items": list(queue), "maxlen": queue.maxlen},
-            lambda cls, plain: cls(plain["items"], plain["maxlen"]),
+            lambda cls, plain: (
+                cls(plain["items"], plain["maxlen"]) if isinstance(plain, dict) else _LIST(cls, plain)
+            ),
             lambda target, new: deque.__init__(target, list(new), new.maxlen),
         ),
         *(
@@ -141,7 +150,7 @@ _ENUM = Converter("enum", lambda member: member.value, lambda cls, plain: cls(pl
 _SECRET = Converter(SECRET, lambda _: None, lambda cls, plain: cls(plain))
 _FIELDS = Converter(
     "fields",
-    lambda value: layout_of(type(value)).public_values(value),  # type: ignore[union-attr]
+    _public_fields,
     lambda cls, plain: layout_of(cls).build(plain),  # type: ignore[union-attr]
     _fill_fields,
 )
@@ -193,7 +202,7 @@ def is_named(converter: Converter | None) -> bool:
 
 
 def is_type_tag(tag: str) -> bool:
-    return "." in tag or tag in _BUILT_IN or tag == SECRET
+    return "." in tag or tag in _BUILT_IN or tag in (SECRET, "tuple", "list")
 
 
 def class_tagged(tag: str) -> type | None:

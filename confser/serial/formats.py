@@ -1,120 +1,110 @@
-"""Configs to and from dicts, JSON and msgpack. Each takes a config, or lists and mappings of configs."""
+"""Configs to and from dicts, JSON, msgpack and YAML. Each takes a config, or lists and mappings of them."""
 
-import json
-import math
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import msgpack
-from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.containers import DOCUMENT
+from confser.serial import omegaconf_nodes
+from confser.serial.hints import field_for
+from confser.serial.json_text import decode_json, write_json
+from confser.serial.json_text import parse_json as parse_json
 from confser.serial.migrations import MigrationStep
-from confser.serial.problems import Unreadable, report, show
+from confser.serial.problems import TOO_DEEP, Locate, Unreadable, reporting, show
 from confser.serial.reader import Reader
-from confser.serial.tree import TOO_DEEP, decode, encode, from_pairs
+from confser.serial.texts import check_size
+from confser.serial.tree import decode, from_pairs, is_shallow
+from confser.serial.untyped import DOCUMENT
+from confser.serial.values import TAG
+from confser.serial.yaml_text import parse_located_yaml, write_yaml
 
-MAX_BYTES = 256 * 2**20
 # Editors find a file's JSON Schema under this key.
 SCHEMA_KEY = "$schema"
 
+T = TypeVar("T")
+Steps = list[MigrationStep] | None
+
 
 def to_dict(config: Any) -> Any:
-    """A tree of dicts, lists, text, finite numbers, booleans and None, which both formats hold exactly."""
-    try:
-        return encode(DOCUMENT.read(config, None))
-    except ValidationError as error:
-        raise report(error) from None
-    except RecursionError:
-        raise ConfigError(TOO_DEEP) from None
-
-
-def from_dict(tree: Any, *, steps: list[MigrationStep] | None = None, opaque: bool = False) -> Any:
-    """Load what `to_dict` gave, in this or any earlier version. The tree is not changed.
-
-    The migrations that were applied are appended to `steps`. With `opaque`, a config whose tag is unknown
-    loads as an `Opaque` instead of being an error.
-    """
-    reader = Reader(opaque)
-    try:
-        tree = decode(tree)
-        if isinstance(tree, dict) and isinstance(tree.get(SCHEMA_KEY), str):
-            del tree[SCHEMA_KEY]
-        loaded = DOCUMENT.read(tree, reader)
-    except ValidationError as error:
-        raise report(error) from None
-    except RecursionError:
-        raise ConfigError(TOO_DEEP) from None
-    if steps is not None:
-        steps.extend(reader.steps(loaded))
-    return loaded
+    """A tree of dicts, lists, text, finite numbers, booleans and None, which every format holds exactly."""
+    with reporting():
+        tree = DOCUMENT.write(config)
+        if not is_shallow(tree):
+            decode(tree)  # Refuses what reading would.
+        return tree
 
 
 def to_json(config: Any, *, indent: int | None = 2) -> str:
     """Standard JSON, with fields in the order of their declaration."""
-    text = json.dumps(to_dict(config), indent=indent, ensure_ascii=False, check_circular=False)
-    _check_size(len(text.encode()))
-    return text
+    return write_json(to_dict(config), indent)
 
 
-def from_json(data: str | bytes, *, steps: list[MigrationStep] | None = None, opaque: bool = False) -> Any:
-    """Load JSON text, or the bytes of a file in UTF-8, UTF-16 or UTF-32. See `from_dict` for the options."""
-    return from_dict(parse_json(data), steps=steps, opaque=opaque)
-
-
-def parse_json(data: str | bytes) -> Any:
-    """The tagged tree in JSON text, for `from_dict` or `diff`."""
-    if not isinstance(data, str | bytes | bytearray):
-        raise ConfigError(f"{show(data)} is not JSON text; for a file, pass path.read_bytes()")
-    _check_size(len(data))
-    if isinstance(data, str):
-        data = data.removeprefix("\ufeff")
-    try:
-        return json.loads(data, object_pairs_hook=from_pairs, parse_float=_parse_float)
-    except json.JSONDecodeError as error:
-        raise ConfigError(_explain_syntax(error)) from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(
-            f"byte {error.start} is not valid {error.encoding}; save the file as UTF-8"
-        ) from None
-    except ValueError as error:
-        raise ConfigError(f"not valid JSON: {error}") from None
-    except RecursionError:
-        raise ConfigError(TOO_DEEP) from None
-
-
-def _parse_float(text: str) -> float | Unreadable:
-    number = float(text)
-    return Unreadable(f"{show(text)} is too large for a float") if math.isinf(number) else number
-
-
-def _explain_syntax(error: json.JSONDecodeError) -> str:
-    if not error.doc.strip():
-        return "the JSON document is empty"
-    rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
-    found = f"at {rest!r}" if rest else "at the end of the line"
-    message = f"line {error.lineno}, column {error.colno}: not valid JSON {found}: {error.msg}"
-    if rest.startswith(("//", "/*", "#")):
-        return f"{message}; JSON has no comments"
-    if rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
-        return f"{message}; remove the comma before it"
-    return message
+def to_yaml(config: Any) -> str:
+    """The same tree as in JSON, as YAML."""
+    return write_yaml(to_dict(config))
 
 
 def to_msgpack(config: Any) -> bytes:
     """The same tree as in JSON, but smaller."""
     data: bytes = msgpack.packb(to_dict(config))
-    _check_size(len(data))
+    check_size(len(data), "msgpack")
     return data
 
 
-def from_msgpack(data: bytes, *, steps: list[MigrationStep] | None = None, opaque: bool = False) -> Any:
+def load_tree(tree: Any, cls: Any, steps: Steps, opaque: bool, locate: Locate | None = None) -> Any:
+    """Load a decoded tree that nothing else refers to."""
+    if isinstance(tree, dict) and isinstance(tree.get(SCHEMA_KEY), str):
+        del tree[SCHEMA_KEY]
+    if isinstance(cls, str | list | bool):
+        raise ConfigError(f"{show(cls)} is not a class to load")
+    reader = Reader(opaque)
+    with reporting(locate=locate):
+        loaded = (DOCUMENT if cls is None else field_for(cls, frozen=False)).read(tree, reader)
+    if steps is not None:
+        steps.extend(reader.steps(loaded))
+    return loaded
+
+
+@overload
+def from_dict(tree: Any, cls: type[T], *, steps: Steps = None, opaque: bool = False) -> T: ...
+@overload
+def from_dict(tree: Any, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
+def from_dict(tree: Any, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
+    """Load what `to_dict` gave, in this or any earlier version, or Hydra's `DictConfig`. It is not changed.
+
+    With `cls`, the result is of that class, and the tree needs no tag where the annotations name a class.
+    The migrations that were applied are appended to `steps`. With `opaque`, a config whose tag is unknown
+    loads as an `Opaque` instead of being an error.
+    """
+    with reporting():
+        tree = decode(omegaconf_nodes.resolved(tree, TAG) if omegaconf_nodes.is_node(tree) else tree)
+    return load_tree(tree, cls, steps, opaque)
+
+
+@overload
+def from_json(data: str | bytes, cls: type[T], *, steps: Steps = None, opaque: bool = False) -> T: ...
+@overload
+def from_json(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
+def from_json(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
+    """Load JSON text, or the bytes of a file in UTF-8, UTF-16 or UTF-32. See `from_dict` for the options."""
+    return load_tree(decode_json(data), cls, steps, opaque)
+
+
+@overload
+def from_msgpack(data: bytes, cls: type[T], *, steps: Steps = None, opaque: bool = False) -> T: ...
+@overload
+def from_msgpack(data: bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
+def from_msgpack(data: bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
     """Load what `to_msgpack` gave. See `from_dict` for the options."""
+    return load_tree(decode(parse_msgpack(data)), cls, steps, opaque)
+
+
+def parse_msgpack(data: bytes) -> Any:
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise ConfigError(f"{show(data)} is not msgpack bytes; for a file, pass path.read_bytes()")
-    _check_size(len(data))
+        raise ConfigError(f"{show(data)} is not msgpack bytes; for a file, use read_config")
+    check_size(len(data), "msgpack")
     try:
-        tree = msgpack.unpackb(
+        return msgpack.unpackb(
             data,
             object_pairs_hook=lambda pairs: from_pairs(list(pairs)),
             ext_hook=lambda code, _: Unreadable(f"msgpack extension type {code} is not supported"),
@@ -123,11 +113,13 @@ def from_msgpack(data: bytes, *, steps: list[MigrationStep] | None = None, opaqu
         raise ConfigError(TOO_DEEP) from None
     except (ValueError, OverflowError, msgpack.UnpackException) as error:
         raise ConfigError(f"not valid msgpack: {str(error) or type(error).__name__}") from None
-    return from_dict(tree, steps=steps, opaque=opaque)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise ConfigError(
-            f"the document has {size} bytes, and the limit is {MAX_BYTES}; put large arrays in a checkpoint"
-        )
+@overload
+def from_yaml(data: str | bytes, cls: type[T], *, steps: Steps = None, opaque: bool = False) -> T: ...
+@overload
+def from_yaml(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
+def from_yaml(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
+    """Load YAML 1.2, as text or as the bytes of a file. See `from_dict` for the options."""
+    tree, locate = parse_located_yaml(data)
+    return load_tree(decode(tree), cls, steps, opaque, locate)

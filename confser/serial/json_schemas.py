@@ -1,31 +1,32 @@
 """JSON Schemas, so that editors complete and check typed files."""
 
 import math
+import re
 from copy import deepcopy
 from typing import Any
 
 from marshmallow.validate import Length, OneOf, Range
 
-from confser.serial import containers, fields
-from confser.serial.config import Config, schema_of
+from confser.serial import adopted, containers, fields, untyped
+from confser.serial.class_schemas import schema_of
 from confser.serial.formats import SCHEMA_KEY
 from confser.serial.registry import REGISTRY, registered_classes, tag_of
-from confser.serial.tree import NON_FINITE, encode
-from confser.serial.values import TAG, VERSION
+from confser.serial.tree import NON_FINITE, VALUE, encode
+from confser.serial.values import HEADERS, TAG, VERSION
 
 Schema = dict[str, Any]
 
 
-def json_schema(cls: type[Config]) -> Schema:
+def json_schema(cls: type) -> Schema:
     """A JSON Schema (2020-12) for a class and its registered subclasses, in their current versions.
 
     Checks across fields and validators that are functions cannot be expressed, so loading may refuse more.
     """
     builder = _Builder()
-    root = builder.family((cls,))
+    root = builder.family(fields.Nested(cls))
     while builder.pending:
         pending = builder.pending.pop()
-        builder.definitions[tag_of(pending)] = builder.config(pending)
+        builder.definitions[builder.name(pending)] = builder.config(pending)
     return {
         SCHEMA_KEY: "https://json-schema.org/draft/2020-12/schema",
         "title": cls.__name__,
@@ -47,7 +48,16 @@ def _reference(name: str) -> Schema:
     return {"$ref": f"#/$defs/{name}"}
 
 
-def _names(cls: type[Config]) -> list[str]:
+def _is_foreign(field: fields.Field) -> bool:
+    """A type such as pydantic's URLs, which its own library reads and writes."""
+    return isinstance(field, fields.Nested) and not field.concrete
+
+
+def _identifier(cls: type) -> str:
+    return re.sub(r"\W", "_", cls.__name__, flags=re.ASCII)
+
+
+def _names(cls: type) -> list[str]:
     return [tag_of(cls), *REGISTRY[tag_of(cls)].aliases]
 
 
@@ -69,7 +79,7 @@ _FIXED: dict[type, Schema] = {
     fields.Flags: {"type": "integer"},
     fields.DType: {"type": "string", "examples": ["float32", "float64"]},
     fields.Array: {"anyOf": [{"type": "array"}, _object({"@array": _STORED_ARRAY})]},
-    containers.PlainData: {},
+    untyped.PlainData: {},
 }
 
 
@@ -77,25 +87,39 @@ class _Builder:
     def __init__(self) -> None:
         self.classes = list(registered_classes().values())
         self.definitions: dict[str, Schema] = {}
-        self.pending: list[type[Config]] = []
+        self.pending: list[type] = []
+        self._untagged: dict[type, str] = {}
         self._families: dict[tuple[type, ...], str] = {}
 
-    def family(self, bases: tuple[type, ...]) -> Schema:
+    def name(self, cls: type) -> str:
+        """A class's tag, or for one with none a name that no tag can have."""
+        if cls in HEADERS:
+            return tag_of(cls)
+        return self._untagged.setdefault(cls, f"@{_identifier(cls)}-{len(self._untagged)}")
+
+    def _refer(self, cls: type) -> Schema:
+        if self.name(cls) not in self.definitions:
+            self.definitions[self.name(cls)] = {}
+            self.pending.append(cls)
+        return _reference(self.name(cls))
+
+    def family(self, field: fields.Nested) -> Schema:
+        bases = field.bases
         if bases not in self._families:
             # "@" keeps the name apart from every tag, and the count from bases that share a name.
-            name = self._families[bases] = f"@{bases[0].__name__}.{len(self._families)}"
-            members = [cls for cls in self.classes if issubclass(cls, bases)]
-            self.pending += [cls for cls in members if tag_of(cls) not in self.definitions]
-            self.definitions[name] = self._choice_by_tag(members)
+            name = self._families[bases] = f"@{_identifier(bases[0])}.{len(self._families)}"
+            choice = self._choice_by_tag([cls for cls in self.classes if issubclass(cls, bases)])
+            if concrete := [self._refer(cls) for cls in field.concrete]:
+                choice = {"if": {"required": [TAG]}, "then": choice, "else": {"anyOf": concrete}}
+            self.definitions[name] = choice
         return _reference(self._families[bases])
 
-    @staticmethod
-    def _choice_by_tag(members: list[type[Config]]) -> Schema:
+    def _choice_by_tag(self, members: list[type]) -> Schema:
         # With anyOf, a validator would descend into every member at every level.
         branches = [
             {
                 "if": {"properties": {TAG: {"enum": _names(cls)}}, "required": [TAG], "type": "object"},
-                "then": _reference(tag_of(cls)),
+                "then": self._refer(cls),
             }
             for cls in members
         ]
@@ -107,18 +131,25 @@ class _Builder:
             "allOf": branches or [{"not": {}}],
         }
 
-    def config(self, cls: type[Config]) -> Schema:
-        declared, version = schema_of(cls), REGISTRY[tag_of(cls)].version
-        properties = {SCHEMA_KEY: {"type": "string"}, TAG: {"enum": _names(cls)}, VERSION: {"const": version}}
-        required = [TAG] if version == 1 else [TAG, VERSION]
+    def config(self, cls: type) -> Schema:
+        declared, version = schema_of(cls), HEADERS[cls][VERSION] if cls in HEADERS else 1
+        properties: Schema = {SCHEMA_KEY: {"type": "string"}}
+        if cls in HEADERS:
+            properties[TAG] = {"enum": _names(cls)}
+        properties[VERSION] = {"const": version}
         for name, field in declared.fields.items():
-            if name in declared.defaults:
-                properties[name] = self.field(field) | {"default": encode(declared.defaults[name])}
-            else:
-                properties[name] = self.field(field)
-                required.append(name)
+            properties[name] = self.field(field)
+            if name in declared.written_defaults:
+                properties[name] |= {"default": declared.written_defaults[name]}
+        properties |= {alias: properties[name] for alias, name in declared.aliases.items()}
+        # A field that has another spelling may be given under that.
+        required = [name for name in declared.mandatory if name not in declared.aliases.values()]
         summary = (cls.__doc__ or "").strip().partition("\n")[0]
-        return {"title": cls.__name__, "description": summary, **_object(properties, required)}
+        # A dataclass with no docstring gets its signature as one, with the defaults of its secrets.
+        summary = "" if summary.startswith(f"{cls.__name__}(") else summary
+        described = _object(properties, required if version == 1 else [VERSION, *required])
+        described["additionalProperties"] = declared.extra is not None
+        return {"title": cls.__name__, "description": summary, **described}
 
     def field(self, field: fields.Field) -> Any:
         match field:
@@ -129,11 +160,19 @@ class _Builder:
             case fields.NumpyScalar():
                 return self.field(field.number)
             case fields.Nested():
-                return self.family(field.bases)
+                return self.family(field)
+            case untyped.Everyday():
+                is_text = field.converter.tag.startswith(("pathlib.", "uuid."))
+                wrapped = {"type": "object", "maxProperties": 1}
+                return {"anyOf": [{"type": "string"}, wrapped]} if is_text else {}
+            case adopted.Secret():
+                return {"writeOnly": True}
+            case adopted.Held() if field.converts and any(map(_is_foreign, fields.all_parts(field))):
+                return {}
+            case adopted.Held():
+                return {"anyOf": [self.field(field.inner), _object({f"@{VALUE}": {}})]}
             case containers.Items():
-                return {"type": "array", "items": self.field(field.item)}
-            case containers.FixedItems():
-                return _tuple([self.field(item) for item in field.items])
+                return self._items(field)
             case containers.Entries():
                 return self._entries(field)
             case containers.Union():
@@ -142,6 +181,14 @@ class _Builder:
                 described = {"description": field.description} if field.description else {}
                 return {"allOf": [self.field(field.inner), *map(_constraint, field.checks)], **described}
         raise TypeError(f"no JSON Schema for {field!r}")
+
+    def _items(self, field: containers.Items) -> Schema:
+        parts = [self.field(part) for part in field.parts]
+        is_fixed = isinstance(field, containers.FixedItems)
+        items = _tuple(parts) if is_fixed else {"type": "array", "items": parts[0]}
+        kinds = {"^@(" + "|".join(containers.COLLECTIONS) + ")$": items}
+        wrapped = {"type": "object", "patternProperties": kinds, "additionalProperties": False}
+        return items if field.frozen else {"anyOf": [items, wrapped | {"minProperties": 1}]}
 
     def _entries(self, field: containers.Entries) -> Schema:
         key, item = self.field(field.key), self.field(field.item)

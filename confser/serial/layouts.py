@@ -5,22 +5,24 @@ theirs exists only once they are loaded.
 """
 
 import dataclasses
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
 
 from marshmallow import ValidationError
 
 # Transformers masks these wherever it writes its arguments.
 _SECRET_NAMES = frozenset({"hub_token", "push_to_hub_token"})
+_NAMED_SECRETS: dict[type, set[str]] = {}
 _ABSENT = object()
 
 T = TypeVar("T")
 
 
 class NeverAdopted:
-    """The base of confser's own configs, which are dataclasses with rules of their own."""
+    """Marks confser's own dataclasses, such as its configs, which have rules of their own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +33,14 @@ class Declared:
     hint: Any
     argument: str | None
     required: bool
-    make_default: Callable[[], Any] | None = None
+    default: Callable[[], Any] | None = None
+    factory: Callable[[], Any] | None = None
     aliases: tuple[str, ...] = ()
     # The class converts what it is given, so it may take more than the annotation says.
     converts: bool = False
     secret: bool = False
+    # The class reads it only in the form in which its own library writes it.
+    has_own_form: bool = False
 
 
 def cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -62,14 +67,14 @@ def _constant(value: Any) -> Callable[[], Any]:
 
 def _dataclass_fields(cls: type) -> Iterator[Declared]:
     for field in dataclasses.fields(cls):
-        make: Any = field.default_factory
-        if make is dataclasses.MISSING:
-            # "???" is how a Hydra structured config says that there is no default.
-            is_missing = field.default is make or (type(field.default) is str and field.default == "???")
-            make = None if is_missing else _constant(field.default)
-        yield Declared(
-            field.name, field.type, field.name if field.init else None, field.init and not make, make
+        # "???" is how a Hydra structured config says that there is no default.
+        lacks = field.default is dataclasses.MISSING or (
+            type(field.default) is str and field.default == "???"
         )
+        default = None if lacks else _constant(field.default)
+        factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+        required = field.init and not (default or factory)
+        yield Declared(field.name, field.type, field.name if field.init else None, required, default, factory)
 
 
 class Layout:
@@ -79,6 +84,11 @@ class Layout:
     has_hooks = False
     # Whether it takes keys that it does not declare.
     is_open = False
+    # Whether it may find a required value elsewhere, such as in the environment.
+    fills_in = False
+    # Whether a default escapes the validation that the same value would get as an argument.
+    skips_defaults = False
+    has_own_forms = False
     is_frozen = False
 
     def __init__(self, cls: type[Any], declared: Iterator[Declared]) -> None:
@@ -87,6 +97,14 @@ class Layout:
         self.secrets = {
             name for name, field in self.declared.items() if field.secret or name in _SECRET_NAMES
         }
+        self.secrets.update(*(_NAMED_SECRETS.get(base, ()) for base in cls.__mro__))
+
+    def add_secrets(self, names: Sequence[str]) -> None:
+        """These hold for subclasses too."""
+        _NAMED_SECRETS.setdefault(self.cls, set()).update(names)
+        self.secrets.update(names)
+        for layout in filter(None, map(layout_of, self.cls.__subclasses__())):
+            layout.add_secrets(names)
 
     def values(self, instance: Any) -> dict[str, Any]:
         """The fields that are set, secrets included."""
@@ -119,10 +137,28 @@ class Layout:
 
 class _Dataclass(Layout):
     def __init__(self, cls: type[Any]) -> None:
-        super().__init__(cls, _dataclass_fields(cls))
-        self.is_frozen = cls.__dataclass_params__.frozen
         source = getattr(getattr(cls.__init__, "__code__", None), "co_filename", "")
-        self.has_hooks = hasattr(cls, "__post_init__") or not source.startswith("<string>")
+        is_generated = source.startswith("<string>")
+        super().__init__(cls, _dataclass_fields(cls) if is_generated else _as_constructor_has_them(cls))
+        self.is_frozen = cls.__dataclass_params__.frozen
+        self.has_hooks = hasattr(cls, "__post_init__") or not is_generated
+
+
+def _as_constructor_has_them(cls: type[Any]) -> Iterator[Declared]:
+    """A hand-written `__init__` may leave fields out, and keep other arguments under their own names."""
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+    named = {
+        each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    takes_any = cls.__init__ is not object.__init__ and len(named) < len(parameters)
+    for field in _dataclass_fields(cls):
+        is_taken = takes_any or field.name in named
+        yield field if is_taken else dataclasses.replace(field, argument=None, required=False)
+    for name, parameter in named.items():
+        if name not in cls.__dataclass_fields__:
+            hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+            required = parameter.default is parameter.empty
+            yield Declared(name, hint, name, required, None if required else _constant(parameter.default))
 
 
 class _NamedTuple(Layout):
@@ -147,15 +183,14 @@ class _Attrs(Layout):
     def _declare(field: Any) -> Declared:
         attr = sys.modules["attr"]
         required = field.default is attr.NOTHING
-        make = None if required else _constant(field.default)
-        if isinstance(field.default, attr.Factory):
-            make = None if field.default.takes_self else field.default.factory
+        is_made = isinstance(field.default, attr.Factory)
         return Declared(
             field.name,
             field.type or Any,
             field.alias if field.init else None,
             required and field.init,
-            make,
+            None if required or is_made else _constant(field.default),
+            field.default.factory if is_made and not field.default.takes_self else None,
             aliases=(field.alias,),
             converts=field.converter is not None,
         )
@@ -164,9 +199,10 @@ class _Attrs(Layout):
 class _Pydantic(Layout):
     """A model, or one of pydantic's dataclasses."""
 
-    has_hooks = True
+    has_hooks = has_own_forms = fills_in = True
 
     def __init__(self, cls: type[Any]) -> None:
+        self._decorators = cls.__pydantic_decorators__
         self._is_model = not dataclasses.is_dataclass(cls)
         if self._is_model and not cls.__pydantic_complete__:
             cls.model_rebuild(raise_errors=False)
@@ -175,7 +211,8 @@ class _Pydantic(Layout):
         self.is_frozen = self._options.get("frozen") or not (
             self._is_model or not cls.__dataclass_params__.frozen
         )
-        validators = cls.__pydantic_decorators__.model_validators.values()
+        self.skips_defaults = "pydantic_settings.BaseSettings" not in lineage(cls)
+        validators = self._decorators.model_validators.values()
         reshapes = any(validator.info.mode != "after" for validator in validators)
         self.is_open = reshapes or self._options.get("extra") == "allow"
 
@@ -183,28 +220,49 @@ class _Pydantic(Layout):
         alias = field.validation_alias or field.alias
         aliases = tuple(each for each in getattr(alias, "choices", [alias]) if isinstance(each, str))
         argument = aliases[0] if aliases and self._options.get("validate_by_alias", True) else name
-        has_default = not field.is_required() and not field.default_factory_takes_validated_data
+        has_default = not field.is_required() and field.default_factory is None
         extras = [*field.metadata, *filter(None, [field.description])]
         return Declared(
             name,
             Annotated[(field.annotation, *extras)] if extras else field.annotation,
             None if field.init is False else argument,
             field.is_required(),
-            partial(field.get_default, call_default_factory=True) if has_default else None,
+            field.get_default if has_default else None,
+            None if field.default_factory_takes_validated_data else field.default_factory,
             aliases,
             converts=True,
             secret=field.exclude is True,
+            has_own_form=self._has_own_form(name, field.metadata),
+        )
+
+    def _has_own_form(self, name: str, metadata: list[Any]) -> bool:
+        """Whether the field has both a serializer and a validator that reads what that wrote."""
+        kinds = {type(extra).__name__ for extra in metadata}
+        decorators = [
+            *self._decorators.field_serializers.values(),
+            *self._decorators.field_validators.values(),
+        ]
+        for info in (each.info for each in decorators if {name, "*"} & set(each.info.fields)):
+            kinds.add(
+                info.mode.title() + ("Serializer" if "Serializer" in type(info).__name__ else "Validator")
+            )
+        writes = kinds & {"PlainSerializer", "WrapSerializer"}
+        return "Json" in kinds or bool(
+            writes and kinds & {"BeforeValidator", "PlainValidator", "WrapValidator"}
         )
 
     def values(self, instance: Any) -> dict[str, Any]:
         return super().values(instance) | (getattr(instance, "__pydantic_extra__", None) or {})
 
-    def _construct(self, arguments: dict[str, Any]) -> Any:
+    def _construct(self, arguments: dict[str, Any], strict: bool | None = None) -> Any:
         try:
             if not self._is_model or self.cls.__pydantic_root_model__:
                 return self.cls(**arguments)
-            return self.cls.model_validate(arguments, by_name=True)
+            return self.cls.model_validate(arguments, by_name=True, strict=strict)
         except sys.modules["pydantic_core"].ValidationError as error:
+            # A strict model takes the text of an address or the like from JSON, so it must here too.
+            if strict is None and all(fault["type"] == "is_instance_of" for fault in error.errors()):
+                return self._construct(arguments, strict=False)
             # pydantic's own text quotes the input, which may be a secret.
             messages: dict[Any, Any] = {}
             for fault in error.errors():
@@ -223,7 +281,11 @@ class _Pydantic(Layout):
 
     def own_form(self, instance: Any, name: str) -> Any:
         dump = self.cls.__pydantic_serializer__.to_python
-        return dump(instance, mode="json", include={name}, by_alias=False, round_trip=True)[name]
+        try:
+            tree = dump(instance, mode="json", include={name}, by_alias=False, round_trip=True)
+        except sys.modules["pydantic_core"].PydanticSerializationError as error:
+            raise ValidationError(str(error)) from None
+        return tree if getattr(self.cls, "__pydantic_root_model__", False) else tree[name]
 
 
 class _Transformers(Layout):

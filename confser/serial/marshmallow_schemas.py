@@ -8,7 +8,7 @@ import marshmallow
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.config import Config, schema_of
+from confser.serial.config import schema_of
 from confser.serial.containers import Items
 from confser.serial.fields import Nested
 from confser.serial.reader import Reader
@@ -18,18 +18,21 @@ from confser.serial.values import TAG, VERSION
 
 
 @cache
-def marshmallow_schema(cls: type[Config]) -> marshmallow.Schema:
+def marshmallow_schema(cls: type[Any]) -> marshmallow.Schema:
     """A schema that dumps what `to_dict` does and loads what `from_dict` does, raising `ValidationError`."""
     declared: dict[str, Any] = {
         TAG: marshmallow.fields.Constant(tag_of(cls)),
         VERSION: marshmallow.fields.Constant(version_of(cls)),
-        **{name: copy(field) for name, field in schema_of(cls).fields.items()},
+        **{name: copy(schema_of(cls).fields[name]) for name in schema_of(cls).public},
     }
 
     class ConfigSchema(marshmallow.Schema):
         class Meta:
             include = declared
             register = False
+
+        def dump(self, obj: Any, *, many: bool | None = None) -> Any:
+            return (Items(Nested(cls), list) if many else Nested(cls)).write(list(obj) if many else obj)
 
         def load(self, data: Any, *, many: bool | None = None, **options: Any) -> Any:
             field = Items(Nested(cls)) if many else Nested(cls)

@@ -1,25 +1,29 @@
 """The links from one version of a class to the next."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
 from confser.errors import ConfigError, ConfserError, RegistrationError
-from confser.serial.config import Config
 
 Tree = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Migration:
-    from_version: int
-    function: Callable[..., Tree]
-    of_state: bool
+class Migration(staticmethod):  # type: ignore[type-arg]
+    """A static method, since pydantic would take another object in a class's body for one of its fields."""
 
-    def __call__(self, *arguments: Any) -> Tree:
-        return self.function(*arguments)
+    def __init__(self, from_version: int, function: Callable[..., Tree], of_state: bool) -> None:
+        self.function: Callable[..., Tree] = (
+            function.__func__ if isinstance(function, staticmethod) else function
+        )
+        super().__init__(self.function)
+        self.from_version = from_version
+        self.of_state = of_state
+
+    def __get__(self, instance: Any, owner: Any = None) -> "Migration":
+        return self
 
 
 def migration(*, from_version: int) -> Callable[[Callable[[Any], Tree]], Migration]:
@@ -47,11 +51,25 @@ class Link:
     state: Migration | None = None
 
 
-def chain_of(cls: type, version: int) -> dict[int, Link]:
+Migrations = Mapping[int, Callable[[Any], Tree]] | Iterable[Migration]
+
+
+def _listed(migrations: Migrations) -> Iterator[Migration]:
+    pairs = migrations.items() if isinstance(migrations, Mapping) else ((None, each) for each in migrations)
+    for start, function in pairs:
+        if isinstance(function, Migration) and start in (None, function.from_version):
+            yield function
+        elif start is not None and callable(function) and not isinstance(function, Migration):
+            yield Migration(start, function, of_state=False)
+        else:
+            raise RegistrationError("migrations must be {from_version: function}, or decorated functions")
+
+
+def chain_of(cls: type, version: int, migrations: Migrations) -> dict[int, Link]:
     """The class's own migrations by the version that they start from. A parent's are not inherited."""
     chain: dict[int, Link] = {}
-    for member in vars(cls).values():
-        found = member.__func__ if isinstance(member, staticmethod) else member
+    for member in (*vars(cls).values(), *_listed(migrations)):
+        found = member.__func__ if type(member) is staticmethod else member
         if not isinstance(found, Migration):
             continue
         start = found.from_version
@@ -68,7 +86,8 @@ def chain_of(cls: type, version: int) -> dict[int, Link]:
         if start not in chain:
             raise RegistrationError(
                 f"{cls.__qualname__} is version {version} but has no way from version {start} to "
-                f"{start + 1}; add a function under @migration(from_version={start}), with a name of its own"
+                f"{start + 1}; add a function under @migration(from_version={start}), with a name of its "
+                f"own, or pass migrations={{{start}: function}}"
             )
     return chain
 
@@ -83,7 +102,7 @@ class MigrationStep:
     to_version: int
     new_tag: str | None = None
     changes_state: bool = False
-    config: Config | None = field(default=None, compare=False, repr=False)
+    config: Any = field(default=None, compare=False, repr=False)
     migrate_state: Callable[[Tree], Tree] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -112,7 +131,7 @@ def run_migration(function: Callable[[Tree], Tree], old: Tree, name: str) -> Tre
     return new
 
 
-def upgrade_state(steps: Iterable[MigrationStep], config: Config, state: Tree) -> Tree:
+def upgrade_state(steps: Iterable[MigrationStep], config: Any, state: Tree) -> Tree:
     """Run, in order, the state migrations that are due for this very object of the load that gave `steps`."""
     for step in steps:
         if step.config is config and step.migrate_state is not None:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from marshmallow import ValidationError
+
 
 def is_node(value: Any) -> bool:
     return "omegaconf" in sys.modules and isinstance(value, sys.modules["omegaconf"].Container)
@@ -24,6 +26,27 @@ def dump(node: Any) -> Any:
             continue
         plain[key] = dump(value) if is_node(value) else value
     return plain
+
+
+def resolved(node: Any, tag_key: str) -> Any:
+    """The tree to load, in which a structured config names its live class in place of a tag."""
+    omegaconf = sys.modules["omegaconf"]
+    tree = omegaconf.OmegaConf.to_container(node)
+    errors: dict[Any, Any] = {}
+    for key in keys(node):
+        try:
+            value = node[key]
+            tree[key] = resolved(value, tag_key) if is_node(value) else value
+        except omegaconf.errors.MissingMandatoryValue:
+            errors[key] = ["missing; it is still ???"]
+        except omegaconf.errors.OmegaConfBaseException as error:
+            errors[key] = [str(error).partition("\n")[0]]
+        except ValidationError as error:
+            errors[key] = error.messages
+    if errors:
+        raise ValidationError(errors)
+    cls = omegaconf.OmegaConf.get_type(node)
+    return tree if cls in (dict, list, None) else {tag_key: cls, **tree}
 
 
 def fill(target: Any, new: Any) -> None:

@@ -1,18 +1,23 @@
 """How a fault in a document is worded: its path, the value, and the remedy."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import reduce
 from itertools import islice
 from typing import Any
 
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.values import TAG, Record
+from confser.serial.layouts import NeverAdopted
+from confser.serial.values import TAG, Record, is_record
 
 MAX_REPORTED = 50
+MAX_DEPTH = 100
+TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
 RECIPE = (
     "A function cannot be saved. Make it a class: subclass the field's base (or confser.Config), turn what "
     'the function captures into annotated fields, and decorate it with @confser.register("yourproject.Name")'
@@ -24,7 +29,7 @@ _brief.maxlevel = 2
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class Unreadable(NeverAdopted):
     """Stands in a parsed tree for a value that was malformed, to be reported with the other faults."""
 
     reason: str
@@ -36,7 +41,7 @@ def with_article(name: str) -> str:
 
 def show(value: Any) -> str:
     """A short rendering, with control characters escaped."""
-    if isinstance(value, Record):
+    if is_record(value):
         return with_article(type(value).__name__)
     try:
         if isinstance(value, Mapping) and isinstance(value.get(TAG), str):
@@ -52,7 +57,7 @@ def mismatch(value: Any, expected: str) -> ValidationError:
     message = f"{show(value)} is not {expected}"
     if isinstance(value, type) and issubclass(value, Record):
         message += f"; call the class: {value.__name__}(...)"
-    elif callable(value) and not isinstance(value, Record | type):
+    elif callable(value) and not isinstance(value, type) and not is_record(value):
         message += f". {RECIPE}"
     return ValidationError(message)
 
@@ -75,21 +80,30 @@ def extend(path: str, key: Any) -> str:
     return f"{path}[{show(key)}]"
 
 
-def _lines(messages: Any, path: str) -> Iterator[str]:
+Keys = tuple[Any, ...]
+# The line of a file on which the value at these keys stands, if that is known.
+Locate = Callable[[Keys], int | None]
+
+
+def _faults(messages: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     if isinstance(messages, dict):
         for key, inner in messages.items():
-            yield from _lines(inner, extend(path, key))
+            yield from _faults(inner, keys if key is None else (*keys, key))
     elif isinstance(messages, list):
         for inner in messages:
-            yield from _lines(inner, path)
+            yield from _faults(inner, keys)
     else:
-        yield f"{path}: {messages}" if path else str(messages)
+        yield keys, messages
 
 
-def report(error: ValidationError, root: str = "") -> ConfigError:
+def report(error: ValidationError, root: str = "", locate: Locate | None = None) -> ConfigError:
     """One error that lists every fault in marshmallow's tree of messages."""
-    remaining = _lines(error.messages, root)
-    lines = list(islice(remaining, MAX_REPORTED))
+    remaining = _faults(error.messages, ())
+    lines = []
+    for keys, message in islice(remaining, MAX_REPORTED):
+        line = locate(keys) if locate else None
+        parts = (line and f"line {line}", reduce(extend, keys, root), str(message))
+        lines.append(": ".join(part for part in parts if part))
     if len(lines) == 1:
         return ConfigError(lines[0])
     unlisted = sum(1 for _ in remaining)
@@ -97,3 +111,14 @@ def report(error: ValidationError, root: str = "") -> ConfigError:
     if unlisted:
         lines.append(f"and {unlisted} more")
     return ConfigError("\n  ".join([heading, *lines]))
+
+
+@contextmanager
+def reporting(root: str = "", locate: Locate | None = None) -> Iterator[None]:
+    """Turn the faults that fields raise into one `ConfigError`."""
+    try:
+        yield
+    except ValidationError as error:
+        raise report(error, root, locate) from None
+    except RecursionError:
+        raise report(ValidationError(TOO_DEEP), root) from None

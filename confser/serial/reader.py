@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from marshmallow import ValidationError
 
-from confser.errors import ConfigError
-from confser.serial.config import Config, schema_of
-from confser.serial.containers import PLAIN_DATA, Entries
+from confser.errors import ConfigError, RegistrationError
+from confser.serial.class_schemas import SCHEMAS
+from confser.serial.config import Config, assemble
+from confser.serial.containers import Entries
 from confser.serial.fields import INTEGER, TEXT
 from confser.serial.migrations import MigrationStep, Tree, bind_old_fields, run_migration
 from confser.serial.opaque import Opaque
@@ -23,7 +24,8 @@ from confser.serial.registry import (
     namespace_of,
 )
 from confser.serial.tree import Untagged
-from confser.serial.values import TAG, VERSION, children
+from confser.serial.untyped import PLAIN_DATA
+from confser.serial.values import HEADERS, TAG, VERSION, children, is_config, is_record
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -33,33 +35,50 @@ class OpaqueReader:
     """Keeps a config, and all those inside it, as they are written."""
 
     node = Entries(TEXT, PLAIN_DATA)
+    is_saved = has_migrated = False
+    unknown_count = 0
 
-    def load(self, tree: Tree) -> Config:
+    def load(self, tree: Tree, cls: type | None = None) -> Config:
         _tag(tree)
-        return _assemble(Opaque, {"node": self.node.read(Untagged(tree), self)})
+        return assemble(Opaque, {"node": self.node.read(Untagged(tree), self)})
+
+    def keeps(self, is_known: bool) -> bool:
+        return True
 
 
 class Reader:
-    def __init__(self, opaque: bool = False) -> None:
+    """With `current`, a config that gives no version is of the installed one, and not of the first."""
+
+    def __init__(self, opaque: bool = False, current: bool = False) -> None:
         self._keep_unknown = opaque
-        self._unknown_count = 0
+        self._current = current
+        self.is_saved = self.has_migrated = False
+        self.unknown_count = 0
         self._steps: list[MigrationStep] = []
         # A union may ask for a node twice. The entry holds the node, so that its id is not reused.
-        self._seen: dict[int, tuple[Tree, Config | ValidationError]] = {}
+        self._seen: dict[Any, tuple[Tree, Any]] = {}
 
-    def load(self, tree: Tree) -> Config:
-        key = id(tree)
+    def load(self, tree: Tree, cls: type | None = None) -> Any:
+        key = id(tree) if cls is None else (id(tree), cls)
         if key not in self._seen:
             try:
-                self._seen[key] = tree, self._build(tree)
+                self._seen[key] = tree, self._build(tree, cls)
             except ValidationError as error:
                 self._seen[key] = tree, error
+            except RegistrationError:
+                raise
             except ConfigError as error:
                 self._seen[key] = tree, ValidationError(str(error))
         outcome = self._seen[key][1]
         if isinstance(outcome, ValidationError):
             raise outcome
         return outcome
+
+    def keeps(self, is_known: bool) -> bool:
+        if self._keep_unknown and not is_known:
+            self.unknown_count += 1
+            return True
+        return False
 
     def steps(self, loaded: Any) -> list[MigrationStep]:
         """The migrations applied, a parent's before its children's, with their paths in `loaded`."""
@@ -68,46 +87,65 @@ class Reader:
         by_config: dict[int, list[MigrationStep]] = {}
         for step in self._steps:
             by_config.setdefault(id(step.config), []).append(step)
-        return [
+        placed = [
             dataclasses.replace(step, path=path)
             for path, config in walk(loaded)
             for step in by_config.pop(id(config), ())
         ]
+        # A constructor may have copied the configs that it was given.
+        return placed + [step for steps in by_config.values() for step in steps]
 
-    def _build(self, tree: Tree) -> Config:
+    def _build(self, tree: Tree, cls: type | None) -> Any:
+        self.is_saved |= VERSION in tree
+        if cls is None and isinstance(tree[TAG], type):
+            # Not from a file: these are the fields of a live class.
+            return self._known(tree, tree[TAG])
+        if cls is not None and cls not in HEADERS:
+            _version(tree, cls.__name__, 1, 1)
+            return self._known(tree, cls)
+        if cls is not None:
+            tree = {TAG: HEADERS[cls][TAG], **tree}
         steps: list[MigrationStep] = []
         while (registration := self._find(_tag(tree))) is not None:
-            version = _version(tree, registration)
-            if version == registration.version:
+            installed = registration.version
+            version = _version(tree, registration.tag, installed, installed if self._current else 1)
+            if version == installed:
                 break
             if any(step.tag == registration.tag and step.from_version == version for step in steps):
                 raise ConfigError(f"the migrations of {registration.tag} lead back to version {version}")
-            tree, step = _migrate(tree, registration, version)
+            if not steps:
+                guess = None if VERSION in tree else _taken_for_first(installed)
+            try:
+                tree, step = _migrate(tree, registration, version)
+            except ConfigError as error:
+                raise ConfigError(f"{error}; {guess}" if guess else str(error)) from error
             steps.append(step)
-        config = self._unknown(tree) if registration is None else self._known(tree, registration.cls)
-        if steps:
-            self._steps += [dataclasses.replace(step, config=config) for step in steps]
+            self.has_migrated = True
+        if not steps:
+            return self._unknown(tree) if registration is None else self._known(tree, registration.cls)
+        try:
+            config = self._unknown(tree) if registration is None else self._known(tree, registration.cls)
+        except ValidationError as error:
+            raise ValidationError([error.messages, guess]) if guess else error from None
+        self._steps += [dataclasses.replace(step, config=config) for step in steps]
         return config
 
-    def _known(self, tree: Tree, cls: type[Config]) -> Config:
-        unknown_before = self._unknown_count
-        values = schema_of(cls).read(tree, self)
+    def _known(self, tree: Tree, cls: type) -> Any:
+        unknown_before = self.unknown_count
         try:
-            config = _assemble(cls, values)
-            # Checks across fields would ask an opaque child for what only its real class has.
-            if self._unknown_count == unknown_before:
-                config.validate()
-        except (ConfigError, ValidationError):
+            return SCHEMAS[cls].load(tree, self)
+        except ValidationError:
+            # An adopted class cannot be made without its constructor, which may refuse an opaque child.
+            has_opaque = self._keep_unknown and self.unknown_count > unknown_before
+            if has_opaque and not issubclass(cls, Config) and isinstance(tree.get(TAG), str):
+                return OpaqueReader().load(tree)
             raise
-        except Exception as error:
-            raise ConfigError(f"{cls.__name__} does not accept these values: {error!r}") from error
-        return config
 
     def _unknown(self, tree: Tree) -> Config:
-        self._unknown_count += 1
+        self.unknown_count += 1
         if self._keep_unknown:
             return OpaqueReader().load(tree)
-        hint = _near_tags(tree[TAG]) if self._unknown_count <= MAX_REPORTED else ""
+        hint = _near_tags(tree[TAG]) if self.unknown_count <= MAX_REPORTED else ""
         remedy = hint or "; import the module that registers it, or load with opaque=True"
         raise ValidationError(f"unknown tag {show(tree[TAG])}{remedy}")
 
@@ -137,13 +175,6 @@ def _class_name(tag: str) -> str:
     return tag.rpartition(".")[2].lower()
 
 
-def _assemble(cls: type[Config], values: dict[str, Any]) -> Config:
-    """An instance of values that are already checked, which its constructor would check again."""
-    config = object.__new__(cls)
-    config.__dict__.update(values)
-    return config
-
-
 def _tag(tree: Tree) -> str:
     tag = tree[TAG]
     if not isinstance(tag, str):
@@ -151,19 +182,26 @@ def _tag(tree: Tree) -> str:
     return tag
 
 
-def _version(tree: Tree, registration: Registration) -> int:
+def _version(tree: Tree, name: str, installed: int, default: int) -> int:
     try:
-        version = INTEGER.read(tree.get(VERSION, 1), None)
+        version = INTEGER.read(tree.get(VERSION, default), None)
         if version < 1:
             raise mismatch(version, "at least 1")
     except ValidationError as error:
         raise ValidationError({VERSION: error.messages}) from None
-    if version > registration.version:
+    if version > installed:
         raise ValidationError(
-            f"{registration.tag} was written as version {show(version)}, but the installed class is version "
-            f"{registration.version}; upgrade the package that provides it"
+            f"{name} was written as version {show(version)}, but the installed class is version "
+            f"{installed}; upgrade the package that provides it"
         )
     return version
+
+
+def _taken_for_first(installed: int) -> str:
+    return (
+        f'it has no "{VERSION}", so it was taken for version 1; if these are the current fields, add '
+        f'"{VERSION}": {installed}'
+    )
 
 
 def _migrate(tree: Tree, registration: Registration, version: int) -> tuple[Tree, MigrationStep]:
@@ -171,13 +209,7 @@ def _migrate(tree: Tree, registration: Registration, version: int) -> tuple[Tree
     fields = {name: value for name, value in tree.items() if name not in (TAG, VERSION)}
     migrate_state = link.state and bind_old_fields(link.state, fields)
     if link.config is not None:
-        try:
-            fields = run_migration(link.config, fields, f"the migration of {tag} from version {version}")
-        except ConfigError as error:
-            if VERSION in tree:
-                raise
-            remedy = f'if these are the current fields, add "{VERSION}": {registration.version}'
-            raise ConfigError(f"{error}; {remedy}") from error
+        fields = run_migration(link.config, fields, f"the migration of {tag} from version {version}")
     new_tag = _tag(fields) if TAG in fields else tag
     if REGISTRY.get(new_tag) is registration:
         new_tag, new_version = tag, version + 1
@@ -195,9 +227,9 @@ def _migrate(tree: Tree, registration: Registration, version: int) -> tuple[Tree
     return {TAG: new_tag, VERSION: new_version} | fields | {VERSION: new_version}, step
 
 
-def walk(value: Any, path: str = "") -> Iterator[tuple[str, Config]]:
+def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Every config in a config, a list or a mapping, with its path, parents first."""
-    if isinstance(value, Config):
+    if is_record(value) and (is_config(value) or not isinstance(value, tuple)):
         yield path, value
     if not isinstance(value, Opaque):
         for key, item in children(value):

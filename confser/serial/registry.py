@@ -6,14 +6,17 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import new_class
-from typing import TYPE_CHECKING, Any, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from confser.errors import ConfigError, RegistrationError
-from confser.serial.config import ClassSchema, Config, as_dataclass
-from confser.serial.migrations import Link, chain_of
+from confser.serial.adopted import SCOPES, check_adoptable, forget_schemas
+from confser.serial.class_schemas import SCHEMAS
+from confser.serial.config import Config, ConfigSchema, as_dataclass
+from confser.serial.layouts import layout_of
+from confser.serial.migrations import Link, Migrations, chain_of
 from confser.serial.opaque import Opaque
 from confser.serial.tree import unregistered
-from confser.serial.values import TAG, VERSION
+from confser.serial.values import HEADERS, TAG, VERSION
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -25,7 +28,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Registration:
-    cls: type[Config]
+    cls: type[Any]
     tag: str
     version: int
     aliases: tuple[str, ...]
@@ -36,11 +39,23 @@ class Registration:
 REGISTRY: dict[str, Registration] = {}
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def register(tag: str, *, version: int = 1, aliases: Sequence[str] = ()) -> Callable[[type[T]], type[T]]:
-    """Make a class saveable under `tag`, such as "acme.Warmup". Files that use an alias load too."""
-    if isinstance(aliases, str):
-        raise RegistrationError(f"aliases must be a list of tags: [{aliases!r}]")
+def register(
+    tag: str,
+    *,
+    version: int = 1,
+    aliases: Sequence[str] = (),
+    migrations: Migrations = (),
+    secrets: Sequence[str] = (),
+) -> Callable[[type[T]], type[T]]:
+    """Make a class saveable under `tag`, such as "acme.Warmup". Files that use an alias load too.
+
+    A `Config`, a dataclass, an attrs or pydantic class or a Transformers config is returned unchanged.
+    `migrations` adds to those in the class's body: `{1: function}`, or a list of decorated functions.
+    `secrets` names fields of an adopted class that are never written.
+    """
+    for option, names in (("aliases", aliases), ("secrets", secrets)):
+        if isinstance(names, str):
+            raise RegistrationError(f"{option} must be a list: [{names!r}]")
     for name in (tag, *aliases):
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise RegistrationError(f'{name!r} is not a tag; write @register("yourproject.Name")')
@@ -48,16 +63,39 @@ def register(tag: str, *, version: int = 1, aliases: Sequence[str] = ()) -> Call
         raise RegistrationError(f"the version of {tag} must be an integer from 1 up, not {version!r}")
 
     def decorate(declared: type[T]) -> type[T]:
-        chain = chain_of(declared, version)
-        cls = declared if issubclass(declared, Config) else _with_config_base(declared)
-        if cls._header is not None and cls._header[TAG] != tag:
-            raise RegistrationError(f"{cls.__qualname__} is already {cls._header[TAG]!r}; use aliases=[...]")
+        if not isinstance(declared, type):
+            raise RegistrationError(f"register takes a class, not {declared!r}")
+        chain = chain_of(declared, version, migrations)
+        layout = layout_of(declared)
+        cls = declared if layout or issubclass(declared, Config) else _with_config_base(declared)
+        former = REGISTRY.get(HEADERS[cls][TAG]) if cls in HEADERS else None
+        if former is not None and former.cls is cls and former.tag != tag:
+            raise RegistrationError(f"{cls.__qualname__} is already {former.tag!r}; use aliases=[...]")
+        if unknown := [
+            name for name in secrets if not (layout and (layout.is_open or name in layout.declared))
+        ]:
+            raise RegistrationError(
+                f"{unknown[0]!r} is no field of an adopted class, so it cannot be a secret"
+            )
         caller = sys._getframe(1)
-        # An annotation that names a class further down its module is resolved on first use instead.
-        with suppress(NameError):
-            cls._schema = ClassSchema(cls, {} if caller.f_locals is caller.f_globals else caller.f_locals)
+        scope = {} if caller.f_locals is caller.f_globals else caller.f_locals
+        schema = None
+        if layout is not None:
+            check_adoptable(layout)
+        else:
+            # An annotation that names a class further down its module is resolved on first use instead.
+            with suppress(NameError):
+                schema = ConfigSchema(cast(type[Config], cls), scope)
         _enter(Registration(cls, tag, version, tuple(aliases), chain))
-        cls._header = {TAG: tag, VERSION: version}
+        HEADERS[cls] = {TAG: tag, VERSION: version}
+        SCHEMAS.pop(cls, None)
+        if schema is not None:
+            SCHEMAS[cls] = schema
+        if layout is not None and secrets:
+            layout.add_secrets(secrets)
+            forget_schemas()
+        local = {name: value for name, value in scope.items() if isinstance(value, type)}
+        SCOPES.update(dict.fromkeys((cls, *local.values()), local) if local else {})
         return cast(type[T], cls)
 
     return decorate
@@ -65,17 +103,12 @@ def register(tag: str, *, version: int = 1, aliases: Sequence[str] = ()) -> Call
 
 def _with_config_base(plain: type[Any]) -> type[Config]:
     """A subclass of the same name that is also a `Config`."""
+    if plain.__init__ is not object.__init__:
+        raise RegistrationError(
+            f"{plain.__qualname__} defines __init__; declare its fields by annotation, or see register_type"
+        )
     namespace = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
-    if "__dataclass_params__" not in vars(plain):
-        if "__init__" in vars(plain):
-            raise RegistrationError(
-                f"{plain.__qualname__} defines __init__; declare its fields by annotation"
-            )
-        as_dataclass(plain)
-    elif plain.__dataclass_params__.frozen:
-        namespace |= {"__eq__": Config.__eq__, "__hash__": Config.__hash__, "__repr__": Config.__repr__}
-    else:
-        raise RegistrationError(f"{plain.__qualname__} is a mutable dataclass; remove its @dataclass line")
+    as_dataclass(plain)
     return new_class(plain.__name__, (plain, Config), exec_body=lambda body: body.update(namespace))
 
 
@@ -117,7 +150,7 @@ def load_entry_point(entry_point: "EntryPoint") -> None:
         ) from error
 
 
-def registered_classes(namespace: str | None = None) -> dict[str, type[Config]]:
+def registered_classes(namespace: str | None = None) -> dict[str, type[Any]]:
     """The registered classes by tag, in one namespace or in all, with those of installed packages."""
     for entry_point in installed_entry_points():
         if namespace in (None, entry_point.name):
@@ -133,18 +166,19 @@ def namespace_of(tag: str) -> str:
     return tag.partition(".")[0]
 
 
-def tag_of(config: Config | type[Config]) -> str:
+def tag_of(config: Any) -> str:
     """The tag that a config, or a registered class, is written with."""
     return config.tag if isinstance(config, Opaque) else str(_header_of(config)[TAG])
 
 
-def version_of(config: Config | type[Config]) -> int:
+def version_of(config: Any) -> int:
     """The version that a config, or a registered class, is written with."""
     version: int = config.version if isinstance(config, Opaque) else _header_of(config)[VERSION]
     return version
 
 
-def _header_of(config: Config | type[Config]) -> dict[str, Any]:
-    if config._header is None:
-        raise ConfigError(str(unregistered(config if isinstance(config, type) else type(config))))
-    return config._header
+def _header_of(config: Any) -> dict[str, Any]:
+    cls = config if isinstance(config, type) else type(config)
+    if cls not in HEADERS:
+        raise ConfigError(str(unregistered(cls)))
+    return HEADERS[cls]

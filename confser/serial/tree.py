@@ -4,6 +4,7 @@ A value that either format would lose is wrapped in a mapping with one key, such
 """
 
 import base64
+import gc
 import math
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -13,12 +14,15 @@ import numpy as np
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.arrays import array_from_tree, array_to_tree
-from confser.serial.problems import Unreadable, mismatch, show
-from confser.serial.values import TAG, IntKeyedMap, Record, children
+from confser.serial import everyday
+from confser.serial.arrays import array_from_tree, array_to_tree, read_array
+from confser.serial.class_schemas import SCHEMAS
+from confser.serial.problems import MAX_DEPTH, TOO_DEEP, Unreadable, mismatch
+from confser.serial.values import HEADERS, TAG, IntKeyedMap, Record, Verbatim, is_record
 
-MAX_DEPTH = 100
-TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
+MAX_INTEGER_BITS = 8192
+# Wraps a value that an adopted class holds against its annotation.
+VALUE = "value"
 NON_FINITE = ("nan", "inf", "-inf")
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -32,57 +36,104 @@ def is_tagged(value: Any) -> bool:
     return type(value) is dict and TAG in value
 
 
+def wrapper_tag(value: Any) -> str | None:
+    """The tag of a wrapped value that `decode` leaves to the fields, such as {"@set": [1]}."""
+    if type(value) is dict and len(value) == 1:
+        (key,) = value
+        if isinstance(key, str) and key[:1] == "@" and (key[1:] == VALUE or everyday.is_type_tag(key[1:])):
+            return key[1:]
+    return None
+
+
 def unregistered(cls: type) -> ValidationError:
     name = cls.__name__
-    return ValidationError(
-        f'{name} is not registered; decorate it with @confser.register("yourproject.{name}")'
-    )
+    call = f'confser.register("yourproject.{name}")'
+    remedy = f"decorate it with @{call}" if issubclass(cls, Record) else f"call {call}({name})"
+    return ValidationError(f"{name} is not registered; {remedy}")
 
 
-def encode(value: Any, depth: int = 0) -> Any:
-    """The tree of a value that a field has accepted."""
+def encode(value: Any, exact: bool = False) -> Any:
+    """The tree of a value, with no annotation to go by.
+
+    A `Config` holds every sequence as a tuple and knows its enums. With `exact`, neither is assumed.
+    """
     kind = type(value)
-    if kind is str or kind is bool or value is None:
+    if kind is bool or value is None or (kind is str and (value.isascii() or _is_unicode(value))):
         return value
     if kind is float:
         return value if math.isfinite(value) else {"@float": str(value)}
     if kind is int:
+        if value.bit_length() > MAX_INTEGER_BITS:
+            raise ValidationError(f"the integer has more than {MAX_INTEGER_BITS} bits")
         return value if -(2**63) <= value < 2**64 else {"@int": str(value)}
-    if isinstance(value, Record | tuple | list | Mapping):
-        return _encode_container(value, depth + 1)
-    if isinstance(value, Enum):
-        return encode(value.value, depth)
-    if isinstance(value, np.generic):
-        return encode(value.item(), depth)
+    if kind in HEADERS:
+        return SCHEMAS[kind].write(value)
+    if isinstance(value, Verbatim) or (isinstance(value, Record) and value._is_opaque):
+        node = value if isinstance(value, Verbatim) else value._values()["node"]
+        return {key: encode(item) for key, item in node.items()}
+    converter = everyday.converter_for(kind)
+    if converter is not None and (everyday.is_named(converter) or converter.tag == everyday.SECRET):
+        return {f"@{converter.tag}": encode(converter.dump(value), exact=True)}
+    if converter is not None and converter.tag == "omegaconf":
+        return encode(converter.dump(value), exact)
+    return _encode_other(value, exact)
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise mismatch(text, "valid Unicode") from None
+    return True
+
+
+def _encode_other(value: Any, exact: bool) -> Any:
+    if isinstance(value, tuple | list):
+        items = [encode(item, exact) for item in value]
+        return {"@tuple": items} if exact and isinstance(value, tuple) else items
+    if is_record(value):
+        raise unregistered(type(value))
+    if isinstance(value, Mapping):
+        keys = list(map(str if isinstance(value, IntKeyedMap) else encode_key, value))
+        return encode_mapping(keys, [encode(item, exact) for item in value.values()])
+    if isinstance(value, Enum) and (not exact or value == value.value):
+        return encode(value.value)
+    if isinstance(value, np.ndarray):
+        return {"@array": array_to_tree(read_array(value))}
+    if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
+        return encode(value.item(), exact)
     if isinstance(value, np.dtype):
         return value.name
-    if isinstance(value, np.ndarray):
-        return {"@array": array_to_tree(value)}
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         return {"@bytes": base64.b64encode(value).decode()}
-    raise ConfigError(f"{show(value)} cannot be written")
+    raise mismatch(value, f"a value that can be saved here{'' if callable(value) else _REMEDY}")
 
 
-def _encode_container(value: Any, depth: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise ConfigError(TOO_DEEP)
-    if isinstance(value, Record):
-        if value._is_opaque:
-            return {key: encode(item, depth) for key, item in children(value._values()["node"])}
-        if value._header is None:
-            raise ConfigError(str(unregistered(type(value))))
-        tree = value._header.copy()
-        for name in value._field_names:
-            tree[name] = encode(value.__dict__[name], depth)
-        return tree
-    if isinstance(value, tuple | list):
-        return [encode(item, depth) for item in value]
-    if isinstance(value, IntKeyedMap):
-        return {str(key): encode(item, depth) for key, item in value.items()}
-    pairs = [[encode(key, depth), encode(item, depth)] for key, item in value.items()]
-    if all(isinstance(key, str) and not key.startswith("@") for key, _ in pairs):
-        return dict(pairs)
-    return {"@map": pairs}
+_REMEDY = "; annotate the field with its class, or see confser.register and confser.register_type"
+
+
+def encode_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return list(map(encode_key, key))
+    tree = encode(key, exact=True)
+    if wrapper_tag(tree) or is_record(key):
+        raise mismatch(key, "usable as a key with no annotation")
+    return tree
+
+
+def encode_mapping(keys: list[Any], items: list[Any]) -> Any:
+    if all(isinstance(key, str) and not key.startswith("@") for key in keys):
+        return dict(zip(keys, items, strict=True))
+    return {"@map": [[key, item] for key, item in zip(keys, items, strict=True)]}
+
+
+def is_shallow(tree: Any) -> bool:
+    """Whether a tree of lists and dicts is certainly within the limit of depth."""
+    level, depth = [tree], 0
+    while level and depth < MAX_DEPTH:
+        # The contents of a whole level of containers, in one call.
+        level, depth = gc.get_referents(*level), depth + 1
+    return not level
 
 
 def decode(tree: Any, depth: int = 0) -> Any:

@@ -8,7 +8,7 @@ from marshmallow import ValidationError
 from marshmallow.validate import Length, OneOf, Range
 
 from confser.serial.problems import mismatch, show, suggest
-from confser.serial.values import Record, children
+from confser.serial.values import Record, children, is_record
 
 
 def apply_validator(validator: Callable[[Any], Any], value: Any) -> None:
@@ -43,7 +43,7 @@ def _apply_range(bounds: Range, value: Any) -> None:
     elif isinstance(value, np.ndarray):
         for extreme in (value.min(), value.max()) if value.size else ():
             _apply_range(bounds, extreme.item())
-    elif not isinstance(value, Record):
+    elif not is_record(value):
         for key, item in children(value):
             try:
                 _apply_range(bounds, item)

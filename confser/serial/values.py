@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cached_property
@@ -9,7 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from confser.serial.layouts import NeverAdopted
+from confser.serial.everyday import converter_for, in_order, is_named
+from confser.serial.layouts import NeverAdopted, layout_of
 
 TAG = "@class"
 VERSION = "@version"
@@ -43,13 +45,15 @@ class IntKeyedMap(FrozenMap):
     """A mapping whose field says that its keys are integers, so they can be written as plain text."""
 
 
+class Verbatim(FrozenMap):
+    """A wrapped value of an unknown type, or inside an opaque config, to be written back as it was read."""
+
+
 class Record(NeverAdopted):
     """The half of `Config` that needs no schema: equality, hashing and printing."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     _field_names: ClassVar[tuple[str, ...]] = ()
-    # The tag and the version. Every class gets its own, so a subclass is never saved as its parent.
-    _header: ClassVar[dict[str, Any] | None] = None
     _is_opaque: ClassVar[bool] = False
 
     def _values(self) -> dict[str, Any]:
@@ -84,13 +88,32 @@ def identity(value: Any) -> tuple[Any, ...]:
     """A key that is equal for values that are written alike: NaN is NaN, but -0.0 is not 0.0, nor 1 True."""
     if isinstance(value, float | np.floating):
         return float, float(value).hex()
+    if type(value) in (str, int, bool, type(None)) or isinstance(value, Record):
+        return type(value), value
+    if layout_of(type(value)) is not None:
+        return type(value), frozenset((name, loose_identity(item)) for name, item in children(value))
     if isinstance(value, tuple | list):
         return tuple, tuple(map(identity, value))
     if isinstance(value, np.ndarray):
         return value.dtype.name, value.shape, value.tobytes()
     if isinstance(value, Mapping):
         return Mapping, frozenset((identity(key), identity(item)) for key, item in value.items())
+    if (converter := converter_for(type(value))) and is_named(converter):
+        return converter.tag, identity(converter.dump(value))
     return type(value), value
+
+
+def loose_identity(value: Any) -> tuple[Any, ...]:
+    """An adopted class may hold 1 where it says `float`, and that is written as 1.0."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Enum) and isinstance(value, str | int):
+        value = value.value
+    if type(value) is int and abs(value) <= 2**53:
+        return identity(float(value))
+    if type(value) in (list, tuple, dict):
+        return type(value), frozenset((key, loose_identity(item)) for key, item in children(value))
+    return identity(value)
 
 
 def as_code(value: Any) -> str:
@@ -102,7 +125,7 @@ def as_code(value: Any) -> str:
         return as_code(value.item())
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
-    if isinstance(value, tuple | list):
+    if type(value) in (tuple, list):
         items = ", ".join(map(as_code, value))
         return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, np.dtype):
@@ -114,16 +137,31 @@ def as_code(value: Any) -> str:
     return repr(value)
 
 
-def children(value: Any) -> Iterator[tuple[Any, Any]]:
-    """The keys and values one level inside a config, a mapping or a sequence."""
-    if isinstance(value, Record):
-        yield from value._values().items()
-    elif isinstance(value, Mapping):
-        yield from value.items()
-    elif isinstance(value, tuple | list):
-        yield from enumerate(value)
-
-
 def is_config(value: Any) -> bool:
     """Whether this is a `Config` or an instance of a registered class."""
     return type(value) in HEADERS or isinstance(value, Record)
+
+
+def is_record(value: Any) -> bool:
+    """Whether this is a `Config`, or an instance of a class that could be adopted."""
+    return isinstance(value, Record) or layout_of(type(value)) is not None
+
+
+def values_of(record: Any) -> dict[str, Any]:
+    """The fields of a record, secrets included."""
+    layout = layout_of(type(record))
+    return Record._values(record) if layout is None else layout.values(record)
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys and values one level inside a config, a mapping, a sequence or a set. Secrets are left out."""
+    if isinstance(value, Record):
+        yield from value._values().items()
+    elif (layout := layout_of(type(value))) is not None:
+        yield from layout.public_values(value).items()
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, tuple | list | deque):
+        yield from enumerate(value)
+    elif isinstance(value, set | frozenset):
+        yield from enumerate(in_order(value))

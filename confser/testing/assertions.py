@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from confser import checkpoint, serial
 from confser.errors import CheckpointMismatchError
+from confser.serial.values import identity, is_record
 
 T = TypeVar("T")
 MAX_LISTED = 20
@@ -22,10 +23,15 @@ def fail_if_any(problems: Sequence[object], heading: str) -> None:
         raise AssertionError("\n  ".join([f"{heading}:", *lines]))
 
 
+def class_to_load(config: Any) -> type | None:
+    """An unregistered class is written with no tag, so loading must be told it."""
+    return type(config) if is_record(config) and not serial.is_config(config) else None
+
+
 def assert_round_trips(value: Any) -> None:
-    """Assert that a config survives JSON, msgpack and pickle, or that anything else survives a checkpoint."""
+    """Assert that a config survives every format, or that anything else survives a checkpoint."""
     __tracebackhide__ = True
-    if not isinstance(value, serial.Config):
+    if not serial.is_config(value):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "value.h5")
             checkpoint.save(path, value)
@@ -36,13 +42,19 @@ def assert_round_trips(value: Any) -> None:
     returned = {
         "JSON": serial.from_json(serial.to_json(value), opaque=opaque),
         "msgpack": serial.from_msgpack(serial.to_msgpack(value), opaque=opaque),
+        "YAML": serial.from_yaml(serial.to_yaml(value), opaque=opaque),
     }
     # Pickle finds a class by its name, which one that is declared in a function does not have.
-    if not any("<locals>" in type(config).__qualname__ for _, config in serial.walk(value)):
+    if isinstance(value, serial.Config) and not any(
+        "<locals>" in type(config).__qualname__ for _, config in serial.walk(value)
+    ):
         returned["pickle"] = pickle.loads(pickle.dumps(value))
     for route, twin in returned.items():
         fail_if_any(serial.diff(value, twin), f"a round trip through {route} changed it")
-        if twin != value or hash(twin) != hash(value):
+        # An adopted class may have no equality of its own, and its secrets are not saved.
+        if identity(twin) != identity(value) or (
+            isinstance(value, serial.Config) and hash(twin) != hash(value)
+        ):
             raise AssertionError(f"after a round trip through {route}, {twin!r} does not equal {value!r}")
 
 

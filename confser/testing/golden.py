@@ -9,13 +9,13 @@ from typing import Any
 
 from confser import checkpoint, serial
 from confser.errors import ConfserError
-from confser.serial import Config, MigrationStep
+from confser.serial import MigrationStep
 from confser.serial.config import schema_of
 from confser.serial.registry import REGISTRY, namespace_of
 from confser.serial.tree import is_tagged
-from confser.serial.values import children, identity
+from confser.serial.values import children, identity, is_record
 from confser.testing import lock
-from confser.testing.assertions import fail_if_any
+from confser.testing.assertions import class_to_load, fail_if_any
 
 RECORD = "run pytest with --record-golden, and commit the new files"
 
@@ -36,9 +36,10 @@ class Golden:
         __tracebackhide__ = True
         folders = self._folders(config, name)
         tree = serial.to_dict(config)
+        cls = class_to_load(config)
         is_recorded = False
         for path in (*_recordings(folders, ".json"), *_recordings(folders, ".msgpack")):
-            loaded, steps = _load(path)
+            loaded, steps = _load(path, cls=cls)
             fail_if_any(serial.diff(loaded, config), f"{path} loads to another value (loaded -> expected)")
             if not steps and _is_complete(path):
                 is_recorded = True
@@ -52,10 +53,11 @@ class Golden:
             path = self._next_file(folders[0], ".json")
             _write_json(path, tree)
             path.with_suffix(".msgpack").write_bytes(serial.to_msgpack(config))
-            if (short := _without_defaults(config, tree)) != tree:
+            short = _without_defaults(config, tree)
+            if short != tree and _loads_to(short, config, cls):
                 _write_json(path.with_suffix(".short.json"), short)
 
-    def sample(self, cls: type[Config], make: Callable[[], Config]) -> None:
+    def sample(self, cls: type, make: Callable[[], Any]) -> None:
         """Like a call, for a class whose example is generated: `make()` runs only for the first recording.
 
         After that, the expected value is what the newest recording loads to.
@@ -100,7 +102,7 @@ class Golden:
             f"these classes are in no golden file; pass an example of each to golden(), {RECORD}",
         )
 
-    def _check_schema(self, cls: type[Config]) -> list[str]:
+    def _check_schema(self, cls: type) -> list[str]:
         paths = [folder / f"schema-{serial.version_of(cls)}.json" for folder in self._folders(cls, None)]
         if recorded := next((path for path in paths if path.exists()), None):
             return lock.compare(json.loads(recorded.read_bytes()), cls)
@@ -118,7 +120,7 @@ class Golden:
         """The classes that some recorded config holds in their current version."""
         covered = set()
         for path in _recordings(sorted(self.folder.glob("*/")), ".json"):
-            if _is_complete(path) and b'"@class"' in path.read_bytes():  # The folder may be shared.
+            if _is_complete(path) and _names_its_class(path):  # The folder may be shared.
                 loaded, steps = _load(path, opaque=True)
                 migrated = {id(step.config) for step in steps}
                 covered |= {type(config) for _, config in serial.walk(loaded) if id(config) not in migrated}
@@ -130,7 +132,7 @@ class Golden:
             if not re.fullmatch(r"\w[\w.-]*", name):
                 raise ValueError(f"{name!r} names a folder, so use letters, digits, '.', '-' and '_'")
             return [self.folder / name]
-        if not isinstance(value, Config | type):
+        if not (serial.is_config(value) or isinstance(value, type)):
             raise TypeError("only a single config has a default name; pass name=...")
         tag = serial.tag_of(value)
         return [self.folder / each for each in (tag, *REGISTRY[tag].aliases)]
@@ -161,6 +163,11 @@ def _is_complete(path: Path) -> bool:
     return path.suffixes == [".json"]
 
 
+def _names_its_class(path: Path) -> bool:
+    data = path.read_bytes()
+    return b'"@class"' in data and not data.startswith(b'{\n  "@version"')
+
+
 def _number(path: Path) -> int:
     return int(path.name.partition(".")[0])
 
@@ -169,14 +176,14 @@ def _order(path: Path) -> tuple[int, str]:
     return _number(path), path.name
 
 
-def _load(path: Path, opaque: bool = False) -> tuple[Any, list[MigrationStep]]:
+def _load(path: Path, opaque: bool = False, cls: type | None = None) -> tuple[Any, list[MigrationStep]]:
     __tracebackhide__ = True
     steps: list[MigrationStep] = []
     try:
         if path.suffix == ".h5":
             return checkpoint.load(path, steps=steps), steps
         read = serial.from_msgpack if path.suffix == ".msgpack" else serial.from_json
-        return read(path.read_bytes(), steps=steps, opaque=opaque), steps
+        return read(path.read_bytes(), cls, steps=steps, opaque=opaque), steps
     except ConfserError as error:
         remedy = "Files that users saved will fail alike: raise the version and add a migration, or an alias."
         raise AssertionError(f"{path} no longer loads: {error}\n{remedy}") from error
@@ -184,19 +191,27 @@ def _load(path: Path, opaque: bool = False) -> tuple[Any, list[MigrationStep]]:
 
 def _without_defaults(value: Any, tree: Any) -> Any:
     """The tree of `value` as a person would type it."""
-    if isinstance(value, Config) and not isinstance(value, serial.Opaque):
-        defaults, short = schema_of(type(value)).defaults, dict(tree)
+    if is_record(value) and not isinstance(value, serial.Opaque) and isinstance(tree, dict):
+        defaults, short = schema_of(type(value)).written_defaults, dict(tree)
         for name, item in children(value):
-            if name in defaults and identity(item) == identity(defaults[name]):
-                del short[name]
-            else:
+            if name in defaults and identity(tree.get(name)) == identity(defaults[name]):
+                short.pop(name, None)
+            elif name in tree:
                 short[name] = _without_defaults(item, tree[name])
         return short
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and isinstance(tree, list):
         return list(map(_without_defaults, value, tree))
-    if isinstance(value, Mapping) and "@map" not in tree:
+    if isinstance(value, Mapping) and not any(key.startswith("@") for key in tree):
         return dict(zip(tree, map(_without_defaults, value.values(), tree.values()), strict=True))
     return tree
+
+
+def _loads_to(tree: Any, config: Any, cls: type | None) -> bool:
+    """An adopted class may take a missing field otherwise than its default, or need it to be told apart."""
+    try:
+        return not serial.diff(serial.from_dict(tree, cls, opaque=True), config)
+    except ConfserError:
+        return False
 
 
 def _write_json(path: Path, tree: Any) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 from marshmallow import ValidationError
 from marshmallow.validate import Length, OneOf, Range
 
-from confser.serial import Config, containers, fields, tag_of, version_of
+from confser.serial import Config, containers, fields, tag_of, untyped, version_of
 from confser.serial.config import schema_of
+from confser.serial.layouts import layout_of
 from confser.serial.reader import Reader
 from confser.serial.tree import decode, encode
-from confser.serial.values import Record, as_code, identity
+from confser.serial.values import HEADERS, Record, as_code, identity
 
 # Recorded locks hold these words and those of `_describe`, so they may never change.
 _WORDS: dict[type, str] = {
@@ -21,13 +22,12 @@ _WORDS: dict[type, str] = {
     fields.Text: "str",
     fields.Bytes: "bytes",
     fields.DType: "dtype",
-    fields.Nested: "config",
-    containers.PlainData: "Any",
+    untyped.PlainData: "Any",
 }
 _BASES = "@bases"
 
 
-def describe_class(cls: type[Config]) -> dict[str, Any]:
+def describe_class(cls: type, outer: tuple[type, ...] = ()) -> dict[str, Any]:
     """Each field's type and default, and the base classes that decide where a config may stand."""
     schema = schema_of(cls)
     described: dict[str, Any] = {}
@@ -35,10 +35,18 @@ def describe_class(cls: type[Config]) -> dict[str, Any]:
         described[name] = {"type": _describe(field)}
         if bases := sorted(set(map(_name_of, _bases_taken(field)))):
             described[name]["takes"] = bases
-        if name in schema.defaults:
-            described[name]["default"] = encode(schema.defaults[name])
-    ancestors = [base for base in cls.__mro__[1:] if issubclass(base, Config) and base is not Config]
+        if name in schema.written_defaults:
+            described[name]["default"] = schema.written_defaults[name]
+        if inner := [each for each in _untagged(field) if each not in (cls, *outer)]:
+            described[name]["holds"] = [describe_class(each, (*outer, cls)) for each in inner]
+    is_base = (lambda base: issubclass(base, Config)) if issubclass(cls, Config) else layout_of
+    ancestors = [base for base in cls.__mro__[1:] if is_base(base) and base is not Config]
     return described | {_BASES: sorted(map(_name_of, ancestors))}
+
+
+def _untagged(field: fields.Field) -> list[type]:
+    """The classes in a field that have no version of their own, and so count as part of their holder's."""
+    return [base for base in _bases_taken(field) if layout_of(base) and base not in HEADERS]
 
 
 def _name_of(cls: type) -> str:
@@ -46,24 +54,19 @@ def _name_of(cls: type) -> str:
 
 
 def _bases_taken(field: fields.Field) -> tuple[type, ...]:
-    match field:
-        case fields.Nested():
-            return field.bases
-        case containers.Items() | containers.Entries():
-            return _bases_taken(field.item)
-        case containers.FixedItems():
-            return tuple(base for item in field.items for base in _bases_taken(item))
-        case containers.Union():
-            return tuple(base for member in field.members for base in _bases_taken(member))
-        case containers.Checked():
-            return _bases_taken(field.inner)
-    return ()
+    return tuple(
+        base for part in fields.all_parts(field) if isinstance(part, fields.Nested) for base in part.bases
+    )
 
 
-def _classes_named(name: str, root: type[Record] = Record) -> list[type]:
+def _classes_named(name: str) -> list[type]:
     """There is none once a base class has been renamed, which changes no file."""
-    below = [cls for child in root.__subclasses__() for cls in _classes_named(name, child)]
-    return [root, *below] if _name_of(root) == name else below
+    found, pending = [], [Record, *(base for cls in HEADERS for base in cls.__mro__ if layout_of(base))]
+    while pending:
+        cls = pending.pop()
+        pending += cls.__subclasses__() if issubclass(cls, Record) else []
+        found += [cls] if _name_of(cls) == name else []
+    return found
 
 
 def _describe(field: fields.Field) -> str:
@@ -78,10 +81,14 @@ def _describe(field: fields.Field) -> str:
             return field.dtype.name
         case fields.Array():
             return "array" if field.dtype is None else f"array[{field.dtype.name}]"
-        case containers.Items():
-            return f"Sequence[{_describe(field.item)}]"
+        case fields.Nested():
+            return "config"
+        case untyped.Everyday():
+            return field.converter.tag
         case containers.FixedItems():
             return f"tuple[{', '.join(map(_describe, field.items))}]"
+        case containers.Items():
+            return f"{'Set' if field.kind in (set, frozenset) else 'Sequence'}[{_describe(field.item)}]"
         case containers.Entries():
             return f"Mapping[{_describe(field.key)}, {_describe(field.item)}]"
         case containers.Union():
@@ -105,15 +112,16 @@ def _limits(validator: Any) -> Iterator[str]:
         yield f"one of {', '.join(sorted(repr(encode(choice)) for choice in validator.choices))}"
 
 
-def compare(recorded: dict[str, Any], cls: type[Config]) -> list[str]:
+def compare(recorded: dict[str, Any], cls: type) -> list[str]:
     """Nothing if the class is as it was recorded; otherwise what changed, with a migration to start from."""
     changes = list(_changes(recorded, cls))
     if not changes:
         return []
     tag, version = tag_of(cls), version_of(cls)
+    placement = "add to the class" if issubclass(cls, Config) else "add to the class, or to migrations=[...]"
     lines = [
         f"{tag} changed, but is still version {version}: {'; '.join(change for change, _ in changes)}.",
-        f"Register it with version={version + 1}, and add to the class:",
+        f"Register it with version={version + 1}, and {placement}:",
         f"    @migration(from_version={version})",
         f"    def _from_version_{version}(old):",
         *(f"        {code}" for _, code in changes),
@@ -122,7 +130,7 @@ def compare(recorded: dict[str, Any], cls: type[Config]) -> list[str]:
     return ["\n  ".join(lines)]
 
 
-def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str, str]]:
+def _changes(recorded: dict[str, Any], cls: type) -> Iterator[tuple[str, str]]:
     current = describe_class(cls)
     for base in recorded[_BASES]:
         if (classes := _classes_named(base)) and not issubclass(cls, tuple(classes)):
@@ -142,6 +150,7 @@ def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str,
             for base in old.get("takes", ()):
                 if (classes := _classes_named(base)) and not any(issubclass(one, taken) for one in classes):
                     yield f"{name} no longer takes every {base}", f"# replace old[{name!r}] if it is refused"
+            yield from _inner_changes(name, old.get("holds", []), schema_of(cls).fields[name], cls)
             if "default" not in old:
                 if "default" in new:
                     yield f"{name} has gained a default", f"# old files all have {name!r}"
@@ -151,12 +160,29 @@ def _changes(recorded: dict[str, Any], cls: type[Config]) -> Iterator[tuple[str,
                 yield f"the default of {name} was {was!r} and is {now}", f"old.setdefault({name!r}, {was!r})"
 
 
-def _is_default(recorded: Any, cls: type[Config], name: str) -> bool:
+def _inner_changes(
+    name: str, recorded: list[Any], field: fields.Field, holder: type
+) -> Iterator[tuple[str, str]]:
+    """A recorded class is unchanged if any class of the field still fits it, since names do not matter."""
+    # One that was registered since is still version 1, or has migrations of its own.
+    classes = [base for base in _bases_taken(field) if layout_of(base) and base is not holder]
+    if any(base in HEADERS and version_of(base) > 1 for base in classes):
+        classes = _untagged(field)
+        recorded = recorded if classes else []
+    for described in recorded:
+        gone = [("a class that it held is gone", "")]
+        for change, _ in min((list(_changes(described, each)) for each in classes), key=len, default=gone):
+            yield f"in {name}, {change}", f"# change old[{name!r}] to suit: {change}"
+
+
+def _is_default(recorded: Any, cls: type, name: str) -> bool:
     """The recorded default is loaded, so that a new version of a nested default is no change here."""
     schema = schema_of(cls)
+    if identity(recorded) == identity(schema.written_defaults[name]):
+        return True
     try:
-        return identity(schema.fields[name].read(decode(recorded), Reader())) == identity(
-            schema.defaults[name]
-        )
+        field = schema.fields[name]
+        loaded = field.read(decode(recorded), Reader())
+        return identity(field.write(loaded)) == identity(schema.written_defaults[name])
     except ValidationError:
         return False

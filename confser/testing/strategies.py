@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from marshmallow import ValidationError
 from marshmallow.validate import Length, OneOf, Range
 
 from confser.errors import ConfigError
-from confser.serial import Config, containers, fields, registered_classes, replace
+from confser.serial import adopted, containers, fields, registered_classes, replace, to_dict, untyped
 from confser.serial.config import schema_of
+from confser.serial.problems import reporting
 
 # Configs nested deeper than this are plain, so that recursion ends.
 MAX_NESTING = 2
@@ -33,16 +35,27 @@ _FIXED: dict[type, st.SearchStrategy[Any]] = {
     fields.Text: st.text(max_size=5),
     fields.Bytes: st.binary(max_size=5),
     fields.DType: _DTYPES,
-    containers.PlainData: _PLAIN_DATA,
+    untyped.PlainData: _PLAIN_DATA,
 }
 _PLAIN: dict[type, Sequence[Any]] = {
     fields.Text: ("a", "b"),
     fields.Integer: (1, 2, 0, 3),
     fields.Float: (0.5, 0.125, 2.0),
 }
+# For the everyday types of which hypothesis makes none, by tag or by package.
+_PLAIN_FORMS: dict[str, Sequence[Any]] = {
+    "pathlib": (".", "a", "/runs/é 1.h5"),
+    "argparse": ({}, {"rate": 0.5}),
+    "types": ({}, {"rate": 0.5}),
+    "collections": ([], {"items": [1], "maxlen": 2}),
+    "secret": ("a", "a longer secret"),
+    "torch.dtype": ("float32", "bfloat16", "int64"),
+    "torch.device": ("cpu", "cuda:1"),
+    "torch.Size": ([], [2, 3]),
+}
 
 
-def configs(base: type[Config], examples: Sequence[Config] = ()) -> st.SearchStrategy[Any]:
+def configs(base: type, examples: Sequence[Any] = ()) -> st.SearchStrategy[Any]:
     """Valid instances of a registered class, or of the registered subclasses of an unregistered one.
 
     Where random fields rarely pass a class's `validate`, give `examples`: they are varied field by field.
@@ -52,10 +65,10 @@ def configs(base: type[Config], examples: Sequence[Config] = ()) -> st.SearchStr
     _FIXED[fields.Text].validate()
 
     @st.composite
-    def build(draw: st.DrawFn) -> Config:
+    def build(draw: st.DrawFn) -> Any:
         drawer = _Drawer(draw, classes, examples)
         try:
-            return drawer.instance(base, 0) if base in classes else drawer.member((base,), 0)
+            return drawer.instance(base, 0) if base in classes else drawer.member(fields.Nested(base), 0)
         except ConfigError:
             reject()
 
@@ -65,13 +78,14 @@ def configs(base: type[Config], examples: Sequence[Config] = ()) -> st.SearchStr
 @dataclass
 class _Drawer:
     draw: st.DrawFn
-    classes: list[type[Config]]
-    examples: Sequence[Config]
+    classes: list[type]
+    examples: Sequence[Any]
     # Two names, small numbers and short lists: what checks across fields accept most often.
     plain: bool = False
 
-    def member(self, bases: tuple[type, ...], depth: int) -> Config:
-        members = [cls for cls in self.classes if issubclass(cls, bases)]
+    def member(self, field: fields.Nested, depth: int) -> Any:
+        members = [cls for cls in self.classes if issubclass(cls, field.bases)]
+        members += [cls for cls in field.untagged if cls not in members]
         if depth > MAX_NESTING:
             fewest = min(map(_count_required, members), default=0)
             members = [cls for cls in members if _count_required(cls) == fewest]
@@ -79,19 +93,19 @@ class _Drawer:
             raise ConfigError("no instance fits")
         return self.instance(self.draw(st.sampled_from(members)), depth)
 
-    def instance(self, cls: type[Config], depth: int) -> Config:
+    def instance(self, cls: type, depth: int) -> Any:
         """A plain instance, with some fields then varied freely wherever that keeps it valid."""
         known = [example for example in self.examples if type(example) is cls]
         config = self.draw(st.sampled_from(known)) if known else self._plain_instance(cls, depth)
         if self.plain or depth >= MAX_NESTING:
             return config
         for name, field in schema_of(cls).fields.items():
-            if self.draw(st.booleans()):
+            if name in _arguments(cls) and self.draw(st.booleans()):
                 with suppress(ConfigError):
-                    config = replace(config, **{name: self.value(field, (), depth)})
+                    config = _saveable(replace(config, **{name: self.value(field, (), depth)}))
         return config
 
-    def _plain_instance(self, cls: type[Config], depth: int) -> Config:
+    def _plain_instance(self, cls: type, depth: int) -> Any:
         schema = schema_of(cls)
         drawer = _Drawer(self.draw, self.classes, self.examples, plain=True)
         for attempt in range(ATTEMPTS if depth == 0 else 2):
@@ -99,10 +113,15 @@ class _Drawer:
             given = [
                 (name, field)
                 for name, field in schema.fields.items()
-                if name not in schema.defaults or (attempt % 2 and self.draw(st.booleans()))
+                if name in schema.mandatory
+                or (attempt % 2 and name in _arguments(cls) and self.draw(st.booleans()))
             ]
             with suppress(ConfigError):
-                return cls(**{name: drawer.value(field, (), depth) for name, field in given})
+                values = {name: drawer.value(field, (), depth) for name, field in given}
+                if not isinstance(schema, adopted.AdoptedSchema):
+                    return _saveable(cls(**values))
+                with reporting():
+                    return _saveable(schema.build(schema.read(values, None), []))
         raise ConfigError("no instance fits")
 
     def value(self, field: fields.Field, checks: Sequence[Any], depth: int) -> Any:
@@ -116,8 +135,10 @@ class _Drawer:
                 return self.draw(st.sampled_from(options))
             case _ if type(field) in _FIXED:
                 return self.draw(_FIXED[type(field)])
+            case untyped.Everyday():
+                return self.draw(_everyday(field))
             case fields.Nested():
-                return self.member(field.bases, depth + 1)
+                return self.member(field, depth + 1)
             case containers.Union():
                 return self.value(self.draw(st.sampled_from(field.members)), checks, depth)
             case containers.FixedItems():
@@ -141,9 +162,30 @@ def _hashable(key: Any) -> Any:
     return tuple(map(_hashable, key)) if isinstance(key, list) else key
 
 
-def _count_required(cls: type[Config]) -> int:
+def _count_required(cls: type) -> int:
+    return len(schema_of(cls).mandatory)
+
+
+def _arguments(cls: type) -> list[str]:
+    """The fields that are worth varying: those that the constructor takes and a file holds."""
     schema = schema_of(cls)
-    return sum(name not in schema.defaults for name in schema.fields)
+    return schema.arguments if isinstance(schema, adopted.AdoptedSchema) else schema.public
+
+
+def _saveable(config: Any) -> Any:
+    """An adopted class accepts anything that its own code does, which may be more than a file can tell."""
+    to_dict(config)
+    return config
+
+
+def _everyday(field: untyped.Everyday) -> st.SearchStrategy[Any]:
+    plain_forms = _PLAIN_FORMS.get(field.converter.tag.partition(".")[0]) or _PLAIN_FORMS.get(
+        field.converter.tag
+    )
+    if plain_forms is not None:
+        return st.sampled_from(plain_forms).map(lambda plain: field.read(plain, None))
+    # A registered type may have a strategy through hypothesis's own `register_type_strategy`.
+    return st.from_type(field.cls).filter(lambda value: not isinstance(value, Decimal) or not value.is_nan())
 
 
 def _leaf(field: fields.Field, checks: Sequence[Any]) -> st.SearchStrategy[Any]:

@@ -2,6 +2,8 @@ import pytest
 
 from confser.serial.registry import REGISTRY
 
+pytest.register_assert_rewrite("tests.serial.routes")
+
 
 @pytest.fixture(autouse=True)
 def private_registry():

@@ -85,7 +85,7 @@ def test_constructor_and_load_hold_the_same_value(name, given, held):
         ("curves", Flat, "call the class: Flat(...)"),
         ("by_step", {"x": 1}, "by_step.x: the key 'x' is not an integer"),
         ("by_step", {"1": 1, 1: 2}, "by_step[1]: this key is given more than once"),
-        ("extras", {"a": [{1, 2}]}, "extras.a[0]: {1, 2} is not plain data"),
+        ("extras", {"a": [...]}, "extras.a[0]: Ellipsis is not plain data"),
         ("dtype", object, "is not a numeric dtype"),
         ("dtype", None, "is not a numeric dtype"),
         ("array", [[1], [1, 2]], "is not a rectangular array of numbers"),

@@ -15,17 +15,17 @@ from hypothesis import strategies as st
 from confser.errors import ConfigError
 from confser.serial import (
     Opaque,
-    formats,
     from_dict,
     from_json,
     from_msgpack,
     json_schema,
     marshmallow_schema,
+    texts,
     to_dict,
     to_json,
     to_msgpack,
 )
-from confser.serial.tree import MAX_DEPTH
+from confser.serial.problems import MAX_DEPTH
 from confser.testing import assert_round_trips
 from confser.testing.strategies import configs
 from tests.serial.test_fields import RICH
@@ -91,7 +91,7 @@ def test_all_faults_come_in_one_report():
         {"@class": "zoo.Step", "beta": 1e999, "rate": {"@class": "zoo.Ramp"}},
         {"@class": "zoo.Step", "rate": {"@class": "zoo.Ramp", "start": 11}},
         {"@class": "zoo.Step", "@version": 3},
-        {"beta": 0.5}]}"""
+        {"rate": {"value": 0.5}}]}"""
     with pytest.raises(ConfigError) as caught:
         from_json(text)
     expected = [
@@ -104,7 +104,7 @@ def test_all_faults_come_in_one_report():
         "steps[2].rate.start: missing; Ramp needs an integer here",
         "steps[3].rate: stop (10) must be after start (11)",
         "steps[4]: zoo.Step was written as version 3, but the installed class is version 1",
-        "steps[5]: {'beta': 0.5} needs a \"@class\" key that names a Step",
+        "steps[5].rate: {'value': 0.5} needs a \"@class\" key that names a Curve",
     ]
     for line, start in zip(str(caught.value).splitlines(), expected, strict=True):
         assert line.strip().startswith(start)
@@ -175,7 +175,7 @@ def test_a_list_that_holds_itself_is_refused():
 
 def test_the_size_limit_holds_both_ways(monkeypatch):
     text, packed = to_json(RICH), to_msgpack(RICH)
-    monkeypatch.setattr(formats, "MAX_BYTES", 100)
+    monkeypatch.setattr(texts, "MAX_BYTES", 100)
     for function, argument in [
         (to_json, RICH),
         (to_msgpack, RICH),

@@ -1,9 +1,7 @@
-import dataclasses
 import enum
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Annotated, NewType
 
 import pytest
@@ -24,8 +22,8 @@ def declare(annotation, **namespace):
 @pytest.mark.parametrize(
     ("annotation", "message"),
     [
-        (Path, "cannot be saved"),
-        (list[set[int]], "cannot be saved"),
+        (memoryview, "cannot be saved"),
+        (list[set[object]], "cannot be saved"),
         (Callable[[int], float], "Make it a class"),
         (First | Second, "could not tell these choices apart"),
         (Mapping[int, int] | Mapping[str, int], "two mappings"),
@@ -68,10 +66,8 @@ def test_declarations_that_would_be_ignored_are_refused():
         register(Config)
 
 
-@pytest.mark.parametrize("decorate", [lambda cls: cls, dataclasses.dataclass(frozen=True)])
-def test_a_plain_class_can_be_registered(decorate):
+def test_a_plain_class_can_be_registered():
     @register("acme.Point")
-    @decorate
     class Point:
         x: float
         rest: "Point | None" = None

@@ -1,0 +1,307 @@
+"""Reads and writes a class from elsewhere, which keeps its own constructor and its own kinds of value."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from marshmallow import ValidationError
+
+from confser.errors import ConfigError, RegistrationError
+from confser.serial import everyday
+from confser.serial.class_schemas import SCHEMAS, ClassSchema
+from confser.serial.containers import Checked, unchecked
+from confser.serial.fields import Field, Loader, Nested, all_parts
+from confser.serial.hints import field_for, resolve
+from confser.serial.layouts import Declared, Layout, layout_of, mentions
+from confser.serial.problems import show
+from confser.serial.tree import VALUE, encode, is_tagged, wrapper_tag
+from confser.serial.untyped import EXACT_DATA
+from confser.serial.values import TAG, children, identity, is_record, loose_identity
+
+# The local classes that a class's postponed annotations may name.
+SCOPES: dict[type, Mapping[str, Any]] = {}
+_NO_DEFAULT = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A value that the class already held, to be handed to its constructor with no check."""
+
+    value: Any
+
+
+class Held(Checked):
+    """A field of an adopted class. Nothing enforces its annotation, so it may hold something else."""
+
+    def __init__(self, inner: Field, layout: Layout, converts: bool = False, default: Any = _NO_DEFAULT):
+        super().__init__(inner, (), "")
+        self._has_hooks = layout.has_hooks
+        self.converts = converts
+        self._default = default
+
+    def read(self, value: Any, loader: Loader | None) -> Any:
+        if isinstance(value, Kept):
+            return value.value
+        if loader is not None and wrapper_tag(value) == VALUE:
+            value = EXACT_DATA.read(value[f"@{VALUE}"], loader)
+            self._tolerate(value)
+            return value
+        try:
+            return self.inner.read(value, loader)
+        except ValidationError:
+            if self.is_default(value):
+                return value
+            if self._has_hooks and loader is not None and is_tagged(value) and isinstance(value[TAG], type):
+                return loader.load(value)  # What the constructor made, opened by `override`.
+            # Left to the class, a nested mapping would miss its migrations and its check for unknown keys.
+            if self.converts and not (loader is not None and self.nests and _has_mapping(value)):
+                with suppress(ValidationError):
+                    return EXACT_DATA.read(value, loader)
+            raise
+
+    def write(self, value: Any) -> Any:
+        try:
+            return self.inner.write(value)
+        except ValidationError as error:
+            with suppress(ValidationError):
+                self._tolerate(value)
+                return {f"@{VALUE}": encode(value, exact=True)}
+            raise error from None
+
+    def _tolerate(self, value: Any) -> None:
+        """A constructor may have made anything. Otherwise the value must stand for one that fits."""
+        if not (self._has_hooks or self.is_default(value)):
+            try:
+                self.inner.read(value, None)
+            except ValidationError:
+                if (pair := everyday.to_plain(value)) is None or is_record(value):
+                    raise
+                self.inner.read(pair[1], None)
+
+    def is_default(self, value: Any) -> bool:
+        return self._default is not _NO_DEFAULT and loose_identity(value) == loose_identity(self._default)
+
+    @cached_property
+    def nests(self) -> bool:
+        return any(isinstance(part, Nested) and part.untagged for part in all_parts(self.inner))
+
+
+def _has_mapping(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_has_mapping, value)))
+
+
+class Secret(Checked):
+    """Read if a typed file gives it, and never shown in a message."""
+
+    def read(self, value: Any, loader: Loader | None) -> Any:
+        if wrapper_tag(value) == everyday.SECRET:
+            return _NOT_SAVED
+        try:
+            return self.inner.read(value, loader)
+        except ValidationError:
+            raise ValidationError(f"this secret is not {self.expected}") from None
+
+
+_NOT_SAVED = object()
+
+
+def _is_secret_type(hint: Any) -> bool:
+    converters = (everyday.converter_for(part) for part in mentions(hint) if isinstance(part, type))
+    return any(converter is not None and converter.tag == everyday.SECRET for converter in converters)
+
+
+class AdoptedSchema(ClassSchema):
+    def __init__(self, cls: type[Any], layout: Layout) -> None:
+        super().__init__(cls)
+        self.layout = layout
+        for name, declared in layout.declared.items():
+            hint = self._resolved(declared)
+            if _is_secret_type(hint):
+                layout.secrets.add(name)
+            hint = Any if declared.has_own_form else hint
+            default = declared.default() if declared.default else _NO_DEFAULT
+            field = field_for(hint, frozen=False, or_none=default is None)
+            self.fields[name] = Held(field, layout, declared.converts, default)
+            if name in layout.secrets:
+                self.fields[name] = Secret(self.fields[name], (), "")
+            self.aliases |= {alias: name for alias in declared.aliases if alias not in layout.declared}
+        self.secrets = frozenset(layout.secrets)
+        if layout.is_open:
+            self.extra = Held(EXACT_DATA, layout)
+        elif not layout.fills_in:
+            self.required = set(self.mandatory)
+
+    def _resolved(self, declared: Declared) -> Any:
+        lineage = self.cls.__mro__
+        owner = next((c for c in lineage if declared.name in inspect.get_annotations(c)), self.cls)
+        try:
+            return resolve(declared.hint, owner, {**SCOPES.get(self.cls, {}), owner.__name__: owner})
+        except (NameError, AttributeError, TypeError, SyntaxError):
+            return Any  # Such as a name that is imported only for type checkers.
+
+    @cached_property
+    def mandatory(self) -> list[str]:
+        return [name for name, declared in self.layout.declared.items() if declared.required]
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Those that are the same each time, which a time or a random id is not."""
+        defaults = {}
+        for name in self.public:
+            declared = self.layout.declared[name]
+            if make := declared.default or declared.factory:
+                first = make()
+                if declared.default or identity(first) == identity(make()):
+                    defaults[name] = first
+        return defaults
+
+    def load(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
+        values = self.read(tree, loader)
+        if loader.is_saved and (loader.has_migrated or all(name in values for name in self.arguments)):
+            held = [name for name in values if name not in self.secrets]
+        else:
+            held = [name for name in values if isinstance(tree.get(name), Kept)]
+        if absent := [name for name in self.secrets if values.get(name) is _NOT_SAVED]:
+            values = {name: value for name, value in values.items() if name not in absent}
+            # The class may find them itself, as pydantic's settings do in the environment.
+            with suppress(ValidationError):
+                return self.build(values, held)
+            values |= {name: self._blank(name) for name in absent}
+        try:
+            return self.build(values, held)
+        except ValidationError as error:
+            if isinstance(error.messages, dict):
+                # The class names a field by its alias, and the file perhaps otherwise.
+                spelt = {self.aliases.get(key, key): key for key in tree}
+                faults = error.messages.items()
+                error.messages = {spelt.get(self.aliases.get(key, key), key): fault for key, fault in faults}
+            raise
+
+    @cached_property
+    def arguments(self) -> list[str]:
+        """The fields that the constructor takes and a file holds."""
+        return [name for name in self.public if self.layout.declared[name].argument]
+
+    def _blank(self, name: str) -> Any:
+        blank: Any
+        for blank in ("", b"", None, [], {}, 0):
+            with suppress(ValidationError):
+                return unchecked(self.fields[name]).read(blank, None)
+        return None
+
+    def build(self, values: dict[str, Any], held: list[str]) -> Any:
+        """An instance from the class's constructor. The `held` values have been through that once already.
+
+        A constructor that puts a value in a normal form may do so again. One that changes it every time, by
+        scaling it or adding to it, must not, so then the value is put back.
+        """
+        if not (held and self.layout.has_hooks):
+            return self._construct(values)
+        # pydantic does not validate a default, and so might change or refuse one that it was given.
+        fields = {name: field for name in held if isinstance(field := self.fields.get(name), Held)}
+        unset = {
+            name
+            for name, field in fields.items()
+            if self.layout.skips_defaults and field.is_default(values[name])
+        }
+        given = {name: value for name, value in values.items() if name not in unset}
+        instance = self._construct(copied(given))
+        now = self.layout.values(instance)
+        changed = {
+            name: now[name]
+            for name in held
+            if type(now.get(name)) is type(values[name]) and identity(now.get(name)) != identity(values[name])
+        }
+        if changed:
+            with suppress(ValidationError):
+                again = self.layout.values(self._construct(copied(given | changed)))
+                for name, value in changed.items():
+                    if identity(again.get(name)) != identity(value):
+                        self.layout.assign(instance, name, values[name])
+        return instance
+
+    def _construct(self, values: dict[str, Any]) -> Any:
+        try:
+            return self.layout.build(values)
+        except (ValidationError, RecursionError):
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, ConfigError) else repr(error)
+            for name in self.secrets:
+                if isinstance(values.get(name), str) and values[name]:
+                    reason = reason.replace(values[name], "***")
+            raise ValidationError(f"{self.name} does not accept these values: {reason}") from error
+
+    def write(self, instance: Any) -> dict[str, Any]:
+        return {name: tree for name, tree in super().write(instance).items() if tree is not _NOT_SAVED}
+
+    def write_field(self, instance: Any, name: str, value: Any) -> Any:
+        field, declared = self.fields.get(name, self.extra), self.layout.declared.get(name)
+        assert isinstance(field, Held)
+        if not isinstance(name, str) or name.startswith("@"):
+            raise ValidationError(f"{show(name)} cannot be the name of a field")
+        try:
+            if declared is not None and declared.has_own_form:
+                return encode(self.layout.own_form(instance, name), exact=True)
+            return field.write(value)
+        except ValidationError:
+            if declared is not None and declared.argument is None:
+                return _NOT_SAVED  # The constructor makes it.
+            if not (field.inner is EXACT_DATA and declared is not None):
+                with suppress(ValidationError):
+                    return self._as_argument(instance, name, value, field)
+            raise
+
+    def _as_argument(self, instance: Any, name: str, value: Any, field: Held) -> Any:
+        """The plain data from which the constructor made a value whose class a file cannot name."""
+        if self.layout.has_own_forms and not is_record(value) and not field.nests and not callable(value):
+            return encode(self.layout.own_form(instance, name), exact=True)
+        if self.layout.has_hooks and not self.layout.has_own_forms and everyday.to_plain(value):
+            return field.inner.write(_flattened(value))
+        raise ValidationError("no such form")
+
+
+def _flattened(value: Any) -> Any:
+    converter = everyday.converter_for(type(value))
+    if converter is not None and converter.tag in ("fields", "enum"):
+        value = converter.dump(value)
+    if isinstance(value, dict):
+        return {key: _flattened(item) for key, item in value.items()}
+    return list(map(_flattened, value)) if isinstance(value, list) else value
+
+
+def copied(value: Any) -> Any:
+    """A copy that shares no list, dict, set or adopted instance with the value."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(copied, value))
+    layout = layout_of(type(value))
+    if layout is not None and not isinstance(value, tuple):
+        value = copy.copy(value)
+        for name, item in children(value):
+            if (twin := copied(item)) is not item:
+                layout.assign(value, name, twin)
+    return value
+
+
+def check_adoptable(layout: Layout) -> None:
+    for name, field in getattr(layout.cls, "__dataclass_fields__", {}).items():
+        is_init_only = name not in layout.declared and "InitVar" in str(field.type)
+        if is_init_only and field.default is dataclasses.MISSING:
+            raise RegistrationError(
+                f"{layout.cls.__qualname__}.{name} is an InitVar with no default. An instance does not keep "
+                "it, so could not be built again; give it a default, or make it a field"
+            )
+
+
+def forget_schemas() -> None:
+    for cls in [cls for cls, schema in SCHEMAS.items() if isinstance(schema, AdoptedSchema)]:
+        del SCHEMAS[cls]
+
+
+everyday.ON_REGISTER.append(forget_schemas)

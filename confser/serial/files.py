@@ -1,0 +1,93 @@
+"""Config files, in the format that their extension names."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, overload
+
+from confser.errors import ConfigError
+from confser.serial import formats, texts
+from confser.serial.formats import Steps
+from confser.serial.problems import Locate
+from confser.serial.toml_text import parse_located_toml
+from confser.serial.tree import decode
+from confser.serial.yaml_text import parse_located_yaml
+
+T = TypeVar("T")
+FilePath = str | os.PathLike[str]
+
+_PARSERS: dict[str, Callable[[bytes], tuple[Any, Locate | None]]] = {
+    ".json": lambda data: (formats.parse_json(data), None),
+    ".yaml": parse_located_yaml,
+    ".yml": parse_located_yaml,
+    ".toml": parse_located_toml,
+    ".msgpack": lambda data: (formats.parse_msgpack(data), None),
+}
+_WRITERS: dict[str, Callable[[Any], bytes]] = {
+    ".json": lambda config: f"{formats.to_json(config)}\n".encode(),
+    ".yaml": lambda config: formats.to_yaml(config).encode(),
+    ".yml": lambda config: formats.to_yaml(config).encode(),
+    ".msgpack": formats.to_msgpack,
+}
+SUFFIXES = tuple(_PARSERS)
+
+
+@contextmanager
+def _naming(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise type(error)(f"{os.fspath(path)}: {error}") from error.__cause__
+
+
+def _by_extension(path: FilePath, table: dict[str, T], verb: str) -> T:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in table:
+        raise ConfigError(f"confser can {verb} a config only as {', '.join(table)}")
+    return table[suffix]
+
+
+def _parse(path: FilePath) -> tuple[Any, Locate | None]:
+    parse = _by_extension(path, _PARSERS, "read")
+    with open(path, "rb") as file:
+        texts.check_size(os.fstat(file.fileno()).st_size, "any format")
+        return parse(file.read())
+
+
+def read_tree(path: FilePath) -> Any:
+    """The tagged tree in a config file, as it is written, for `from_dict` or `diff`."""
+    with _naming(path):
+        return _parse(path)[0]
+
+
+@overload
+def read_config(path: FilePath, cls: type[T], *, steps: Steps = None, opaque: bool = False) -> T: ...
+@overload
+def read_config(path: FilePath, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
+def read_config(path: FilePath, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
+    """Load a .json, .yaml, .yml, .toml or .msgpack file. See `from_dict` for the options."""
+    with _naming(path):
+        tree, locate = _parse(path)
+        return formats.load_tree(decode(tree), cls, steps, opaque, locate)
+
+
+def write_config(path: FilePath, config: Any) -> None:
+    """Write a .json, .yaml, .yml or .msgpack file. One that is there is replaced whole, or not at all."""
+    with _naming(path):
+        data = _by_extension(path, _WRITERS, "write")(config)
+    target = os.path.realpath(path)
+    aside = f"{target}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(aside, "xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, aside)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(aside, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with suppress(FileNotFoundError):
+            os.remove(aside)
