@@ -1,5 +1,6 @@
 """Limits that are put on a parameter p after each step. n is its L2 norm over `axes`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
@@ -47,9 +48,24 @@ class _OnNorms(Constraint):
             )
 
     def apply(self, p: NDArray[Any]) -> None:
-        norms = norms_over(p, tuple(axis % p.ndim for axis in self.axes))
+        axes, limits = tuple(axis % p.ndim for axis in self.axes), np.finfo(p.dtype)
+        with np.errstate(all="ignore"):
+            norms = norms_over(p, axes)
+            usual = (norms >= math.sqrt(p.size / norms.size * limits.smallest_normal)) & (norms < np.inf)
+            p *= np.divide(self._wanted(norms), norms + self.epsilon, out=np.ones_like(norms), where=usual)
+            if not usual.all():
+                self._apply_at_extremes(p, axes, ~usual)
+
+    def _apply_at_extremes(self, p: NDArray[Any], axes: tuple[int, ...], where: NDArray[Any]) -> None:
+        """Where squares underflow or overflow, measure in units of the largest value."""
+        peaks = np.maximum(p.max(axes, keepdims=True), -p.min(axes, keepdims=True))
         # Zeros have no direction in which to grow.
-        p *= np.divide(self._wanted(norms), norms + self.epsilon, out=np.ones_like(norms), where=norms > 0)
+        where = where & (peaks > 0) & (peaks < np.inf)
+        if where.any():
+            scaled, units = p / peaks, peaks.astype(np.float64)
+            lengths = norms_over(scaled, axes)
+            wanted = self._wanted(np.minimum(lengths * units, np.finfo(np.float64).max))
+            np.multiply(scaled, wanted / (lengths + self.epsilon / units), out=p, where=where)
 
     def _wanted(self, norms: NDArray[Any]) -> Any:
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """Gradients that a caller passes to `step`: checked, and read where they are if that is faster."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from math import prod
+from math import isfinite, prod
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,21 @@ def places_in(grads: FlatViews) -> Places:
     return {name: place for (name, _), place in locations(grads).items()}
 
 
+def surely_finite(sources: Sources) -> bool:
+    # One fast pass. Unlike `@`, vdot does not warn of an overflow, which only leads to a closer look.
+    return all(isfinite(np.vdot(flat, flat)) for flat in sources.values())
+
+
+def non_finite(sources: Sources, places: Places, parameters: Iterable[Parameter]) -> set[str]:
+    """The names of the parameters whose gradients hold NaN or an infinity."""
+    if surely_finite(sources):
+        return set()
+    found = ((p.name, prod(p.shape), *places[p.name]) for p in parameters)
+    return {
+        name for name, size, source, at in found if not np.isfinite(sources[source][at : at + size]).all()
+    }
+
+
 class GivenGradients:
     """Gathers small gradients in a buffer of its own, and hands large ones on as they are."""
 
@@ -41,10 +56,9 @@ class GivenGradients:
 
     def gather(self, grads: Mapping[str, Any], optional: Collection[str]) -> Sources:
         """Check `grads`, which must cover all but the `optional` parameters, and return their sources."""
-        if not isinstance(grads, Mapping) or grads.keys() != self._parameters.keys():
+        if not isinstance(grads, (dict, Mapping)) or grads.keys() != self._parameters.keys():
             grads = self._with_known_names(flatten(grads), optional)
-        sources: dict[Hashable, NDArray[Any]] = {}
-        sources.update(self._buffers)
+        sources: dict[Any, NDArray[Any]] = dict(self._buffers)
         problems = []
         for name, given in grads.items():
             try:

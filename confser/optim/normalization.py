@@ -1,6 +1,8 @@
 """Clipping and rescaling of the gradient g, before penalties are added to it."""
 
+import sys
 from collections.abc import Hashable
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -21,6 +23,10 @@ class GradientNormalization(Config):
     def factor(self, norm: float) -> float:
         return 1.0
 
+    def wide_factor(self, norm: Fraction) -> Fraction:
+        """`factor` for a norm so large or so small that it, or the factor, may not fit a float."""
+        return Fraction(self.factor(float(min(norm, Fraction(sys.float_info.max)))))
+
     def rule(self, g: Elementwise) -> Elementwise:
         return g
 
@@ -40,6 +46,9 @@ class _ClipsNorm(GradientNormalization):
 
     def factor(self, norm: float) -> float:
         return 1.0 if norm <= self.threshold else self.threshold / norm
+
+    def wide_factor(self, norm: Fraction) -> Fraction:
+        return Fraction(1) if norm <= self.threshold else Fraction(self.threshold) / norm
 
 
 @register("confser.ClipGlobalNorm")
@@ -68,3 +77,6 @@ class Renormalize(_PerLayerOrParameter):
 
     def factor(self, norm: float) -> float:
         return 1 / norm if norm else 1.0
+
+    def wide_factor(self, norm: Fraction) -> Fraction:
+        return 1 / norm

@@ -1,10 +1,9 @@
 """Named parameters, their gradients and their updater state, in flat buffers."""
 
-import math
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +15,8 @@ from confser.checkpoint.sharded_views import ShardedViews
 from confser.errors import ConfigError, DataError
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
-from confser.optim.gradients import GivenGradients, places_in
+from confser.optim.gradients import GivenGradients, Places, Sources, non_finite, places_in, surely_finite
+from confser.optim.interrupts import HalfStep, Uninterrupted, Writes
 from confser.optim.normalization import GradientNormalization
 from confser.optim.plan import Rule, Settings, listing, resolve
 from confser.optim.regularization import Regularization
@@ -27,6 +27,8 @@ from confser.optim.transfer import StateReport
 from confser.optim.updater import Updater
 from confser.optim.updaters import Adam
 from confser.serial import register, replace
+
+_NONE: frozenset[str] = frozenset()
 
 
 @register("confser.OptimizerConfig")
@@ -103,7 +105,11 @@ class Optimizer(Stateful):
     copies. The keys of nested mappings are joined with slashes. The caller's loop sets `epoch`.
     """
 
+    writes: Writes
+    """Entered while a step changes the state, which meanwhile, and after an exception, cannot be saved."""
     _lags: dict[str, int]  # how many of the steps so far each parameter's state has missed
+    _passed: tuple[Sources, Places, frozenset[str]] | None  # to the last step, and the names that it skipped
+    _superseded: Collection[str] | None  # those of `grads` that were not finite when a step was passed others
 
     def __init__(
         self,
@@ -169,6 +175,7 @@ class Optimizer(Stateful):
     @property
     def grads(self) -> FlatViews:
         """Where `step()` finds the gradients. They are not saved."""
+        self._superseded = None
         return self._grads
 
     @property
@@ -204,11 +211,24 @@ class Optimizer(Stateful):
         Parameters named in `skip` sit this step out: they need no gradient, and neither they nor their
         state nor their count of steps moves.
         """
-        skipped = frozenset(skip)
-        stepper = self._stepper(skipped, gathered=grads is not None)
-        sources = self._grads.buffers if grads is None else self._given.gather(grads, self._frozen | skipped)
-        stepper.step(sources, self._iteration, self._epoch)
-        self._count_step(skipped)
+        with Uninterrupted():
+            self.prepare_step(grads, skip=skip)()
+
+    def prepare_step(
+        self, grads: Mapping[str, Any] | None = None, *, skip: Collection[str] = ()
+    ) -> Callable[[], None]:
+        """Check all that `step` checks, and return the rest of it, for a step that changes more than this."""
+        skipped, self._passed = frozenset(skip) if skip else _NONE, None
+        stepper = self._stepper(skipped, grads is not None)
+        if grads is None:
+            sources: Sources = self._grads.buffers
+            self._superseded = None
+        else:
+            sources = self._given.gather(grads, self._frozen | skipped)
+            self._passed = sources, self._given.places, skipped
+            if self._superseded is None:
+                self._superseded = self._non_finite_in_buffers()
+        return partial(self._write, stepper.prepare(sources, self._iteration, self._epoch), skipped)
 
     def step_adjusted(
         self, adjust: Adjust, elsewhere: Mapping[str, NDArray[Any]], skip: Collection[str]
@@ -219,26 +239,36 @@ class Optimizer(Stateful):
         constraints. `elsewhere` holds gradients that are read instead of those in `self.grads`; they are
         flat, in the same order and dtype.
         """
+        with Uninterrupted():
+            self.prepare_adjusted(adjust, elsewhere, skip)()
+            sources, places = self._with_others(elsewhere), self._places(elsewhere)
+            self._passed, self._superseded = (sources, places, frozenset(skip)), set(elsewhere)
+
+    def prepare_adjusted(
+        self, adjust: Adjust, elsewhere: Mapping[str, NDArray[Any]], skip: Collection[str]
+    ) -> Callable[[], None]:
+        """As `prepare_step`, for `step_adjusted`. It keeps no reference to the gradients `elsewhere`."""
         skipped = frozenset(skip)
-        sources: dict[Any, NDArray[Any]] = dict(self._grads.buffers)
-        sources |= {(name,): flat for name, flat in elsewhere.items()}
-        self._stepper(skipped, elsewhere=frozenset(elsewhere)).step(
-            sources, self._iteration, self._epoch, adjust
-        )
-        self._count_step(skipped)
+        stepper = self._stepper(skipped, elsewhere=frozenset(elsewhere))
+        update = stepper.prepare(self._with_others(elsewhere), self._iteration, self._epoch, adjust)
+        return partial(self._write, update, skipped)
 
     def penalty(self) -> float:
         """What the regularization adds to the loss, for the parameters as they are now."""
-        return self._stepper(frozenset()).penalty(self._iteration, self._epoch)
+        return self._stepper(_NONE).penalty(self._iteration, self._epoch)
 
-    def non_finite_grads(self) -> list[str]:
-        """The names of those of `self.grads` that hold NaN or an infinity. Cheap if there are none."""
-        # One fast pass. Unlike `@`, vdot does not warn of an overflow, which only leads to a closer look.
-        if all(math.isfinite(np.vdot(buffer, buffer)) for buffer in self._grads.buffers.values()):
-            return []
-        return [
-            name for name, g in self._grads.items() if name not in self._frozen and not np.isfinite(g).all()
-        ]
+    def non_finite_grads(self, *, passed: bool = True) -> list[str]:
+        """The names of the gradients that hold NaN or an infinity. Cheap if there are none.
+
+        It looks at those of the last step, however they were passed, and at any put in `self.grads` since.
+        With `passed=False` it looks at `self.grads` alone.
+        """
+        names = self._non_finite_in_buffers()
+        if passed and self._passed:
+            sources, places, skipped = self._passed
+            read = (p for p in self.parameters if p.name not in self._frozen and p.name not in skipped)
+            names = names.difference(self._superseded or ()) | non_finite(sources, places, read)
+        return [name for name in self._plan if name in names] if names else []
 
     def reconfigure(
         self,
@@ -254,6 +284,7 @@ class Optimizer(Stateful):
 
         Views of `params` and `grads` stay valid unless parameters or dtypes change; those of `state` do not.
         """
+        self.writes.require_finished()
         arrays, former = transfer.edited(self._params, add or {}, drop, rename or {})
         for labels in ("roles", "layers"):
             given = getattr(self._config, labels)
@@ -277,12 +308,13 @@ class Optimizer(Stateful):
         lags = {name: self._lags.get(old, 0) for name, old in former.items()}
         lags |= {name: self.iteration for name in report.reset if name not in report.kept}
         grads = self.__dict__.get("_grads") if same_params else None
-        self._adopt(config, plan, params, state)
-        if isinstance(before, ShardedViews):
-            self.shard(cast(ArrayRanks, before.ranks))
-        self._lags = {name: lag for name, lag in lags.items() if lag}
-        if grads is not None:
-            self._grads = grads
+        with Uninterrupted(), self.writes:
+            self._adopt(config, plan, params, state)
+            if isinstance(before, ShardedViews):
+                self.shard(cast(ArrayRanks, before.ranks))
+            self._lags = {name: lag for name, lag in lags.items() if lag}
+            if grads is not None:
+                self._grads = grads
         return report
 
     def blueprint(self) -> OptimizerConfig:
@@ -294,7 +326,7 @@ class Optimizer(Stateful):
             "state": self._state,
             "iteration": self._iteration,
             "epoch": self._epoch,
-            "lags": Varying(dict(sorted(self._lags.items()))),
+            "lags": Varying(HalfStep() if self.writes.unfinished else dict(sorted(self._lags.items()))),
         }
 
     def check_orders(self, names: Collection[str]) -> None:
@@ -310,10 +342,13 @@ class Optimizer(Stateful):
 
     def set_state(self, state: State) -> None:
         self.iteration, self.epoch = state["iteration"], state["epoch"]
-        self._lags = dict(state["lags"])
+        # A restore of only a part leaves the rest half stepped.
+        if not isinstance(state["lags"], HalfStep):
+            self._lags, self.writes = dict(state["lags"]), Writes()
         self._steppers.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.writes.require_finished()
         return self._config.build, ({**self.get_state(), "lags": self._lags},)
 
     def __repr__(self) -> str:
@@ -326,21 +361,37 @@ class Optimizer(Stateful):
         params: FlatViews,
         state: FlatViews | ShardedViews,
     ) -> None:
-        for derived in ("parameters", "_grads", "_slots", "_frozen", "_given"):
+        for derived in ("parameters", "_grads", "_grad_places", "_slots", "_frozen", "_given"):
             self.__dict__.pop(derived, None)
         self._config, self._plan, self._params, self._state = config, plan, params, state
+        self._passed, self._superseded = None, None
         self._share = Share(plan, params, state) if isinstance(state, ShardedViews) else None
         self._steppers: dict[tuple[frozenset[str], bool, frozenset[str]], Stepper] = {}
 
-    def _count_step(self, skipped: frozenset[str]) -> None:
-        for name in skipped:
-            self._lags[name] = self._lags.get(name, 0) + 1
-        self._iteration += 1
+    def _write(self, update: Callable[[], None], skipped: frozenset[str]) -> None:
+        with self.writes:
+            update()
+            for name in skipped:
+                self._lags[name] = self._lags.get(name, 0) + 1
+            self._iteration += 1
+
+    def _non_finite_in_buffers(self) -> set[str]:
+        if "_grads" not in self.__dict__ or surely_finite(self._grads.buffers):
+            return set()
+        moving = (p for p in self.parameters if p.name not in self._frozen)
+        return non_finite(self._grads.buffers, self._grad_places, moving)
+
+    def _with_others(self, elsewhere: Mapping[str, NDArray[Any]]) -> Sources:
+        return {**self._grads.buffers, **{(name,): flat for name, flat in elsewhere.items()}}
+
+    def _places(self, elsewhere: Collection[str]) -> Places:
+        return {**self._grad_places, **{name: ((name,), 0) for name in elsewhere}}
 
     def _stepper(
-        self, skipped: frozenset[str], gathered: bool = False, elsewhere: frozenset[str] = frozenset()
+        self, skipped: frozenset[str], gathered: bool = False, elsewhere: frozenset[str] = _NONE
     ) -> Stepper:
         """It reads the gradients `gathered` from a caller, or else `self.grads` but for those `elsewhere`."""
+        self.writes.require_finished()
         key = skipped, gathered, elsewhere
         if key not in self._steppers:
             if unknown := skipped - self._plan.keys():
@@ -348,10 +399,7 @@ class Optimizer(Stateful):
             # Lags have moved since any stepper with other skips was made.
             self._steppers = {each: stepper for each, stepper in self._steppers.items() if each[0] == skipped}
             idle = self._frozen | skipped
-            if gathered:
-                places = self._given.places
-            else:
-                places = {**places_in(self._grads), **{name: ((name,), 0) for name in elsewhere}}
+            places = self._given.places if gathered else self._places(elsewhere)
             moving = [parameter for parameter in self.parameters if parameter.name not in idle]
             self._steppers[key] = Stepper(
                 moving, self._plan, self._params, self._state, places, self._lags, self._share
@@ -361,6 +409,10 @@ class Optimizer(Stateful):
     @cached_property
     def _grads(self) -> FlatViews:
         return layout.allocate_grads(self.parameters, self._params)
+
+    @cached_property
+    def _grad_places(self) -> Places:
+        return places_in(self._grads)
 
     @cached_property
     def _slots(self) -> Views:

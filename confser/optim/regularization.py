@@ -1,12 +1,15 @@
 """Penalties on the parameters p, with a coefficient c that may be scheduled."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from confser.optim.engine import Elementwise
-from confser.optim.engine.norms import sum_of_magnitudes, sum_of_squares
+from confser.optim.engine.norms import chunk_sums, chunks_of, sum_of_magnitudes, sum_of_squares
 from confser.optim.scalars import NotNegative
 from confser.optim.schedules import Schedule
 from confser.serial import Config, register
@@ -27,6 +30,13 @@ class Regularization(Config):
         """What the flat values `p` add to the loss."""
         raise NotImplementedError
 
+    def terms(self, p: NDArray[Any], sizes: tuple[int, ...], c: float) -> Sequence[float]:
+        """Terms of the score of parameters that lie end to end in `p`. None spans two parameters."""
+        return [self.score(p[start:stop], c) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+_known_chunks = lru_cache(maxsize=1024)(chunks_of)
+
 
 class _OnMagnitudes(Regularization):
     def score(self, p: NDArray[Any], c: float) -> float:
@@ -36,6 +46,11 @@ class _OnMagnitudes(Regularization):
 class _OnSquares(Regularization):
     def score(self, p: NDArray[Any], c: float) -> float:
         return 0.5 * c * sum_of_squares(p)
+
+    def terms(self, p: NDArray[Any], sizes: tuple[int, ...], c: float) -> Sequence[float]:
+        if type(self).score is not _OnSquares.score:
+            return super().terms(p, sizes, c)
+        return [0.5 * c * squares for squares in chunk_sums(p, _known_chunks(sizes))]
 
 
 @register("confser.L1")

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, get_args
 
 from marshmallow.validate import Range
@@ -38,9 +38,16 @@ def power(base: float, exponent: float) -> float:
     if remaining != exponent or remaining < 0:
         return math.pow(base, exponent)
     result = 1.0
-    while remaining:
-        if remaining & 1:
-            result *= base
-        base *= base
-        remaining >>= 1
+    for bit, square in _squares(base, remaining.bit_length()):
+        if remaining & bit:
+            result *= square
     return result
+
+
+@lru_cache(maxsize=64, typed=True)
+def _squares(base: float, count: int) -> list[tuple[int, float]]:
+    squares = []
+    for place in range(count):
+        squares.append((1 << place, base))
+        base *= base
+    return squares

@@ -31,7 +31,7 @@ def value_at(setting: float | Schedule, iteration: int, epoch: int) -> float:
 def field_at(config: Config, name: str, iteration: int, epoch: int) -> float:
     """The current value of a field, whose range holds for a schedule as it does for a number."""
     setting: float | Schedule = getattr(config, name)
-    if not isinstance(setting, Schedule):
+    if isinstance(setting, float) or not isinstance(setting, Schedule):
         return setting
     owner: type = type(config)
     return _evaluate(setting, iteration, epoch, bounds_of(owner, name), name)

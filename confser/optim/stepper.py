@@ -1,8 +1,9 @@
 """One step over flat buffers: normalization, penalties, rule and subtraction in one pass over each block."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ from confser.checkpoint.sharded_views import ShardedViews
 from confser.optim import engine
 from confser.optim.engine import Elementwise
 from confser.optim.engine.blocked import PIECE
+from confser.optim.engine.norms import total
 from confser.optim.gradients import Places, Sources
 from confser.optim.layout import MASTER, locations, slots_of, working_dtype
 from confser.optim.plan import Settings
-from confser.optim.scaling import Scaling
+from confser.optim.scaling import Scaling, multipliers
 from confser.optim.schedules import field_at
 from confser.optim.selectors import Parameter
 from confser.optim.sharding import Share
@@ -43,6 +45,7 @@ class _Run:
     group: int | None
     starts: list[tuple[Any, int]]  # of the gradient, the parameters, and each slot
     size: int = 0
+    members: list[Parameter] = field(default_factory=list)
 
 
 class _Block(NamedTuple):
@@ -51,6 +54,8 @@ class _Block(NamedTuple):
     span: slice
     arrays: list[NDArray[Any]]  # the parameters (or their masters), then each slot
     values: NDArray[Any]  # the first of those, with the parts that other ranks update
+    sizes: tuple[int, ...]  # of each parameter in `values`
+    in_fortran_order: list[tuple[slice, tuple[int, ...]]]  # the places and shapes of those that are
 
 
 class Stepper:
@@ -81,32 +86,54 @@ class Stepper:
                 ]
             own = share.within(buffer, offset, run.size) if share else slice(0, run.size)
             arrays = [values[own], *(_part(state, *slot, own) for slot in slots)]
-            block = _Block(run.group, source, slice(start + own.start, start + own.stop), arrays, values)
+            sizes = tuple(prod(p.shape) for p in run.members)
+            in_fortran_order = [
+                (slice(end - size, end), p.shape)
+                for p, size, end in zip(run.members, sizes, accumulate(sizes), strict=True)
+                if p.order == "F"
+            ]
+            span = slice(start + own.start, start + own.stop)
+            block = _Block(run.group, source, span, arrays, values, sizes, in_fortran_order)
             self._kinds.setdefault(run.kind, (run.settings, []))[1].append(block)
+        # Recordings that hold for every step, by how many factors they take.
+        self._steady: dict[_Kind, dict[int, engine.Recording]] = {
+            kind: {}
+            for kind, (settings, _) in self._kinds.items()
+            if settings.updater.is_steady
+            and not (settings.regularization or settings.updater.own_regularization())
+        }
         self._constraints = [
             (constraint, _master(state, p) if p.dtype.itemsize == 2 else params[p.name])
             for p in parameters
             for constraint in plan[p.name].constraints
         ]
 
-    def step(self, sources: Sources, iteration: int, epoch: int, adjust: Adjust | None = None) -> None:
-        """Whatever can fail, such as a schedule or a rule, runs before the first value changes."""
+    def prepare(
+        self, sources: Sources, iteration: int, epoch: int, adjust: Adjust | None = None
+    ) -> Callable[[], None]:
+        """Do whatever can fail, such as a schedule or a rule, and return what changes the values."""
         factors = self._scaling.factors(sources)
         jobs: list[engine.Job] = []
-        for (_, dtype, lag), (settings, blocks) in self._kinds.items():
-            scaled = blocks[0].group is not None
-            current = adjust(settings) if adjust else settings
-            function = partial(_step, current, scaled, iteration, epoch, max(1, iteration + 1 - lag))
-            program, constants = engine.record(function, len(blocks[0].arrays) + 1, dtype)
-            for group, source, span, arrays, _ in blocks:
-                own = constants if group is None else (factors[group], *constants[1:])
-                jobs.append((program, [*arrays, sources[source][span]], own))
+        for kind, (settings, blocks) in self._kinds.items():
+            _, dtype, lag = kind
+            current, t = adjust(settings) if adjust else settings, max(1, iteration + 1 - lag)
+            recordings = self._steady.get(kind, {}) if current is settings else {}
+            for group, source, span, arrays, _, _, _ in blocks:
+                scale = () if group is None else multipliers(factors[group], dtype)
+                count = len(scale)
+                if count not in recordings:
+                    function = partial(_step, current, count, iteration, epoch, t)
+                    recordings[count] = engine.record(function, len(arrays) + 1, dtype)
+                program, constants = recordings[count]
+                if span.start < span.stop:
+                    jobs.append((program, [*arrays, sources[source][span]], scale + constants[count:]))
+        update = engine.prepare(jobs)
+        return partial(self._write, update) if self._halves or self._share or self._constraints else update
 
+    def _write(self, update: Callable[[], None]) -> None:
         self._take_edits()
-        if self._share is None:
-            engine.run(jobs)
-        else:
-            engine.run([job for job in jobs if len(job[1][0])])
+        update()
+        if self._share:
             self._share.complete()
         for constraint, values in self._constraints:
             constraint.apply(values)
@@ -115,18 +142,26 @@ class Stepper:
                 np.copyto(half, master, casting="unsafe")
 
     def penalty(self, iteration: int, epoch: int) -> float:
+        """Each parameter is summed on its own and in C order, so the layout leaves no trace."""
         self._take_edits()
-        score = 0.0
+        terms: list[float] = []
         for settings, blocks in self._kinds.values():
             for penalty in settings.regularization:
                 coefficient = field_at(penalty, "coefficient", iteration, epoch)
                 for block in blocks:
-                    score += penalty.score(block.values, coefficient)
-        return score
+                    terms += penalty.terms(_in_c_order(block), block.sizes, coefficient)
+        return total(terms)
 
     def _take_edits(self) -> None:
         for half, master in self._halves:
             take_edits(half, master)
+
+
+def _in_c_order(block: _Block) -> NDArray[Any]:
+    values = block.values.copy() if block.in_fortran_order else block.values
+    for span, shape in block.in_fortran_order:
+        values[span].reshape(shape)[...] = block.values[span].reshape(shape, order="F")
+    return values
 
 
 def _part(state: FlatViews | ShardedViews, buffer: str, offset: int, span: slice) -> NDArray[Any]:
@@ -152,18 +187,18 @@ def take_edits(half: NDArray[Any], master: NDArray[Any]) -> None:
 
 
 def _step(
-    settings: Settings, scaled: bool, iteration: int, epoch: int, t: int, p: Elementwise, *others: Elementwise
+    settings: Settings, scales: int, iteration: int, epoch: int, t: int, p: Elementwise, *others: Elementwise
 ) -> Sequence[Elementwise]:
-    *state, g = others
-    if scaled:
-        # The first constant, which each block replaces by the factor of its own group.
+    state, g = others[:-1], others[-1]
+    for _ in range(scales):
+        # The first constants, which each block replaces by the factor of its own group.
         g = g * 1.0
     if settings.gradient_normalization is not None:
         g = settings.gradient_normalization.rule(g)
     updater = settings.updater
     penalties = (*settings.regularization, *updater.own_regularization())
-    update, *state = regularized_update(updater, penalties, g, p, state, iteration, epoch, t)
-    return p - update, *state
+    results = regularized_update(updater, penalties, g, p, state, iteration, epoch, t)
+    return p - results[0], *results[1:]
 
 
 def _runs(
@@ -177,7 +212,8 @@ def _runs(
 ) -> list[_Run]:
     where = locations(params) | locations(state)
     runs: list[_Run] = []
-    for name, shape, dtype, *_ in sorted(parameters, key=lambda parameter: where[parameter.name, None]):
+    for parameter in sorted(parameters, key=lambda parameter: where[parameter.name, None]):
+        name, shape, dtype, *_ = parameter
         settings = plan[name]
         slots = (None, *slots_of(settings, half=dtype.itemsize == 2))
         starts = [places[name], *(where[name, slot] for slot in slots)]
@@ -187,6 +223,7 @@ def _runs(
         if not runs or not _continues(runs[-1], run):
             runs.append(run)
         runs[-1].size += prod(shape)
+        runs[-1].members.append(parameter)
     return runs
 
 

@@ -13,9 +13,12 @@ from confser.checkpoint.flat import Order
 from confser.errors import ConfigError, DataError
 from confser.optim import engine
 from confser.optim.engine import Elementwise
+from confser.optim.interrupts import Uninterrupted
 from confser.optim.regularization import Regularization
 from confser.optim.schedules import field_at, value_at
 from confser.serial import Config
+
+_COUNTERS = frozenset({"t", "iteration", "epoch"})
 
 
 class Updater(Config):
@@ -68,14 +71,22 @@ class Updater(Config):
         arguments = inspect.signature(self.rule).parameters.values()
         return tuple(argument.name for argument in arguments if argument.kind is argument.KEYWORD_ONLY)
 
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether the rule gets the same numbers at every step."""
+        numbers = (getattr(self, name, None) for name in self._numbers if name not in _COUNTERS)
+        return _COUNTERS.isdisjoint(self._numbers) and all(isinstance(each, int | float) for each in numbers)
+
     def run_rule(
         self, g: Elementwise, state: Sequence[Elementwise], iteration: int, epoch: int, t: int
     ) -> Sequence[Elementwise]:
         """The update and the new slots."""
-        counters = {"t": t, "iteration": iteration, "epoch": epoch}
-        arguments = dict(zip(self.slots, state, strict=True))
+        arguments = dict(zip(self.slots, state))  # noqa: B905 (the keyword is slow)
         for name in self._numbers:
-            arguments[name] = counters[name] if name in counters else field_at(self, name, iteration, epoch)
+            if name in _COUNTERS:
+                arguments[name] = t if name == "t" else iteration if name == "iteration" else epoch
+            else:
+                arguments[name] = field_at(self, name, iteration, epoch)
         returned = self.rule(g, **arguments)
         results = returned if isinstance(returned, tuple) else (returned,)
         if len(results) != 1 + len(state):
@@ -154,9 +165,10 @@ class GradientUpdater:
             return regularized_update(updater, penalties, g, p, state, iteration, epoch, iteration + 1)
 
         program, constants = engine.record(update, len(arrays), gradient.dtype)
-        engine.run([(program, arrays, constants)])
-        if not np.may_share_memory(arrays[0], gradient):
-            gradient[...] = arrays[0].reshape(gradient.shape, order=self._order)
+        with Uninterrupted():
+            engine.prepare([(program, arrays, constants)])()
+            if not np.may_share_memory(arrays[0], gradient):
+                gradient[...] = arrays[0].reshape(gradient.shape, order=self._order)
 
     def _initialize(self) -> None:
         for slot, value in self.config.initial_state().items():

@@ -162,12 +162,12 @@ class FlatGroup:
                     sources.append(grad)
             if views:
                 torch._foreach_copy_(views, sources)
-        return partial(self._step, elsewhere, skip, epoch)
-
-    def _step(self, elsewhere: dict[str, Any], skip: list[str], epoch: int) -> None:
         settings = self._current[1]
         self.flat.epoch = epoch
-        self.flat.step_adjusted(lambda _: settings, elsewhere, skip)
+        return partial(self._step, self.flat.prepare_adjusted(lambda _: settings, elsewhere, skip), skip)
+
+    def _step(self, update: Callable[[], None], skip: list[str]) -> None:
+        update()
         idle = set(skip)
         moved = (
             [p for name, p in zip(self.names, self._params, strict=True) if name not in idle]
@@ -176,7 +176,9 @@ class FlatGroup:
         )
         increment_version(self._params if moved is None else moved)
         if self._scheduled:
-            self.group[_SHOWN_RATE] = self.group["lr"] = settings.updater.rate(self.flat.iteration, epoch)
+            self.group[_SHOWN_RATE] = self.group["lr"] = self._current[1].updater.rate(
+                self.flat.iteration, self.flat.epoch
+            )
 
     def _reclaim_parameters(self) -> None:
         """Make each parameter a view of the flat buffer, as it no longer is after `p.data = ...`."""

@@ -18,6 +18,7 @@ from confser.optim import (
     Settings,
     Updater,
 )
+from confser.optim.interrupts import Uninterrupted, Writes
 from confser.serial import to_dict
 
 
@@ -43,6 +44,7 @@ class FlatOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._settings = _checked(Settings(updater, regularization, gradient_normalization, constraints))
         self._groups: list[FlatGroup] = []
+        self._writes = Writes()
         self.iteration = self.epoch = 0
         if isinstance(params, torch.nn.Module):
             params = named_parameters(params).items()
@@ -83,15 +85,19 @@ class FlatOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._follow_options()
-        with torch.no_grad():
-            steps = [group.prepare_step(self.epoch) for group in self._groups]
-        for step in steps:
-            step()
-        self.iteration += 1
+        self._writes.require_finished()
+        with Uninterrupted():
+            self._follow_options()
+            with torch.no_grad():
+                steps = [group.prepare_step(self.epoch) for group in self._groups]
+            with self._writes:
+                for step in steps:
+                    step()
+                self.iteration += 1
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        self._writes.require_finished()
         self._follow_options()
         state = super().state_dict()
         steps = [count for group in self._groups for count in group.steps()]
@@ -139,6 +145,7 @@ class FlatOptimizer(torch.optim.Optimizer):
             for parameter, own in zip(group.group["params"], slots, strict=True):
                 for slot in own.keys() - {STEPS}:
                     self.state[parameter][slot].copy_(own[slot])
+        self._writes = Writes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # torch's way would copy the views one by one, and so cut them loose from the buffers.

@@ -4,7 +4,7 @@ The function is written once. Every way of running it gives the same bits.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,28 +21,29 @@ Elementwise: TypeAlias = Any
 # A program, its flat arrays of one length, and its constants.
 Job = tuple[Upgradable, Sequence[NDArray[Any]], tuple[float, ...]]
 
+Recording = tuple[Upgradable, tuple[float, ...]]
+
 DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
-def record(
-    function: Callable[..., Sequence[Elementwise]], inputs: int, dtype: np.dtype[Any]
-) -> tuple[Upgradable, tuple[float, ...]]:
+def record(function: Callable[..., Sequence[Elementwise]], inputs: int, dtype: np.dtype[Any]) -> Recording:
     """A program that replaces the function's first arrays by its results, and the constants that it met."""
     operations, results, constants = trace(function, inputs)
     return _program(operations, results, len(constants), dtype), tuple(constants)
 
 
-def run(jobs: Sequence[Job]) -> None:
-    """Run jobs whose arrays do not overlap."""
+def prepare(jobs: Sequence[Job]) -> Callable[[], None]:
+    """Choose or compile the kernels of jobs whose arrays do not overlap, and return what runs them."""
+    if len(jobs) == 1:
+        program, arrays, constants = jobs[0]
+        if len(arrays[0]) <= PIECE:
+            # For a small model, the planning below would take as long as the arithmetic.
+            return partial(program.choose(len(arrays[0])), *arrays, constants)
     work: dict[Upgradable, int] = {}
     total = 0
     for program, arrays, _ in jobs:
         work[program] = work.get(program, 0) + len(arrays[0])
         total += len(arrays[0])
-    if len(jobs) == 1 and total <= PIECE:
-        # For a small model, the planning below would take as long as the arithmetic.
-        program.choose(total)(*arrays, jobs[0][2])
-        return
     kernels = {program: program.choose(size) for program, size in work.items()}
     threads = thread_count() if total >= max(WORTH_SHARING, len(jobs) * PIECE // 16) else 1
     tasks: list[Task] = []
@@ -54,7 +55,7 @@ def run(jobs: Sequence[Job]) -> None:
         else:
             for at in range(0, size, piece):
                 tasks.append((kernel, (*[array[at : at + piece] for array in arrays], constants)))
-    share(tasks, threads)
+    return partial(share, tasks, threads)
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,7 @@
 """Compiles recorded operations with numba into one pass over memory."""
 
 import hashlib
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from confser.errors import ConfigError
 from confser.optim.engine.tracing import INPUT, Operation, where
+from confser.optim.interrupts import Uninterrupted
 
 Kernel = Callable[..., Any]
 
@@ -72,7 +74,7 @@ class Upgradable:
             self._work += max(size, _LEAST_WORK_PER_CALL)
             if engine != "numba" and self._work < _WORTH_COMPILING:
                 return self.plain
-            with _compiling:
+            with Uninterrupted(patience=math.inf), _compiling:
                 kernel = self._build()
                 agrees = kernel is not None and self._probe(kernel) == self._probe(self.plain)
                 self._compiled = kernel if agrees else self.plain
@@ -91,7 +93,9 @@ def _chosen_engine() -> str:
 @cache
 def _has_numba() -> bool:
     try:
-        import numba  # noqa: F401
+        # An import that is cut short leaves numba broken for the rest of the process.
+        with Uninterrupted(patience=math.inf):
+            import numba  # noqa: F401
     except ImportError:
         return False
     return True

@@ -6,7 +6,9 @@ then added in order, in float64. `math.fsum` adds the chunks, so their order doe
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -53,12 +55,36 @@ def total(sums: Sequence[float]) -> float:
 
 
 def sum_of_squares(values: NDArray[Any]) -> float:
-    if not values.size:
-        return 0.0
-    starts, stops = np.array(chunk_bounds(0, values.size), np.int64).T.copy()
-    sums = np.empty(len(starts))
-    fill_sums([(values, starts, stops, sums)], values.size)
-    return total(sums.tolist())
+    return total(chunk_sums(values, chunks_of([values.size])))
+
+
+def chunks_of(sizes: Sequence[int]) -> NDArray[np.int64]:
+    """The starts and the stops of the chunks of arrays that lie end to end. No chunk spans two."""
+    starts = accumulate(sizes, initial=0)
+    bounds = [
+        chunk for size, start in zip(sizes, starts, strict=False) for chunk in chunk_bounds(start, size)
+    ]
+    return np.array(bounds, np.int64).reshape(-1, 2).T.copy()
+
+
+def chunk_sums(values: NDArray[Any], chunks: NDArray[np.int64]) -> list[float]:
+    sums = np.empty(chunks.shape[1])
+    if len(sums):
+        fill_sums([(values, chunks[0], chunks[1], sums)], values.size)
+    return list(sums.tolist())
+
+
+def wide_norm(chunks: Sequence[NDArray[Any]]) -> Fraction | None:
+    """The L2 norm of values whose squares may leave the range of their dtype. None unless all are finite."""
+    peak = float(np.max([np.absolute(chunk).max() for chunk in chunks]))
+    if not math.isfinite(peak):
+        return None
+    if not peak:
+        return Fraction(0)
+    exponent = math.frexp(peak)[1]
+    with np.errstate(under="ignore"):
+        sums = [_chunk_sum(np.ldexp(chunk, -exponent), np.square) for chunk in chunks]
+    return Fraction(math.sqrt(total(sums))) * Fraction(2) ** exponent
 
 
 def sum_of_magnitudes(values: NDArray[Any]) -> float:

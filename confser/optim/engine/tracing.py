@@ -4,7 +4,8 @@ The function is called with stand-ins for the arrays and with real numbers for e
 branch on its settings and counters, and each number meets the arrays as a constant of their dtype.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -16,34 +17,52 @@ from confser.errors import ConfigError
 # operand ~k is constant k.
 Operation = tuple[Any, ...]
 INPUT: Operation = (None,)
-_new = object.__new__
 
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Traced", Any], "Traced"]:
-    # This runs a dozen times in every step, so it calls neither `_emit` nor a constructor.
+    # This runs a dozen times in every step, so it does not call `_emit`.
     def method(self: "Traced", other: Any) -> "Traced":
-        operations, constants = self.operations, self.constants
+        tape = self.tape
         if type(other) is Traced:
             operand = other.index
         else:
-            operand = ~len(constants)
-            constants.append(other if type(other) is float else _number(other))
-        operations.append((ufunc, operand, self.index) if reflected else (ufunc, self.index, operand))
-        result = _new(Traced)
-        result.operations, result.constants, result.index = operations, constants, len(operations) - 1
-        return result
+            operand = ~len(tape.constants)
+            tape.constants.append(other if type(other) is float else _number(other))
+        tape.operations.append((ufunc, operand, self.index) if reflected else (ufunc, self.index, operand))
+        return next(tape.unused)
 
     return method
+
+
+class _Tape:
+    """What is being recorded. Its stand-ins serve one recording after another, to spare making them."""
+
+    __slots__ = ("constants", "operations", "stand_ins", "unused")
+    operations: list[Operation]
+    constants: list[float]
+    unused: Iterator["Traced"]
+
+    def __init__(self) -> None:
+        self.stand_ins: list[Traced] = []
+
+    def __next__(self) -> "Traced":
+        self.stand_ins.append(Traced(self, len(self.stand_ins)))
+        return self.stand_ins[-1]
+
+    def __iter__(self) -> Iterator["Traced"]:
+        return self
+
+
+_idle_tapes: list[_Tape] = []
 
 
 class Traced:
     """Stands in for an array."""
 
-    __slots__ = ("constants", "index", "operations")
+    __slots__ = ("index", "tape")
 
-    def __init__(self, operations: list[Operation], constants: list[float], index: int) -> None:
-        self.operations = operations
-        self.constants = constants
+    def __init__(self, tape: _Tape, index: int) -> None:
+        self.tape = tape
         self.index = index
 
     __add__, __radd__ = _binary(np.add), _binary(np.add, reflected=True)
@@ -95,15 +114,15 @@ class Traced:
         _refuse(f"an array's `.{name}`")
 
     def _emit(self, function: Any, *values: Any) -> "Traced":
-        operation = [function]
+        operation, tape = [function], self.tape
         for value in values:
             if type(value) is Traced:
                 operation.append(value.index)
             else:
-                operation.append(~len(self.constants))
-                self.constants.append(_number(value))
-        self.operations.append(tuple(operation))
-        return Traced(self.operations, self.constants, len(self.operations) - 1)
+                operation.append(~len(tape.constants))
+                tape.constants.append(_number(value))
+        tape.operations.append(tuple(operation))
+        return next(tape.unused)
 
 
 def where(condition: Any, yes: Any, no: Any, out: Any) -> None:
@@ -115,16 +134,20 @@ def trace(
     function: Callable[..., Sequence[Any]], inputs: int
 ) -> tuple[tuple[Operation, ...], tuple[int, ...], list[float]]:
     """The function's operations, the one that gives each of its results, and the constants."""
-    operations = [INPUT] * inputs
-    constants: list[float] = []
-    arrays = [Traced(operations, constants, index) for index in range(inputs)]
+    try:
+        tape = _idle_tapes.pop()
+    except IndexError:
+        tape = _Tape()
+    tape.operations, tape.constants, tape.unused = [INPUT] * inputs, [], chain(tape.stand_ins, tape)
     results: list[int] = []
-    for value in function(*arrays):
+    for value in function(*islice(tape.unused, inputs)):
         # Each result is stored in a place of its own, so it needs an operation of its own.
         if type(value) is not Traced or value.index < inputs or value.index in results:
-            value = arrays[0]._emit(np.positive, value)
+            value = tape.stand_ins[0]._emit(np.positive, value)
         results.append(value.index)
-    return tuple(operations), tuple(results), constants
+    recording = tuple(tape.operations), tuple(results), tape.constants
+    _idle_tapes.append(tape)
+    return recording
 
 
 def _number(value: Any) -> float:
