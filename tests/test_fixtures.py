@@ -47,7 +47,9 @@ def assert_close(a, b):
 
 
 @pytest.mark.parametrize("name", ["trainer.h5", "sharded.h5"])
-def test_a_frozen_trainer_resumes_from_the_middle_of_its_epoch(name):
+def test_a_frozen_trainer_resumes_from_the_middle_of_its_epoch(name, monkeypatch):
+    # The finished run's running variance lacks the variance between its two devices.
+    monkeypatch.setattr(cs.BatchNorm, "between_parts", lambda self, samples: {})
     finished = cs.Trainer.load(FOLDER / "trainer-finished.h5")
     restored = frozen_runs.trainer()
     cs.restore(FOLDER / name, restored)
@@ -55,6 +57,15 @@ def test_a_frozen_trainer_resumes_from_the_middle_of_its_epoch(name):
         assert (run.step, run.epoch) == (STOP, 1)
         assert_close(frozen_runs.fit(run, STEPS), finished)
         np.testing.assert_allclose(run.history["steps"]["loss"], finished.history["steps"]["loss"], rtol=1e-9)
+
+
+def test_only_the_running_variance_has_moved_since_the_frozen_trainer():
+    finished = dict(cs.walk_arrays(cs.Trainer.load(FOLDER / "trainer-finished.h5")))
+    for path, array in cs.walk_arrays(frozen_runs.fit(cs.Trainer.load(FOLDER / "trainer.h5"), STEPS)):
+        if path.endswith("layer1/variance"):
+            assert (array > finished[path]).all()
+        else:
+            np.testing.assert_allclose(array, finished[path], rtol=1e-9, atol=1e-12, err_msg=path)
 
 
 def test_the_sharded_fixture_has_shards():

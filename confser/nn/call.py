@@ -1,7 +1,7 @@
 """What a layer is handed for one forward pass and the backward pass that follows it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +15,13 @@ __all__ = ["Call"]
 
 Generators: TypeAlias = Callable[[str], np.random.Generator]
 Carry: TypeAlias = Mapping[str, Mapping[str, Array]]
+
+
+class Sample(NamedTuple):
+    """What a layer's running statistics were taken from."""
+
+    size: int  # how many values of each feature
+    mean: Array
 
 
 class Call:
@@ -38,6 +45,8 @@ class Call:
     """Set by a recurrent layer: the state for the next piece, in new arrays with the batch first."""
     statistics: dict[str, Array] | None = None
     """Set by a layer that keeps running statistics: their new values, by short name."""
+    sample: Sample | None = None
+    """Set with `statistics`, by a layer that needs it to join those of the parts of a batch."""
     needs_input_gradient: bool = True
     """Where this is false, `backward` may return None."""
     saved: Any = None

@@ -9,10 +9,13 @@ from confser.nn.model import Input
 from confser.nn.shapes import broadcast_mask, describe, sizes_of
 from confser.preprocessors import ConvolutionalFlat, Recurrent
 from confser.preprocessors.input_types import lay_out, shape_fits
+from confser.preprocessors.rows import refuse_masked
 
 
 def checked_input(input: Input, values: ArrayLike, any_length: bool) -> Array:
     """The input in C order, so that no result depends on how the caller's array lies in memory."""
+    if type(values) is not np.ndarray:
+        refuse_masked(values, f"input {input.name!r}")
     x = np.asarray(values, order="C")
     if x.dtype.kind not in "fiub":
         raise DataError(f"input {input.name!r} must hold real numbers, not {x.dtype}")

@@ -9,7 +9,7 @@ from marshmallow.validate import Range
 
 from confser.errors import ConfigError
 from confser.nn.activations import ELU, GELU, SELU, Activation, LeakyReLU, Mish, ReLU, ReLU6, RReLU, Swish
-from confser.nn.call import Array, Call
+from confser.nn.call import Array, Call, Sample
 from confser.nn.initializers import ConstantInit, HeInit, Initializer, LeCunInit, XavierInit
 from confser.nn.layer_training import LayerTraining
 from confser.preprocessors import InputPreProcessor, InputType
@@ -87,6 +87,10 @@ class Vertex(Config):
     def output_mask(self, mask: Array, call: Call) -> Array | None:
         """The mask of the output. Called after the forward pass, and only if an input has a mask."""
         return mask
+
+    def between_parts(self, samples: Sequence[Sample]) -> dict[str, Array]:
+        """What the whole batch's running statistics have beyond the weighted mean of those of its parts."""
+        return {}
 
     def pretrain(self, x: Array, call: Call) -> float:
         """Return the batch's mean unsupervised loss, and overwrite `call.grads` with its gradient."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from confser.errors import ConfigError, DataError
-from confser.nn.call import Array, Call, Carry, Generators
+from confser.nn.call import Array, Call, Carry, Generators, Sample
 from confser.nn.feeding import checked_input, masked_input
 from confser.nn.model import Model
 from confser.nn.wiring import NetworkNode, Wiring, arithmetic_dtype
@@ -30,6 +30,8 @@ class Trace:
     """One for each output: true where it is real."""
     statistics: dict[str, Array] = field(default_factory=dict)
     """New values for running statistics, by parameter name. The caller stores them."""
+    samples: dict[str, Sample] = field(default_factory=dict)
+    """What they were taken from, by layer."""
     carry: dict[str, dict[str, Array]] = field(default_factory=dict)
     """The last state of each recurrent layer, with the batch first."""
     values: dict[str, Array] = field(default_factory=dict)
@@ -194,6 +196,8 @@ class Network:
                 raise DataError(f"layer {name!r}: {error}") from None
             if call.statistics:
                 trace.statistics.update((f"{name}/{key}", value) for key, value in call.statistics.items())
+            if call.sample:
+                trace.samples[name] = call.sample
             if call.next_carry:
                 trace.carry[name] = call.next_carry
             trace.calls.append(call)

@@ -1,13 +1,14 @@
 """Batch, layer and local response normalization."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated
 
 import numpy as np
 from marshmallow.validate import Range
 
-from confser.nn.call import Array, Call
+from confser.nn.call import Array, Call, Sample
 from confser.nn.initializers import ConstantInit
 from confser.nn.layer import Count, Layer, ParameterSpec
 from confser.nn.shapes import broadcast_mask, feature_count, other_axes, per_feature, unflattening
@@ -35,7 +36,7 @@ class Standardized:
         self._axes = axes
         self._real = real
         self._constant = moments is not None
-        self._count = math.prod(x.shape[axis] for axis in axes) if real is None else int(real.sum())
+        self.count = math.prod(x.shape[axis] for axis in axes) if real is None else int(real.sum())
         self._scratch = call.empty_like("scratch", x)
         self.mean = self._average(x) if moments is None else moments[0]
         self.values = np.subtract(x, self.mean, out=call.empty_like("standardized", x))
@@ -50,15 +51,15 @@ class Standardized:
 
     def _average(self, x: Array) -> Array:
         counted = x if self._real is None else np.multiply(x, self._real, out=self._scratch)
-        average: Array = counted.sum(axis=self._axes, keepdims=True) / self._count
+        average: Array = counted.sum(axis=self._axes, keepdims=True) / self.count
         return average
 
     def backward(self, gradient: Array, call: Call) -> Array:
         dx = call.empty_like("standardized gradient", self.values)
         if not self._constant:
             along_values = np.multiply(gradient, self.values, out=dx).sum(axis=self._axes, keepdims=True)
-            np.multiply(self.values, along_values / self._count, out=dx)
-            dx += gradient.sum(axis=self._axes, keepdims=True) / self._count
+            np.multiply(self.values, along_values / self.count, out=dx)
+            dx += gradient.sum(axis=self._axes, keepdims=True) / self.count
             if self._real is not None:
                 dx *= self._real
             gradient = np.subtract(gradient, dx, out=dx)
@@ -136,7 +137,13 @@ class BatchNorm(Normalization):
             name: self.decay * call.params[name] + (1 - self.decay) * values.ravel()
             for name, values in (("mean", batch.mean), ("variance", batch.variance))
         }
+        call.sample = Sample(batch.count, batch.mean.ravel())
         return batch
+
+    def between_parts(self, samples: Sequence[Sample]) -> dict[str, Array]:
+        sizes, means = [sample.size for sample in samples], np.array([s.mean for s in samples], np.float64)
+        spread = np.average(np.square(means - np.average(means, 0, sizes)), 0, sizes)
+        return {"variance": (1 - self.decay) * spread}
 
 
 @register("confser.LayerNorm")

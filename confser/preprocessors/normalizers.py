@@ -1,5 +1,6 @@
 """Normalizers: configs that carry the statistics they were fitted to, and so are saved with a run."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import reduce
 from typing import Annotated, Any, Self
@@ -9,11 +10,12 @@ from marshmallow.validate import Range
 from numpy.typing import ArrayLike, NDArray
 
 from confser.errors import ConfigError, DataError
+from confser.preprocessors.columns import by_name
 from confser.preprocessors.masks import align_mask
 from confser.preprocessors.rows import feature_count, numbers
 from confser.preprocessors.statistics import Moments, read_rows
 from confser.preprocessors.workspace import Array
-from confser.serial import Config, register, replace
+from confser.serial import Config, migration, register, replace
 
 
 class Normalizer(Config):
@@ -27,12 +29,18 @@ class Normalizer(Config):
         """Whether it is ready to transform. One that needs no statistics always is."""
         return True
 
+    @property
+    def fitted_columns(self) -> Sequence[str] | None:
+        """The field `columns`, if it has one: the names by which it takes a data frame's columns."""
+        return getattr(self, "columns", None)
+
     def fit(self, batches: Any, axis: int = 1) -> Self:
         """A fitted copy. `batches` is one array, or an iterable of arrays or of (array, mask) pairs."""
         return self
 
     def transform(self, x: ArrayLike, mask: ArrayLike | None = None, axis: int = 1) -> Array:
         """Normalize a batch. Masked values become 0."""
+        x, mask = by_name(x, mask, self.fitted_columns, "the data to normalize")
         result = self.normalize(self._copy(x), axis)
         if mask is not None:
             np.copyto(result, 0, where=align_mask(mask, result.shape, axis) == 0)
@@ -40,6 +48,7 @@ class Normalizer(Config):
 
     def revert(self, x: ArrayLike, axis: int = 1) -> Array:
         """Bring a normalized batch back to raw units."""
+        x, _ = by_name(x, None, self.fitted_columns, "the data to revert")
         return self.denormalize(self._copy(x), axis)
 
     def normalize(self, x: Array, axis: int) -> Array:
@@ -94,7 +103,7 @@ class _Affine(Normalizer):
         return values.astype(x.dtype).reshape((features,) + (1,) * trailing)
 
 
-def _check_statistics(**pair: Array | None) -> None:
+def _check_statistics(columns: Sequence[str] | None, **pair: Array | None) -> None:
     names = " and ".join(pair)
     given = [values for values in pair.values() if values is not None]
     if len(given) == 1:
@@ -103,6 +112,12 @@ def _check_statistics(**pair: Array | None) -> None:
         raise ConfigError(f"{names} must be vectors of one length, not {given[0].shape} and {given[1].shape}")
     if not all(values.dtype.kind in "iuf" and np.isfinite(values).all() for values in given):
         raise ConfigError(f"{names} must be finite numbers")
+    if columns is not None and given and len(columns) != len(given[0]):
+        raise ConfigError(f"columns: there are {len(columns)} names, but {names} have {len(given[0])} values")
+
+
+def _without_columns(old: dict[str, Any]) -> dict[str, Any]:
+    return {"columns": None, **old}
 
 
 def _check_range(low: float, high: float) -> None:
@@ -116,7 +131,7 @@ def _divisor(spread: Array, floor: float) -> Array:
     return np.where(floored == 0, 1.0, floored)
 
 
-@register("confser.Standardize")
+@register("confser.Standardize", version=2)
 class Standardize(_Affine):
     """Gives each feature mean 0 and standard deviation 1.
 
@@ -127,9 +142,13 @@ class Standardize(_Affine):
     std: NDArray[Any] | None = None
     _: KW_ONLY
     min_spread: Annotated[float, Range(min=0)] = 0.0
+    columns: Sequence[str] | None = None
+    """The features' names, if it was fitted to a data frame."""
+
+    _add_columns = migration(from_version=1)(_without_columns)
 
     def validate(self) -> None:
-        _check_statistics(mean=self.mean, std=self.std)
+        _check_statistics(self.columns, mean=self.mean, std=self.std)
         if self.std is not None and (self.std < 0).any():
             raise ConfigError(f"std: {self.std.min()} is negative")
 
@@ -138,15 +157,17 @@ class Standardize(_Affine):
         return self.mean is not None
 
     def fit(self, batches: Any, axis: int = 1) -> Self:
-        total = reduce(Moments.merge, (Moments.of(rows, valid) for rows, valid in read_rows(batches, axis)))
-        return replace(self, mean=total.mean, std=np.sqrt(total.deviations / total.count))
+        columns: list[str] = []
+        total = reduce(Moments.merge, (Moments.of(*piece) for piece in read_rows(batches, axis, columns)))
+        std = np.sqrt(total.deviations / total.count)
+        return replace(self, mean=total.mean, std=std, columns=columns or None)
 
     def _coefficients(self) -> tuple[Array, Array, float]:
         assert self.mean is not None and self.std is not None
         return self.mean, _divisor(self.std, self.min_spread), 0.0
 
 
-@register("confser.MinMax")
+@register("confser.MinMax", version=2)
 class MinMax(_Affine):
     """Maps each feature's fitted `minimum` to `low` and its `maximum` to `high`. Nothing is clipped.
 
@@ -159,10 +180,14 @@ class MinMax(_Affine):
     minimum: NDArray[Any] | None = None
     maximum: NDArray[Any] | None = None
     min_spread: Annotated[float, Range(min=0)] = 0.0
+    columns: Sequence[str] | None = None
+    """The features' names, if it was fitted to a data frame."""
+
+    _add_columns = migration(from_version=1)(_without_columns)
 
     def validate(self) -> None:
         _check_range(self.low, self.high)
-        _check_statistics(minimum=self.minimum, maximum=self.maximum)
+        _check_statistics(self.columns, minimum=self.minimum, maximum=self.maximum)
         if self.minimum is not None and self.maximum is not None and (self.minimum > self.maximum).any():
             raise ConfigError(f"minimum: above maximum for feature {(self.minimum > self.maximum).argmax()}")
 
@@ -172,10 +197,11 @@ class MinMax(_Affine):
 
     def fit(self, batches: Any, axis: int = 1) -> Self:
         minimum, maximum = np.array(np.inf), np.array(-np.inf)
-        for rows, valid in read_rows(batches, axis):
+        columns: list[str] = []
+        for rows, valid in read_rows(batches, axis, columns):
             minimum = np.minimum(minimum, rows.min(axis=0, where=valid, initial=np.inf))
             maximum = np.maximum(maximum, rows.max(axis=0, where=valid, initial=-np.inf))
-        return replace(self, minimum=minimum, maximum=maximum)
+        return replace(self, minimum=minimum, maximum=maximum, columns=columns or None)
 
     def _coefficients(self) -> tuple[Array, Array, float]:
         assert self.minimum is not None and self.maximum is not None

@@ -11,8 +11,15 @@ from confser.preprocessors.masks import align_mask
 from confser.preprocessors.workspace import Array, Shape
 
 
+def refuse_masked(values: Any, what: str) -> None:
+    """`np.asarray` would drop a masked array's mask, and so bring back what it hides."""
+    if isinstance(values, np.ndarray) and type(values) is not np.ndarray and np.ma.is_masked(values):
+        raise DataError(f"{what} has masked entries; fill them, and pass the mask as an argument of its own")
+
+
 def numbers(values: Any, what: str) -> Array:
     """`values` as an array of booleans, integers or floats."""
+    refuse_masked(values, what)
     array = np.asarray(values)
     if array.dtype.kind in "biuf":
         return array

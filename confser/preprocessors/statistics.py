@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from confser.errors import DataError
+from confser.preprocessors.columns import by_name, column_names
 from confser.preprocessors.masks import align_mask
 from confser.preprocessors.rows import as_rows, feature_count, numbers
 from confser.preprocessors.workspace import Array, Shape
@@ -43,11 +44,16 @@ class Moments:
         return Moments(count, self.mean + share * gap, deviations)
 
 
-def read_rows(batches: Any, axis: int) -> Iterator[tuple[Array, Array]]:
-    """Yield finite float64 pieces of shape (rows, features), each with which of its entries are unmasked."""
+def read_rows(batches: Any, axis: int, columns: list[str]) -> Iterator[tuple[Array, Array]]:
+    """Yield finite float64 pieces of shape (rows, features), each with which of its entries are unmasked.
+
+    The first data frame's names are put into `columns`, and all frames are read in that order.
+    """
     first: Shape | None = None
     seen = np.array(False)
-    for index, (data, mask) in enumerate(_pairs([batches] if hasattr(batches, "shape") else batches)):
+    for index, (given, given_mask) in enumerate(_pairs([batches] if hasattr(batches, "shape") else batches)):
+        columns[:] = columns or column_names(given) or ()
+        data, mask = by_name(given, given_mask, columns, f"batch {index}")
         shape = tuple(data.shape)
         first = first or shape
         if (len(shape), feature_count(shape, axis)) != (len(first), feature_count(first, axis)):

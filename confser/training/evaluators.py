@@ -166,7 +166,8 @@ class BinaryAccuracy(_HitRate):
         return "binary_accuracy"
 
     def add(self, state: Totals, scores: Array, labels: Array, valid: Array) -> Totals:
-        return self._tally(state, ((scores > self.threshold) == _is_positive(labels))[valid])
+        hits = ((scores > self.threshold) == _is_positive(labels)) & ~np.isnan(scores)
+        return self._tally(state, hits[valid])
 
 
 def _ratio(numerator: Array, denominator: Array, otherwise: float) -> Array:
@@ -205,14 +206,15 @@ class PrecisionRecallF1(_ByClass):
             matrix = np.zeros((size, size), np.int64)
         self._require_columns(len(matrix), size)
         np.add.at(matrix, (classes, scores.argmax(axis=1)), 1)
-        return {"matrix": matrix}
+        # A NaN predicts no class, so the matrix says nothing from then on.
+        return state | {"matrix": matrix} | ({"undefined": True} if np.isnan(scores).any() else {})
 
     def result(self, state: Totals) -> Metrics:
         matrix = state["matrix"]
         hits, actual, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
         metrics: Metrics = {}
         for name, total in {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}.items():
-            by_class = _ratio(hits, total, 0.0)
+            by_class = _ratio(hits, total, 0.0) * (math.nan if state.get("undefined") else 1)
             weights = {
                 "macro": actual + predicted > 0,
                 "weighted": actual,
@@ -269,7 +271,10 @@ class RocAuc(Evaluator):
         if state["scores"]:
             columns = zip(np.concatenate(state["scores"]).T, np.concatenate(state["signs"]).T, strict=True)
             areas = np.array([_area_under_curve(x[signs > 0], x[signs < 0]) for x, signs in columns])
-        return {"roc_auc": _mean_of_defined(areas), "roc_auc_by_class": areas}
+        undefined = any(
+            np.isnan(x[signs != 0]).any() for x, signs in zip(state["scores"], state["signs"], strict=True)
+        )
+        return {"roc_auc": math.nan if undefined else _mean_of_defined(areas), "roc_auc_by_class": areas}
 
 
 @register("confser.RegressionErrors")

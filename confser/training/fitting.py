@@ -1,18 +1,23 @@
 """The loop of `fit`. Between any two batches, all that it knows is in a `Progress`, which is saved."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from confser.checkpoint import Preemption
 from confser.checkpoint.protocol import State
 from confser.errors import ConfigError, DataError
+from confser.optim.interrupts import Uninterrupted
 from confser.training.batch import Array
 from confser.training.config import TrainingConfig
 from confser.training.data import Dataset
+from confser.training.edits import Edits
+from confser.training.fingerprints import Fingerprint, Identity
 from confser.training.inference import Inference
 from confser.training.learner import Learner
 from confser.training.listener import Audience, Event, Listening, Operation
@@ -29,17 +34,21 @@ class Progress:
     carry: Carry = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)  # of the last whole epoch
     stop_reason: str | None = None
-    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+    examples: dict[str, Array] = field(default_factory=dict)  # their digests, where a fingerprint is sampled
+    columns: dict[str, Sequence[str]] = field(default_factory=dict)
+    edits: Edits = field(default_factory=Edits)
 
     def restart_epoch(self, config: TrainingConfig) -> None:
         self.totals, self.position, self.time, self.carry = start_totals(config.evaluators), 0, 0, {}
 
-    def take_data(self, fingerprints: dict[str, dict[str, str]], new: bool, config: TrainingConfig) -> bool:
-        """Whether this is other data than the run has had, which is refused unless it is `new`."""
+    def changed_data(self, sets: Mapping[str, Identity], new: bool) -> set[str]:
+        """The uses for which this is other data than the run has had, which is refused unless it is `new`."""
         changes = {
             f"{use} {name} was {known.get(name, 'absent')}, and is {given.get(name, 'absent')}": use
-            for use, given in fingerprints.items()
-            if (known := self.fingerprints.get(use, given)) != given
+            for use, known in self.fingerprints.items()
+            if use in sets and not sets[use].fits(known)
+            for given in [sets[use].fingerprint]
             for name in known | given
             if known.get(name) != given.get(name)
         }
@@ -48,12 +57,21 @@ class Progress:
             raise DataError(
                 f"this is not the data that the run has had; if that is meant, pass new_data=True:{lines}"
             )
-        if "training" in changes.values():
-            self.restart_epoch(config)
-        if changes:
-            self.stop_reason = None
-        self.fingerprints = self.fingerprints | fingerprints
-        return bool(changes)
+        changed = set(changes.values())
+        # Whether to start afresh must be known now, so here it takes reading them all.
+        unsure = (sets.keys() & self.examples.keys()) - changed if new else ()
+        return changed | {use for use in unsure if sets[use].differs_from(self.examples[use])}
+
+    def take_data(self, sets: Mapping[str, Identity], changed: set[str]) -> None:
+        """Note these as the run's data. It replaces the dicts, so that a copy of this keeps the old ones."""
+        self.fingerprints, self.examples = dict(self.fingerprints), dict(self.examples)
+        for use, identity in sets.items():
+            self.fingerprints[use] = identity.fingerprint
+            if use in changed or not identity.sampled:
+                self.examples.pop(use, None)
+            if identity.sampled:
+                identity.watch(self.examples.setdefault(use, np.zeros(identity.data.size, np.uint64)), use)
+            self.columns = self.columns | identity.data.names
 
 
 def limits_of(epochs: int | None, until_step: int | None) -> tuple[float, float]:
@@ -93,7 +111,13 @@ class Fitting:
         self.event.done, self.event.total = self._extent(epochs, until_step)
         self._audience = Audience(self.listening, self.event)
         order, ordered_epoch = None, None
-        with Preemption(self._save_progress, self.learner.ranks) as preemption, self._audience:
+        preemption, signals = Preemption(self._save_progress, self.learner.ranks), Uninterrupted()
+
+        def stop_if_requested() -> None:
+            signals.deliver()
+            preemption.stop_if_requested()
+
+        with preemption, signals, self._audience:
             # An error in the validation, or a listener that saved, has left the last epoch open.
             if progress.position >= self.data.size:
                 self._unsaved = True
@@ -103,14 +127,16 @@ class Fitting:
                     ordered_epoch = optimizer.epoch
                     order = epoch_order(self.learner.config, self.data.size, optimizer.epoch)
                 try:
-                    self._learn_batch(order, until_step, preemption)
+                    self._learn_batch(order, until_step, stop_if_requested)
                 except BrokenExecutor:
                     # A terminal's or a scheduler's signal also reaches the workers. Nothing has changed.
-                    preemption.stop_if_requested()
+                    stop_if_requested()
                     raise
             self._save_progress()
 
-    def _learn_batch(self, order: Array | None, until_step: float, preemption: Preemption) -> None:
+    def _learn_batch(
+        self, order: Array | None, until_step: float, stop_if_requested: Callable[[], None]
+    ) -> None:
         learner, progress, event = self.learner, self.progress, self.event
         raw = self.data.take(rows_at(order, progress.position, learner.config.batch_size))
         starts = learner.piece_starts(raw)
@@ -120,21 +146,23 @@ class Fitting:
             piece, totals = learner.piece(raw, start), dict(progress.totals)
             observe = partial(Inference(learner).add, totals, learner.config.evaluators, piece)
             carry = progress.carry if len(starts) > 1 else None
-            event.loss, event.stepped, carry = learner.learn(piece, carry, ends_epoch, observe)
-
-            self._unsaved = True
-            if last:
-                progress.totals, progress.time, progress.carry = totals, 0, {}
-                progress.position += raw.rows
-                event.done += 1
-            else:
-                # An example counts once, however many pieces it has.
-                progress.totals = totals | {"rows": progress.totals["rows"]}
-                progress.time, progress.carry = start + starts.step, carry
+            advance = partial(self._advance, totals, raw.rows, None if last else start + starts.step)
+            event.loss, event.stepped, _ = learner.learn(piece, carry, ends_epoch, observe, advance)
             self._tell(of_batch=True)
-            preemption.stop_if_requested()
+            stop_if_requested()
             if learner.optimizer.iteration >= until_step or progress.stop_reason:
                 return
+
+    def _advance(self, totals: State, rows: int, next_piece: int | None, carry: Carry) -> None:
+        progress, self._unsaved = self.progress, True
+        if next_piece is None:
+            progress.totals, progress.time, progress.carry = totals, 0, {}
+            progress.position += rows
+            self.event.done += 1
+        else:
+            # An example counts once, however many pieces it has.
+            progress.totals = totals | {"rows": progress.totals["rows"]}
+            progress.time, progress.carry = next_piece, carry
 
     def _tell(self, of_batch: bool) -> None:
         progress, event = self.progress, self.event
@@ -167,9 +195,10 @@ class Fitting:
             metrics |= {f"validation_{name}": value for name, value in held_out.items()}
             event.save_requested |= heard.save_requested
             event.stop_reason = event.stop_reason or heard.stop_reason
-        progress.metrics = metrics
-        progress.restart_epoch(learner.config)
-        learner.optimizer.epoch += 1
+        with learner.optimizer.writes:
+            progress.metrics = metrics
+            progress.restart_epoch(learner.config)
+            learner.optimizer.epoch += 1
         self._audience.epoch(metrics)
 
     def _save_progress(self) -> None:

@@ -22,6 +22,9 @@ from confser.errors import (
 )
 from confser.optim import Optimizer
 from confser.serial import diff
+from confser.training.data import Columns
+from confser.training.edits import Edits
+from confser.training.fingerprints import Identity
 from confser.training.listener import Listener
 from confser.training.listeners import Checkpointing
 from confser.training.ranked import digest_of
@@ -29,7 +32,6 @@ from confser.training.ranked import digest_of
 if TYPE_CHECKING:
     from confser.training.trainer import Trainer
 
-Fingerprint = dict[str, str]
 Folder = str | os.PathLike[str] | Checkpoints | None
 
 _USUAL = Checkpointing(epochs=1, minutes=10)
@@ -60,7 +62,7 @@ class Filing:
         run: "Trainer",
         folder: Folder,
         listeners: Sequence[Listener],
-        data: Fingerprint,
+        data: Identity,
         ranks: Ranks | None,
     ) -> tuple[Checkpoints | None, list[Listener]]:
         """The store, and a listener that says when to save if `listeners` has none."""
@@ -85,7 +87,13 @@ class Filing:
         return store, [] if policies else [_USUAL]
 
     def catch_up(
-        self, run: "Trainer", store: Checkpoints, data: Fingerprint, limits: tuple[float, float], fresh: bool
+        self,
+        run: "Trainer",
+        store: Checkpoints,
+        data: Identity,
+        limits: tuple[float, float],
+        fresh: bool,
+        edits: Edits,
     ) -> None:
         """Restore the run if the folder is ahead of it. Refuse a folder that holds another run."""
         steps = (store.ranks or Alone()).together("listing checkpoints", store.steps)[0]
@@ -93,7 +101,10 @@ class Filing:
         ahead = [store.path(step) for step in steps if step > run.step or (fresh and step == run.step)]
         latest = store.latest() if ahead or store.folder not in self._folders else None
         if latest in ahead:
-            restore(_end_of_stage(ahead[: ahead.index(latest) + 1], run, data, limits) or latest, run)
+            path = _end_of_stage(ahead[: ahead.index(latest) + 1], run, data, limits) or latest
+            rolled_back = self._last_end is None and self.restored_step == run.step and run.step in steps
+            _require_same_edits(path, run, edits, rolled_back)
+            restore(path, run)
             if run.epoch > limits[0] or run.step > limits[1]:
                 message = (
                     f"{store.folder} is already past this call's limit: the run is now at step {run.step}"
@@ -101,10 +112,12 @@ class Filing:
                 warnings.warn(message, ConfserWarning, stacklevel=3)
         elif latest and store.folder not in self._folders:
             loaded_from_it = self.restored_step is not None and latest == store.path(self.restored_step)
-            if not loaded_from_it and _outline_if_same(latest, run, data) is None:
+            step = next(step for step in steps if store.path(step) == latest)
+            departs = Edits.saved_in(_progress_in(latest) or {}).first_departure(edits, step) is not None
+            if departs or (not loaded_from_it and _outline_if_same(latest, run, data) is None):
                 raise CheckpointMismatchError(
-                    f"{store.folder} holds a run with another config or other data, whose checkpoints "
-                    "would be deleted; use another folder"
+                    f"{store.folder} holds a run with another config, other data or other parameters, "
+                    "whose checkpoints would be deleted; use another folder"
                 )
         self._folders.add(store.folder)
 
@@ -113,15 +126,56 @@ class Filing:
             require_finite_state(run.optimizer, store.ranks)
             store.save(run.step, run, metrics=metrics)
 
-    def note_end(self, run: "Trainer", data: Fingerprint) -> None:
+    def note_end(self, run: "Trainer", data: Identity) -> None:
         self._last_end = run.step, _stage_of(run, data)
 
 
-def _stage_of(run: "Trainer", data: Fingerprint) -> Any:
-    return run.blueprint(), data, digest_of(run.params.buffers.values())
+def _stage_of(run: "Trainer", data: Identity) -> Any:
+    return run.blueprint(), data.fingerprint, digest_of(run.params.buffers.values())
 
 
-def _outline_if_same(path: Path, run: "Trainer", data: Fingerprint) -> Any:
+def saved_columns(folder: Folder, step: int) -> Columns:
+    """The names of columns in the latest checkpoint from this step on, which `fit` is about to resume."""
+    if isinstance(folder, Checkpoints | str | os.PathLike):
+        store = folder if isinstance(folder, Checkpoints) else Checkpoints(folder)
+        for later in reversed([each for each in store.steps() if each >= step]):
+            if progress := _progress_in(store.path(later)):
+                return dict(progress.get("columns", {}))
+    return {}
+
+
+def _progress_in(path: Path) -> Any:
+    """None for a file that is damaged or holds no run, which a restore passes over or reports."""
+    try:
+        tree = read_index(path).tree
+    except CheckpointError:
+        return None
+    return tree.get("progress") if isinstance(tree, dict) and BLUEPRINT_KEY in tree else None
+
+
+def _require_same_edits(path: Path, run: "Trainer", edits: Edits, rolled_back: bool) -> None:
+    """Restoring must not drop parameters that the caller gave or edited."""
+    if not (progress := _progress_in(path)):
+        return
+    saved = Edits.saved_in(progress)
+    step = edits.first_departure(saved, run.step)
+    unknown = [at for at, _ in set(edits.made) - set(saved.made) if at < saved.known_from]
+    if step is None and rolled_back and run.step in unknown:
+        step = run.step
+    if step is not None:
+        raise CheckpointMismatchError(
+            f"{path} is ahead of this run, but went on from step {step} with other parameters, so resuming "
+            "would drop those that were given or edited here. To train from them, use another folder; "
+            "to carry on the folder's run, start from Trainer.load(folder)"
+        )
+    if unknown:
+        message = (
+            f"{path} is too old to say which parameters it was given; they are taken to be this script's"
+        )
+        warnings.warn(message, ConfserWarning, stacklevel=4)
+
+
+def _outline_if_same(path: Path, run: "Trainer", data: Identity) -> Any:
     """The checkpoint without its arrays, if it has this run's config and training data."""
     try:
         tree = read_index(path).tree
@@ -129,11 +183,11 @@ def _outline_if_same(path: Path, run: "Trainer", data: Fingerprint) -> Any:
         return None
     if not isinstance(tree, dict) or diff(tree.get(BLUEPRINT_KEY), run.blueprint()):
         return None
-    return tree if tree["progress"]["fingerprints"].get("training") == data else None
+    return tree if data.fits(tree["progress"]["fingerprints"].get("training")) else None
 
 
 def _end_of_stage(
-    paths: Sequence[Path], run: "Trainer", data: Fingerprint, limits: tuple[float, float]
+    paths: Sequence[Path], run: "Trainer", data: Identity, limits: tuple[float, float]
 ) -> Path | None:
     """The first checkpoint at which this call of `fit` has nothing left to do."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from confser.checkpoint.protocol import State
 from confser.nn.network import Trace
+from confser.optim.interrupts import Uninterrupted
 from confser.preprocessors import Workspace
 from confser.training.batch import Array, Batch
 from confser.training.data import Dataset
@@ -82,7 +83,7 @@ class Inference:
         self, totals: State, evaluators: Sequence[Evaluator], raw: Batch, batch: Batch, trace: Trace
     ) -> float:
         loss, _, masks = score(self._network, self._learner.losses, trace, batch, 1.0)
-        self.add(totals, evaluators, raw, Result(raw.rows, loss, trace.outputs, masks, {}, {}))
+        self.add(totals, evaluators, raw, Result(raw.rows, loss, trace.outputs, masks, {}, {}, {}))
         return loss
 
     def _forward(self, data: Dataset, audience: Audience) -> Iterator[tuple[Batch, Batch, Trace]]:
@@ -93,7 +94,7 @@ class Inference:
             workspace = Workspace()
         for raw in data.batches(self._batch_size):
             batch = self._normalizing.apply(self._network, raw)
-            with BlasThreads(learner.blas_threads):
+            with Uninterrupted(), BlasThreads(learner.blas_threads):
                 trace = self._network.forward(
                     params, batch.features, batch.features_mask, workspace=workspace
                 )

@@ -111,9 +111,11 @@ class Learner:
         carry: Carry | None,
         ends_epoch: bool = False,
         observe: Callable[[Result], None] | None = None,
+        advance: Callable[[Carry], None] | None = None,
     ) -> Lesson:
-        """`observe` sees the batch's result before anything changes."""
+        """`observe` sees the batch's result before anything changes. `advance` is part of the change."""
         config, optimizer = self.config, self.optimizer
+        optimizer.writes.require_finished()
         batch = self.normalizing.apply(self.network, raw)
         self._notice_another_machine()
         averaged = config.reduction == "mean"
@@ -123,28 +125,34 @@ class Learner:
         result = self._parts.compute(work, batch, carry)
         loss = (result.loss / batch.rows if averaged else result.loss) + optimizer.penalty()
         require_finite(loss, optimizer)
-        if observe:
-            observe(result)
 
         stepped = ends_epoch or self._batches + 1 >= config.accumulate
-        if config.accumulate > 1:
-            self._accumulate(batch.rows, stepped)
-        if stepped:
-            optimizer.step()
-            self._batches, self._rows, self._sums = 0, 0, None
-        for name, values in result.statistics.items():
-            optimizer.params[name] = values
+        if stepped and config.accumulate > 1:
+            self._add_accumulated(batch.rows)
+        update = optimizer.prepare_step() if stepped else None
+        if observe:
+            observe(result)
+        with optimizer.writes:
+            if update:
+                update()
+                self._batches, self._rows, self._sums = 0, 0, None
+            else:
+                self._accumulate(batch.rows)
+            for name, values in result.statistics.items():
+                optimizer.params[name] = values
+            if advance:
+                advance(result.carry)
         return Lesson(loss, stepped, result.carry)
 
-    def _accumulate(self, rows: int, finish: bool) -> None:
+    def _add_accumulated(self, rows: int) -> None:
+        for name, gradient in self.optimizer.grads.items():
+            if self._sums is not None:
+                gradient += self._sums[name]
+            if self.config.reduction == "mean":
+                gradient /= self._rows + rows
+
+    def _accumulate(self, rows: int) -> None:
         grads, sums = self.optimizer.grads, self._sums
-        if finish:
-            for name, gradient in grads.items():
-                if sums is not None:
-                    gradient += sums[name]
-                if self.config.reduction == "mean":
-                    gradient /= self._rows + rows
-            return
         if sums is None:
             self._sums = FlatViews(
                 grads.table, {dtype: buffer.copy() for dtype, buffer in grads.buffers.items()}
@@ -170,7 +178,7 @@ class Learner:
 def require_finite(loss: float, optimizer: Optimizer) -> None:
     if not math.isfinite(loss):
         cause = f"the loss is {loss}"
-    elif names := optimizer.non_finite_grads():
+    elif names := optimizer.non_finite_grads(passed=False):
         cause = f"the gradient of {listing(names)} is not finite"
     else:
         return

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -201,7 +202,7 @@ class EarlyStopping(Listener):
 
     @property
     def _sign(self) -> int:
-        rising = self.metric.endswith(("accuracy", "precision", "recall", "f1", "roc_auc", "r2"))
+        rising = re.search(r"(accuracy|precision|recall|f1|roc_auc|r2)(_\d+)?$", self.metric)
         return 1 if self.mode == "max" or (self.mode is None and rising) else -1
 
 

@@ -1,7 +1,7 @@
 """Applies a run's normalizers, so that its methods take and return raw data."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from confser.errors import ConfigError
 from confser.nn.feeding import checked_input
 from confser.nn.model import Input
 from confser.nn.network import Network
-from confser.preprocessors import Normalizer
+from confser.optim.plan import listing
+from confser.preprocessors import FeedForward, InputType, Normalizer
+from confser.serial import replace
 from confser.training.batch import Array, Batch
 from confser.training.config import TrainingConfig
-from confser.training.data import Dataset
+from confser.training.data import Columns, Dataset, column_key
 from confser.training.plan import one_for_each
 
 # Statistics are summed in batches of this size, so that they do not depend on the run's.
@@ -43,16 +45,41 @@ class Normalizing(NamedTuple):
             for batch in data.batches(_ROWS_AT_ONCE):
                 yield _labels(network, batch, index), _labels_mask(network, batch, index)
 
+        def fit(normalizer: Normalizer, batches: Any, kind: InputType, key: str) -> Normalizer:
+            fitted = normalizer.fit(batches, kind.feature_axis)
+            named = key in data.names and isinstance(kind, FeedForward) and hasattr(fitted, "columns")
+            return replace(fitted, columns=data.names[key]) if named else fitted
+
         fitted = Normalizing(list(self.features), list(self.labels))
         for index, normalizer in enumerate(self.features):
             if normalizer and not normalizer.fitted:
-                fitted.features[index] = normalizer.fit(
-                    features(index), network.input_types[index].feature_axis
-                )
+                kind, key = network.input_types[index], column_key("features", index)
+                fitted.features[index] = fit(normalizer, features(index), kind, key)
         for index, normalizer in enumerate(self.labels):
             if normalizer and not normalizer.fitted and data.take(slice(0, 1)).labels:
-                fitted.labels[index] = normalizer.fit(labels(index), network.output_types[index].feature_axis)
+                kind, key = network.output_types[index], column_key("labels", index)
+                fitted.labels[index] = fit(normalizer, labels(index), kind, key)
         return fitted
+
+    def columns(self, network: Network, known: Columns) -> dict[str, Sequence[str]]:
+        """The run's `known` names of columns, and those that only its normalizers know."""
+        names = dict(known)
+        for field, normalizers, kinds in zip(
+            self._fields, self, (network.input_types, network.output_types), strict=True
+        ):
+            for index, normalizer in enumerate(normalizers):
+                if (
+                    normalizer
+                    and (own := normalizer.fitted_columns)
+                    and isinstance(kinds[index], FeedForward)
+                ):
+                    theirs = names.setdefault(column_key(field, index), tuple(own))
+                    if tuple(theirs) != tuple(own):
+                        raise ConfigError(
+                            f"the {type(normalizer).__name__} was fitted to the columns {listing(own)}, "
+                            f"but the run takes its {field} as {listing(theirs)}, in that order"
+                        )
+        return names
 
     def apply(self, network: Network, batch: Batch) -> Batch:
         if not any(self.features) and not any(self.labels):

@@ -10,6 +10,7 @@ import numpy as np
 
 from confser.checkpoint.flat import FlatViews
 from confser.errors import DataError
+from confser.nn.call import Sample
 from confser.nn.losses import Loss
 from confser.nn.network import Network, Trace
 from confser.optim import Optimizer
@@ -42,6 +43,7 @@ class Result(NamedTuple):
     outputs: list[Array]
     masks: list[Array | None]  # those that the loss used
     statistics: dict[str, Array]
+    samples: dict[str, Sample]
     carry: Carry
 
 
@@ -75,7 +77,7 @@ def compute_part(
         trace = network.forward(work.params, batch.features, batch.features_mask, True, rng, carry, workspace)
         loss, gradients, masks = score(network, work.losses, trace, batch, work.scale)
         network.backward(trace, gradients, grads)
-    return Result(batch.rows, loss, trace.outputs, masks, trace.statistics, trace.carry), grads
+    return Result(batch.rows, loss, trace.outputs, masks, trace.statistics, trace.samples, trace.carry), grads
 
 
 def split(batch: Batch, carry: Carry | None, devices: int) -> list[tuple[Batch, Carry | None]]:
@@ -91,8 +93,8 @@ def split(batch: Batch, carry: Carry | None, devices: int) -> list[tuple[Batch, 
     return parts
 
 
-def merge(results: Sequence[Result]) -> Result:
-    """The batch's result. Running statistics become the parts' mean, weighted by their rows."""
+def merge(network: Network, results: Sequence[Result]) -> Result:
+    """The batch's result."""
     first, rows, loss = results[0], sum(result.rows for result in results), 0.0
     for result in results:
         loss += result.loss
@@ -105,7 +107,8 @@ def merge(results: Sequence[Result]) -> Result:
             None if arrays[0] is None else joined(arrays, counts)
             for arrays in zip(*(result.masks for result in results), strict=True)
         ],
-        _mean_statistics(results),
+        _whole_statistics(network, results),
+        {},
         {
             layer: {key: np.concatenate([result.carry[layer][key] for result in results]) for key in state}
             for layer, state in first.carry.items()
@@ -113,14 +116,26 @@ def merge(results: Sequence[Result]) -> Result:
     )
 
 
-def _mean_statistics(results: Sequence[Result]) -> dict[str, Array]:
-    means = {}
-    for name in dict.fromkeys(name for result in results for name in result.statistics):
-        # A part that is all padding has none.
-        having = [result for result in results if name in result.statistics]
-        rows = sum(result.rows for result in having)
-        means[name] = np.sum([result.statistics[name] * (result.rows / rows) for result in having], axis=0)
-    return means
+def _whole_statistics(network: Network, results: Sequence[Result]) -> dict[str, Array]:
+    """The parts' running statistics, weighted by their samples or else rows, plus the layer's own term."""
+    whole = {}
+    for node in network.nodes if any(result.statistics for result in results) else ():
+        samples = [result.samples[node.name] for result in results if node.name in result.samples]
+        between = node.layer.between_parts(samples) if samples else {}
+        for key, spec in node.parameters.items():
+            # A part that is all padding has none.
+            if having := [
+                result.statistics[spec.name] for result in results if spec.name in result.statistics
+            ]:
+                sizes = [sample.size for sample in samples] or [
+                    result.rows for result in results if spec.name in result.statistics
+                ]
+                size = sum(sizes)
+                mean = np.sum(
+                    [values * (own / size) for values, own in zip(having, sizes, strict=True)], axis=0
+                )
+                whole[spec.name] = mean + between[key] if key in between else mean
+    return whole
 
 
 def joined(arrays: Sequence[Array], rows: Iterable[int]) -> Array:
@@ -166,4 +181,4 @@ class Parts:
                     buffer[...] = gradients[0].buffers[dtype]
                 for part in gradients[1:]:
                     buffer += part.buffers[dtype]
-        return merge(results)
+        return merge(work.network, results)

@@ -7,6 +7,7 @@ import numpy as np
 
 from confser.checkpoint import Preemption
 from confser.optim import Optimizer, OptimizerConfig, Rule
+from confser.optim.interrupts import Uninterrupted
 from confser.preprocessors import Workspace
 from confser.training.data import Dataset
 from confser.training.fitting import epoch_order, rows_at
@@ -41,7 +42,7 @@ def pretrain(
     order, workspace = None, Workspace()
     for name in optimizer.params:
         optimizer.params[name] = params[name]
-    with Preemption(ranks=learner.ranks) as preemption:
+    with Preemption(ranks=learner.ranks) as preemption, Uninterrupted() as signals:
         while optimizer.iteration < min(epochs * per_epoch, until_step):
             optimizer.epoch, index = divmod(optimizer.iteration, per_epoch)
             if order is None or index == 0:
@@ -55,7 +56,10 @@ def pretrain(
                     layer, params, batch.features, optimizer.grads, batch.features_mask, rng, workspace
                 )
             require_finite(loss, optimizer)
-            optimizer.step()
-            for name, values in optimizer.params.items():
-                params[name] = values
+            update = optimizer.prepare_step()
+            with learner.optimizer.writes:
+                update()
+                for name, values in optimizer.params.items():
+                    params[name] = values
+            signals.deliver()
             preemption.stop_if_requested()

@@ -47,7 +47,7 @@ class RankedParts:
             self._add(self._grads, len(results) - first, begin=first == 0)
         for dtype, buffer in self._total.buffers.items():
             ranks.complete(buffer, self._bounds[dtype])
-        return results[0] if whole else merge(results)
+        return results[0] if whole else merge(work.network, results)
 
     def _add(self, grads: FlatViews, count: int, begin: bool) -> None:
         rank = self._ranks.rank

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from confser import checkpoint
@@ -17,19 +18,22 @@ from confser.checkpoint import Blueprint, Checkpoints, FlatViews, Stateful, Vary
 from confser.checkpoint.loading import load_sharded
 from confser.checkpoint.protocol import State, StateUpgrade
 from confser.checkpoint.reader import File
-from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, ConfserError, DataError
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
 from confser.nn.model import Model
 from confser.nn.network import Network
 from confser.optim import Optimizer, StateReport
+from confser.optim.interrupts import Uninterrupted
 from confser.optim.plan import listing
 from confser.preprocessors import Normalizer
 from confser.serial import register, replace
 from confser.training import pretraining
 from confser.training.config import TrainingConfig
 from confser.training.data import Dataset, whole_batch
+from confser.training.edits import Edits
 from confser.training.evaluators import Evaluator
+from confser.training.fingerprints import Identity
 from confser.training.fitting import Fitting, Progress, limits_of
-from confser.training.folder import Filing, Fingerprint, Folder
+from confser.training.folder import Filing, Folder, saved_columns
 from confser.training.inference import Inference
 from confser.training.learner import Learner
 from confser.training.listener import Audience, Event, Listener, Listening, Operation, handed_over, lasting
@@ -97,7 +101,9 @@ class Trainer(Stateful):
         )
         self._learner = Learner(network, config, optimizer, executor)
         self._filing = Filing()
-        self._progress = Progress(start_totals(config.evaluators))
+        self._progress = Progress(
+            start_totals(config.evaluators), edits=Edits() if params else Edits().left_with(self.params)
+        )
         self._listener_states = [listener.initial_state() for listener in config.listeners]
         self._pretraining: dict[str, Optimizer] = {}
 
@@ -217,28 +223,33 @@ class Trainer(Stateful):
         `validation` is a tuple (x, y[, features_mask[, labels_mask]]) to evaluate after each epoch.
         A `checkpoints` folder is saved to, and resumed from if it is ahead of this run. `listeners` hear
         just this call, and are not saved. Other data than the run has had is refused, unless `new_data`.
+        So is a folder that is ahead, but went on from other parameters than were given to this run or edited.
         """
         limits = limits_of(epochs, until_step)
-        sets = {"training": Dataset(self.network, x, y, features_mask, labels_mask)}
+        names = {**saved_columns(checkpoints, self.step), **self._columns()}
+        training, held_out = Dataset(self.network, names, x, y, features_mask, labels_mask), None
+        sets = {"training": (data := Identity(training))}
         if validation is not None:
             given = (
                 validation if isinstance(validation, tuple | list) and len(validation) <= 4 else (validation,)
             )
-            sets["validation"] = Dataset(self.network, *given, *[None] * (4 - len(given)))
-        fingerprints = {use: data.fingerprint() for use, data in sets.items()}
-        ranks = self._join_ranks()
-        data, extra = fingerprints["training"], listed(listeners, Listener, "listeners")
+            held_out = Dataset(self.network, training.names, *given)
+            sets["validation"] = Identity(held_out)
+        ranks, extra = self._join_ranks(), listed(listeners, Listener, "listeners")
         store, added = self._filing.open(self, checkpoints, [*self.config.listeners, *extra], data, ranks)
+        fingerprints = {use: identity.fingerprint for use, identity in sets.items()}
         self._learner.align_ranks(data=fingerprints, limits=limits, folder=store and store.folder)
         if store:
-            self._filing.catch_up(self, store, data, limits, fresh=not self._progress.fingerprints)
+            fresh = "training" not in self._progress.fingerprints
+            edits = self._progress.edits.noticing(self.step, self.params)
+            self._filing.catch_up(self, store, data, limits, fresh, edits)
 
-        with self._taking(sets, fingerprints, new_data), store or nullcontext():
+        with self._taking(sets, new_data), store or nullcontext():
             Fitting(
                 self._learner,
                 self._progress,
-                sets["training"],
-                sets.get("validation"),
+                training,
+                held_out,
                 [*self._listening(), *((one, one.initial_state()) for one in (*extra, *added))],
                 Event(self, Operation.TRAINING),
                 partial(self._filing.save, self, store) if store else None,
@@ -252,44 +263,54 @@ class Trainer(Stateful):
         if y is None:
             raise DataError("the labels are missing")
         ranks, learner = self._join_ranks(), self._learner
-        raw = whole_batch(learner.network, x, y, features_mask, labels_mask)
+        names = {} if type(x) is type(y) is np.ndarray else self._columns()
+        raw = whole_batch(learner.network, names, x, y, features_mask, labels_mask)
         if ranks:
             learner.align_ranks(data=digest_of(chain(*raw)))
         starts = learner.piece_starts(raw)
         carry: Any = {} if len(starts) > 1 else None
-        with self._audience(Operation.TRAINING) as audience:
+        with Uninterrupted(), self._audience(Operation.TRAINING) as audience:
             for start in starts:
                 loss, audience.event.stepped, carry = learner.learn(learner.piece(raw, start), carry)
+                if names:
+                    self._progress.columns |= names
                 audience.event.loss = loss
                 audience.batch()
         return loss
 
     def pretrain(
-        self, x: Any, *, epochs: int, until_step: int | None = None, features_mask: Any = None
+        self,
+        x: Any,
+        *,
+        epochs: int,
+        until_step: int | None = None,
+        features_mask: Any = None,
+        new_data: bool = False,
     ) -> "Trainer":
         """Train each autoencoder layer in turn, without labels, until it has had `epochs`.
 
-        `until_step` stops early; it counts the steps of all layers.
+        `until_step` stops early; it counts the steps of all layers. Other data than pretraining has had is
+        refused, unless `new_data`.
         """
         each, steps_left = limits_of(epochs, until_step)
         if not self.network.pretrainable:
             raise ConfigError("the model has no layer that can be pretrained, such as an AutoEncoder")
-        data = Dataset(self.network, x, None, features_mask, None, labelled=False)
+        data = Dataset(self.network, self._columns(), x, None, features_mask, labelled=False)
         self._join_ranks()
-        self._learner.normalizing = self._learner.normalizing.fitted(self.network, data)
-        for layer in self.network.pretrainable:
-            if steps_left <= 0:
-                break
-            if layer not in self._pretraining:
-                self._pretraining[layer] = pretraining.layer_optimizer(self._learner, layer)
-            optimizer = self._pretraining[layer]
-            pretraining.pretrain(self._learner, layer, optimizer, data, each, steps_left)
-            steps_left -= optimizer.iteration
+        with self._taking({"pretraining": Identity(data)}, new_data):
+            for layer in self.network.pretrainable:
+                if steps_left <= 0:
+                    break
+                if layer not in self._pretraining:
+                    self._pretraining[layer] = pretraining.layer_optimizer(self._learner, layer)
+                optimizer = self._pretraining[layer]
+                pretraining.pretrain(self._learner, layer, optimizer, data, each, steps_left)
+                steps_left -= optimizer.iteration
         return self
 
     def predict(self, x: Any, features_mask: Any = None) -> Any:
         """The model's output, through the loss's `activation` if it has one."""
-        data = Dataset(self.network, x, None, features_mask, None, labelled=False)
+        data = Dataset(self.network, self._columns(), x, None, features_mask, labelled=False)
         outputs = Inference(self._learner).predict(data, self._audience(Operation.INFERENCE))
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -303,7 +324,7 @@ class Trainer(Stateful):
         evaluators: Sequence[Evaluator] | None = None,
     ) -> dict[str, Any]:
         """The "loss" per example, without penalties, and the results of these or the run's evaluators."""
-        data = Dataset(self.network, x, y, features_mask, labels_mask)
+        data = Dataset(self.network, self._columns(), x, y, features_mask, labels_mask)
         evaluators = (
             self.config.evaluators if evaluators is None else listed(evaluators, Evaluator, "evaluators")
         )
@@ -311,21 +332,24 @@ class Trainer(Stateful):
 
     def reconfigure(self, **changes: Any) -> StateReport:
         """Change fields of the config, keeping parameters, counters and all state that still applies."""
-        return self._change(self.model, replace(self.config, **changes))
+        with Uninterrupted():
+            return self._change(self.model, replace(self.config, **changes))
 
     def cast(self, dtype: DTypeLike) -> StateReport:
         """Convert every layer's parameters and state."""
-        return self._change(without_layer_dtypes(self.model), replace(self.config, dtype=dtype))
+        with Uninterrupted():
+            return self._change(without_layer_dtypes(self.model), replace(self.config, dtype=dtype))
 
     def blueprint(self) -> TrainerConfig:
         return TrainerConfig(self.model, self.config)
 
     def get_state(self) -> State:
+        edits = self._progress.edits.left_with(self.params) if self._fitting else self._progress.edits
         return {
             "optimizer": self.optimizer,
             "learner": Varying(self._learner.get_state()),
             "normalizers": Varying(self._learner.normalizing._asdict()),
-            "progress": Varying(vars(self._progress)),
+            "progress": Varying(vars(self._progress) | {"edits": edits._asdict()}),
             "listeners": Varying([lasting(state) for state in self._listener_states]),
             "pretraining": Varying(self._pretraining),
         }
@@ -333,7 +357,10 @@ class Trainer(Stateful):
     def set_state(self, state: State) -> None:
         self._learner.set_state(state["learner"])
         self._learner.normalizing = Normalizing(**state["normalizers"])
-        self._progress = Progress(**state["progress"])
+        edits = Edits.saved_in(state["progress"])
+        if "edits" not in state["progress"]:
+            edits = Edits(known_from=max(1, self.step)).left_with(self.params)
+        self._progress = Progress(**state["progress"] | {"edits": edits})
         self._listener_states = state["listeners"]
         self._pretraining = state["pretraining"]
         self._filing.restored_step = self.step
@@ -353,32 +380,45 @@ class Trainer(Stateful):
     def _audience(self, operation: Operation) -> Audience:
         return Audience(self._listening(), Event(self, operation))
 
+    def _columns(self) -> dict[str, Sequence[str]]:
+        return self._learner.normalizing.columns(self.network, self._progress.columns)
+
+    def _place(self) -> Any:
+        pretrained = sum(optimizer.iteration for optimizer in self._pretraining.values())
+        return self.step, self._progress.position, self._progress.time, pretrained
+
     @contextmanager
-    def _taking(
-        self, sets: Mapping[str, Dataset], fingerprints: dict[str, Fingerprint], new_data: bool
-    ) -> Iterator[None]:
-        """Make these the run's data for a `fit`. Data on which the first batch fails leaves no trace."""
-        learner, progress = self._learner, self._progress
-        before, place = (
-            (learner.normalizing, progress.fingerprints),
-            (self.step, progress.position, progress.time),
-        )
-        restarted, self._fitting = False, True
+    def _taking(self, sets: Mapping[str, Identity], new_data: bool) -> Iterator[None]:
+        """Make these the run's data for one call. Data on which the first batch fails leaves no trace."""
+        learner, progress, place = self._learner, self._progress, self._place()
+        normalizing, before = learner.normalizing, copy.copy(progress)
+        changed, restarted = progress.changed_data(sets, new_data), False
+        progress.edits, self._fitting = progress.edits.noticing(self.step, self.params), True
         try:
-            learner.normalizing = learner.normalizing.fitted(self.network, sets["training"])
-            for use, data in sets.items():
-                if fingerprints[use] != progress.fingerprints.get(use):
-                    Inference(learner).try_on(data)
-            if restarted := progress.take_data(fingerprints, new_data, self.config):
-                for listener, state in self._listening():
-                    listener.on_new_data(state)
+            progress.take_data(sets, changed)
+            learner.normalizing = normalizing.fitted(self.network, next(iter(sets.values())).data)
+            for use, identity in sets.items():
+                if use != "pretraining" and (use in changed or use not in before.fingerprints):
+                    Inference(learner).try_on(identity.data)
+            if restarted := bool(changed - {"pretraining"}):
+                with Uninterrupted():
+                    self._restart("training" in changed)
             yield
-        except ConfserError:
-            if not restarted and place == (self.step, progress.position, progress.time):
-                learner.normalizing, progress.fingerprints = before
+        except BaseException:
+            if not restarted and place == self._place():
+                learner.normalizing, progress.columns = normalizing, before.columns
+                progress.fingerprints, progress.examples = before.fingerprints, before.examples
             raise
         finally:
-            self._fitting = False
+            with Uninterrupted():
+                progress.edits, self._fitting = progress.edits.left_with(self.params), False
+
+    def _restart(self, epoch: bool) -> None:
+        if epoch:
+            self._progress.restart_epoch(self.config)
+        self._progress.stop_reason = None
+        for listener, state in self._listening():
+            listener.on_new_data(state)
 
     def _join_ranks(self) -> Mpi | None:
         """Done only once it trains, so that a run which is merely converted or used stays whole."""
@@ -401,6 +441,7 @@ class Trainer(Stateful):
         network = Network(model, config.dtype)
         check_fit(network, config)
         fresh = Normalizing.of(network, config)
+        fresh.columns(network, progress.columns)
         dtypes = {spec.name: spec.dtype for spec in network.parameters}
         # Only what has changed, so that a change which was made to the optimizer itself stays.
         before, after = optimizer_settings(self.network, old), optimizer_settings(network, config)

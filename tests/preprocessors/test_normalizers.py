@@ -61,7 +61,7 @@ def test_a_dataset_on_disk_is_read_in_pieces(tmp_path, table, monkeypatch):
     monkeypatch.setattr(statistics, "_PIECE_SIZE", 12)
     with h5py.File(tmp_path / "data.h5", "w") as file:
         dataset = file.create_dataset("x", data=table)
-        assert max(len(rows) for rows, _ in statistics.read_rows(dataset, 1)) == 3
+        assert max(len(rows) for rows, _ in statistics.read_rows(dataset, 1, [])) == 3
         assert_allclose(Standardize().fit(dataset).std, table.std(axis=0), atol=1e-13)
 
 

@@ -180,3 +180,14 @@ def test_bad_data_is_named_and_changes_nothing(evaluator, scores, labels, mask, 
     with pytest.raises(DataError, match=message):
         evaluator.update(state, scores, labels, mask)
     assert_equal(evaluator.result(state), evaluate(evaluator, SCORES, ONE_HOT))
+
+
+def test_a_score_of_nan_is_never_right():
+    def judged(evaluator):
+        totals = evaluator.update(evaluator.start(), [[np.nan], [0.9]], [0, 1])
+        return evaluator.result(evaluator.update(totals, [[0.1], [0.9]], [0, 1]))
+
+    assert judged(BinaryAccuracy()) == {"binary_accuracy": 0.75}
+    assert np.isnan(judged(PrecisionRecallF1())["f1"])
+    area = RocAuc()
+    assert np.isnan(area.result(area.update(area.start(), [[np.nan, 0.1], [0.2, 0.9]], [0, 1]))["roc_auc"])

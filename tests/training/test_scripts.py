@@ -223,3 +223,25 @@ def test_an_argument_of_the_wrong_kind_is_named(wrong):
     model, config, data = dense()
     with pytest.raises((cs.ConfigError, cs.DataError), match=r"listeners|checkpoints|labels|masked"):
         trained((model, config, data | wrong), epochs=1)
+
+
+@pytest.mark.parametrize("devices", [1, 3, 7])
+@pytest.mark.parametrize("masked", [False, True])
+def test_running_statistics_are_those_of_the_whole_batch(devices, masked):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(8, 5, 3)) + 10 * rng.normal(size=(8, 1, 3))
+    mask = np.arange(5) < (rng.integers(0, 6, (8, 1)) if masked else np.full((8, 1), 5))
+    model = cs.Sequential([cs.BatchNorm(decay=0.75), cs.Dense(1)], input=cs.Recurrent(3, channels_last=True))
+    run = cs.Trainer(model, cs.TrainingConfig(cs.MSE(), devices=cs.cpus(devices), dtype="float64"))
+    run.train_batch(x, x[..., :1], mask if masked else None)
+    np.testing.assert_allclose(run.params["layer0/mean"], x[mask].mean(0) / 4, rtol=1e-12)
+    np.testing.assert_allclose(run.params["layer0/variance"], 0.75 + x[mask].var(0) / 4, rtol=1e-12)
+
+
+def test_early_stopping_wants_more_of_a_numbered_accuracy():
+    stopping = cs.EarlyStopping("accuracy_1", patience=9)
+    run = trained(
+        dense(evaluators=[cs.Accuracy(), cs.Accuracy()], listeners=[stopping, cs.History()]), epochs=4
+    )
+    seen = run.history["epochs"]["accuracy_1"]
+    assert run.listener_state(cs.EarlyStopping)["best"] == max(seen) > min(seen)

@@ -123,7 +123,6 @@ def test_any_holder_of_the_same_data_gives_the_same_run(tmp_path):
         holders = [
             (np.load(tmp_path / "x.npy", mmap_mode="r"), y),
             (file.create_dataset("x", data=x), file.create_dataset("y", data=y)),
-            (pandas.DataFrame(x, index=range(44, 0, -1)), pandas.Series(y, index=range(44, 0, -1))),
             (np.asfortranarray(x), y.tolist()),
             ([x], [y]),
             (list(x), y),
@@ -131,6 +130,9 @@ def test_any_holder_of_the_same_data_gives_the_same_run(tmp_path):
         ]
         for holder in holders:
             assert_same_run(cs.Trainer(model, config).fit(*holder, epochs=2), expected)
+    frame, series = pandas.DataFrame(x, index=range(44, 0, -1)), pandas.Series(y, index=range(44, 0, -1))
+    named = cs.Trainer(model, config).fit(frame, series, epochs=2)
+    assert all("columns" in str(difference) for difference in cs.differences(named, expected))
 
 
 @pytest.mark.parametrize(
