@@ -52,7 +52,10 @@ Arrays = Annotated[
     list[str] | None,
     Option("--array", metavar="ROLE=NAME", help="Which array plays a role, as in x=x_train."),
 ]
-Ignored = Annotated[list[str] | None, Option("--ignore", metavar="NAME", help="An array to leave unused.")]
+Ignored = Annotated[
+    list[str] | None, Option("--ignore", metavar="NAME", help="An array or a column to leave unused.")
+]
+DecimalComma = Annotated[bool, Option("--decimal-comma", help="The CSV file has 1,5 for 1.5.")]
 Dl4jOptions = Annotated[
     list[str] | None,
     Option("--dl4j", metavar="NAME=VALUE", help="What a DL4J zip leaves open, as in batch_size=32."),
@@ -75,7 +78,7 @@ def _root(
 @app.command()
 def train(
     start: Annotated[Path, Argument(metavar="CONFIG", help="A TrainerConfig, or a run to go on from.")],
-    data: Annotated[Path, Argument(metavar="DATA", help="An npz or HDF5 file with the arrays x and y.")],
+    data: Annotated[Path, Argument(metavar="DATA", help="A CSV file, or an npz or HDF5 file with x and y.")],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for checkpoints.")],
     epochs: Annotated[
         int | None,
@@ -88,8 +91,12 @@ def train(
     validation: Annotated[
         Path | None, Option(metavar="FILE", help="Data to evaluate after each epoch.")
     ] = None,
+    labels: Annotated[
+        list[str] | None, Option("--label", metavar="COLUMN", help="A column of the CSV file to learn.")
+    ] = None,
     arrays: Arrays = None,
     ignored: Ignored = None,
+    decimal_comma: DecimalComma = False,
     reconfigure: Annotated[
         bool, Option("--reconfigure", help="Resume although the training settings have changed.")
     ] = False,
@@ -100,13 +107,14 @@ def train(
 ) -> None:
     """Train a model, or resume its run."""
     from confser.cli import training
-    from confser.cli.data import DataFiles
+    from confser.cli.data import DataOptions
 
-    settings, roles = _pairs(overrides, "--set"), dict(_pairs(arrays, "--array"))
+    settings = _pairs(overrides, "--set")
+    options = DataOptions(dict(_pairs(arrays, "--array")), ignored or [], labels or [], decimal_comma)
     with training.speaking_once():
         run = training.open_run(start, out, settings, reconfigure, dict(_pairs(dl4j, "--dl4j")))
         epochs = USUAL_EPOCHS if epochs is None and until_step is None else epochs
-        with DataFiles(run.network, roles, ignored or []) as files:
+        with options.reader(run, data, validation) as files:
             examples = files.for_training(data, validation)
             training.train(
                 run, out, as_json, **examples, epochs=epochs, until_step=until_step, new_data=new_data
@@ -196,20 +204,23 @@ def convert(
 @app.command()
 def predict(
     model: Annotated[Path, Argument(metavar="MODEL", help="A checkpoint, a folder or a DL4J zip.")],
-    data: Annotated[Path, Argument(metavar="IN", help="An npy file, or an npz or HDF5 file with x.")],
+    data: Annotated[Path, Argument(metavar="IN", help="A CSV or npy file, or an npz or HDF5 file with x.")],
     out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE", help="An .npy or .npz file; else it prints.")
+        Path | None, Option("--out", "-o", metavar="FILE", help="A .csv, .npy or .npz file; else it prints.")
     ] = None,
     arrays: Arrays = None,
     ignored: Ignored = None,
+    decimal_comma: DecimalComma = False,
     force: Force = False,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Run a model on raw features."""
     from confser.cli import predicting
+    from confser.cli.data import DataOptions
 
-    predicting.predict(model, data, out, dict(_pairs(arrays, "--array")), ignored or [], force, as_json)
+    options = DataOptions(dict(_pairs(arrays, "--array")), ignored or [], [], decimal_comma)
+    predicting.predict(model, data, out, options, force, as_json)
 
 
 @app.command()

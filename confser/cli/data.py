@@ -1,24 +1,49 @@
-"""Finds features, labels and masks in npy, npz and HDF5 files."""
+"""Finds features, labels and masks in data files."""
 
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from confser.cli.csv_data import CsvData
+from confser.cli.csv_files import is_csv
 from confser.errors import ConfserError, DataError
 from confser.nn.network import Network
 from confser.optim.plan import listing
+from confser.training import Trainer
 
 _VALIDATION = "validation_"
 _TELLING_WORD = re.compile(r"mask|(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
 # A smaller HDF5 dataset is read whole, which is much faster than by shuffled rows.
 _IN_MEMORY_BYTES = 512 << 20
+
+
+class DataOptions(NamedTuple):
+    """What the command line says about its data files."""
+
+    roles: Mapping[str, str]
+    ignored: Sequence[str]
+    labels: Sequence[str]
+    decimal_comma: bool
+
+    def reader(
+        self, run: Trainer, path: Path, validation: Path | None = None
+    ) -> "AbstractContextManager[CsvData | DataFiles]":
+        if validation is not None and is_csv(validation) != is_csv(path):
+            raise DataError(f"{path} and {validation} must both be CSV files, or neither")
+        if is_csv(path):
+            if self.roles:
+                raise DataError(f"{path} has columns, not arrays; use --label and --ignore, not --array")
+            return nullcontext(CsvData(run, self.labels, self.ignored, self.decimal_comma))
+        if self.labels or self.decimal_comma:
+            raise DataError(f"--label and --decimal-comma need a .csv, .tsv or .txt file, not {path}")
+        return DataFiles(run.network, self.roles, self.ignored)
 
 
 class DataFiles(ExitStack):
@@ -79,7 +104,7 @@ class DataFiles(ExitStack):
         import h5py
 
         if not h5py.is_hdf5(path):
-            raise DataError(f"{path} is not an npy, npz or HDF5 file")
+            raise DataError(f"{path} is not an npy, npz or HDF5 file, nor is it named .csv, .tsv or .txt")
         file = self.enter_context(h5py.File(path, "r"))
         names: list[str] = []
         file.visit_links(names.append)

@@ -15,7 +15,7 @@ def test_help_imports_nothing_slow():
 
 
 @pytest.mark.parametrize(
-    "line", ["oops", "diff a", "convert a b.txt", "schema Nothing", "predict a b -o c.csv"]
+    "line", ["oops", "diff a", "convert a b.txt", "schema Nothing", "predict a b -o c.png"]
 )
 def test_bad_usage(confser, line):
     assert confser(line).status == 2
