@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from confser.serial.hints import field_for, resolve
 from confser.serial.layouts import Declared, Layout, layout_of, mentions
 from confser.serial.problems import show
 from confser.serial.tree import VALUE, encode, is_tagged, wrapper_tag
+from confser.serial.unrolling import unrolled_load, unrolled_write
 from confser.serial.untyped import EXACT_DATA
 from confser.serial.values import TAG, children, identity, is_record, loose_identity
 
@@ -27,11 +28,11 @@ SCOPES: dict[type, Mapping[str, Any]] = {}
 _NO_DEFAULT = object()
 
 
-@dataclasses.dataclass(frozen=True)
 class Kept:
     """A value that the class already held, to be handed to its constructor with no check."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class Held(Checked):
@@ -159,7 +160,7 @@ class AdoptedSchema(ClassSchema):
                     defaults[name] = first
         return defaults
 
-    def load(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
+    def load_any(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
         values = self.read(tree, loader)
         if loader.is_saved and (loader.has_migrated or all(name in values for name in self.arguments)):
             held = [name for name in values if name not in self.secrets]
@@ -236,8 +237,16 @@ class AdoptedSchema(ClassSchema):
                     reason = reason.replace(values[name], "***")
             raise ValidationError(f"{self.name} does not accept these values: {reason}") from error
 
-    def write(self, instance: Any) -> dict[str, Any]:
-        return {name: tree for name, tree in super().write(instance).items() if tree is not _NOT_SAVED}
+    def unrolled(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        if self.layout.has_hooks or len(self.arguments) < len(self.fields):
+            return self.load_any, self.write_any
+        declared = self.layout.declared.values()
+        arguments = ", ".join(f"{field.argument}=v{index}" for index, field in enumerate(declared))
+        making = [f"try: return cls({arguments})", "except Exception: return general(tree, loader)"]
+        return unrolled_load(self, making), unrolled_write(self)
+
+    def write_any(self, instance: Any) -> dict[str, Any]:
+        return {name: tree for name, tree in super().write_any(instance).items() if tree is not _NOT_SAVED}
 
     def write_field(self, instance: Any, name: str, value: Any) -> Any:
         field, declared = self.fields.get(name, self.extra), self.layout.declared.get(name)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from marshmallow import ValidationError
-from numpy.typing import NDArray
 
 from confser.serial.problems import mismatch
 
@@ -43,7 +42,7 @@ def _read_ml_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def read_array(value: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+def read_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[Any, Any]:
     """A read-only copy of an array or of nested lists. A cast may round floats, but changes nothing else."""
     if not isinstance(value, np.ndarray | np.generic | list | tuple) or isinstance(value, np.ma.MaskedArray):
         raise mismatch(value, "an array")
@@ -68,7 +67,7 @@ def read_array(value: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
     return array
 
 
-def array_to_tree(array: NDArray[Any]) -> dict[str, Any]:
+def array_to_tree(array: np.ndarray[Any, Any]) -> dict[str, Any]:
     data: Any
     if array.size <= MAX_READABLE and array.dtype.char in "?bBhHiIlqefd" and np.isfinite(array).all():
         data = array.ravel().tolist()
@@ -77,7 +76,7 @@ def array_to_tree(array: NDArray[Any]) -> dict[str, Any]:
     return {"dtype": array.dtype.name, "shape": list(array.shape), "data": data}
 
 
-def array_from_tree(tree: Any) -> NDArray[Any]:
+def array_from_tree(tree: Any) -> np.ndarray[Any, Any]:
     if not isinstance(tree, dict) or tree.keys() != {"dtype", "shape", "data"}:
         raise ValueError("it needs the keys dtype, shape and data")
     dtype, shape, data = read_dtype(tree["dtype"]), tree["shape"], tree["data"]

@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 _STEP = r"""\[(?:(-?\d+)|'([^']*)'|"([^"]*)")\]"""
 _NAME = r"[^.\[\]=]+"
-_KEY = re.compile(rf"{_STEP}|({_NAME})")
-_SETTING = re.compile(rf"(?P<path>(?:{_NAME}|{_STEP})(?:\.{_NAME}|{_STEP})*)=(?P<text>.*)", re.DOTALL)
+_KEY = rf"{_STEP}|({_NAME})"
+_SETTING = rf"(?s)(?P<path>(?:{_NAME}|{_STEP})(?:\.{_NAME}|{_STEP})*)=(?P<text>.*)"
 _WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}
 
 
@@ -71,10 +71,10 @@ def override(config: T, settings: Iterable[str]) -> T:
         raise ConfigError(f"{show(config)} is not a config")
     root = _opened(config)
     for setting in settings:
-        match = _SETTING.fullmatch(setting) if isinstance(setting, str) else None
+        match = re.fullmatch(_SETTING, setting) if isinstance(setting, str) else None
         if match is None:
             raise ConfigError(f"{show(setting)} is not a setting such as rate=0.1 or layers[0].units=16")
-        _assign(root, ["".join(groups).strip() for groups in _KEY.findall(match["path"])], match["text"])
+        _assign(root, ["".join(groups).strip() for groups in re.findall(_KEY, match["path"])], match["text"])
     with reporting():
         changed: T = Reader(current=True).load(root)
     return changed

@@ -1,7 +1,7 @@
 """The fields of one class, through which its instances are read and written."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from marshmallow import ValidationError
@@ -11,6 +11,9 @@ from confser.serial.values import HEADERS, TAG, VERSION, values_of
 
 if TYPE_CHECKING:
     from confser.serial.fields import Field, Loader
+
+# Unrolling takes as long as about this many uses save.
+USES_BEFORE_UNROLLING = 100
 
 
 class ClassSchema:
@@ -26,12 +29,25 @@ class ClassSchema:
         self.required: set[str] = set()
         # Other keys under which a typed file may give a field.
         self.aliases: dict[str, str] = {}
+        # The same as `load_any` and `write_any`, and faster once the class has been used enough.
+        self.load: Callable[[Mapping[Any, Any], Loader], Any] = partial(self._counted, self.load_any)
+        self.write: Callable[[Any], dict[str, Any]] = partial(self._counted, self.write_any)
+        self._uses = 0
+
+    def _counted(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._uses += 1
+        if self._uses >= USES_BEFORE_UNROLLING:
+            self.load, self.write = self.unrolled()
+        return function(*arguments)
+
+    def unrolled(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        raise NotImplementedError
 
     @property
     def defaults(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def load(self, tree: Mapping[Any, Any], loader: "Loader") -> Any:
+    def load_any(self, tree: Mapping[Any, Any], loader: "Loader") -> Any:
         """The instance that a mapping of the current version describes."""
         raise NotImplementedError
 
@@ -66,7 +82,7 @@ class ClassSchema:
         listing = f"; its fields are {', '.join(self.fields)}" if 0 < len(self.fields) <= 40 else ""
         return f"{self.name} has no such field{hint or listing}"
 
-    def write(self, instance: Any) -> dict[str, Any]:
+    def write_any(self, instance: Any) -> dict[str, Any]:
         tree = dict(HEADERS.get(self.cls, ()))
         errors = {}
         for name, value in values_of(instance).items():

@@ -1,7 +1,7 @@
 """The base of every config, and the schema that its annotations give."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from marshmallow import ValidationError
@@ -16,6 +16,7 @@ from confser.serial.hints import field_for, resolve
 from confser.serial.layouts import layout_of
 from confser.serial.problems import TOO_DEEP, report, show
 from confser.serial.tree import encode
+from confser.serial.unrolling import unrolled_load, unrolled_write
 from confser.serial.untyped import Everyday
 from confser.serial.values import Record
 
@@ -57,9 +58,13 @@ class ConfigSchema(ClassSchema):
     def defaults(self) -> dict[str, Any]:
         return self._defaults
 
-    def load(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
+    def load_any(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
         unknown_before = loader.unknown_count
-        config = assemble(self.cls, self._defaults | self.read(tree, loader))
+        return self._validated(
+            assemble(self.cls, self._defaults | self.read(tree, loader)), loader, unknown_before
+        )
+
+    def _validated(self, config: Any, loader: Loader, unknown_before: int) -> Any:
         # Checks across fields would ask an opaque child for what only its real class has.
         if loader.unknown_count == unknown_before:
             try:
@@ -69,6 +74,15 @@ class ConfigSchema(ClassSchema):
             except Exception as error:
                 raise ConfigError(f"{self.name} does not accept these values: {error!r}") from error
         return config
+
+    def unrolled(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        making = ["config = new(cls)", "values = config.__dict__"]
+        making += [f"values[{name!r}] = v{index}" for index, name in enumerate(self.fields)]
+        has_checks = self.cls.validate is not Config.validate
+        making += ["return validated(config, loader, unknown_before)" if has_checks else "return config"]
+        return unrolled_load(self, making, new=object.__new__, validated=self._validated), unrolled_write(
+            self
+        )
 
     def write_field(self, instance: Any, name: str, value: Any) -> Any:
         return self.fields[name].write(value) if name in self._annotated else encode(value)

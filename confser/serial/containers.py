@@ -20,13 +20,13 @@ INTEGER_KEY = "-?[0-9]{1,2500}"
 COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
-def each(function: Callable[..., Any], pairs: Iterable[tuple[Any, Any]], *arguments: Any) -> list[Any]:
+def each(function: Callable[..., Any], pairs: Iterable[tuple[Any, Any]], *loader: Any) -> list[Any]:
     """The function of each value, with the faults of all of them gathered under their keys."""
     results = []
     errors = {}
     for key, value in pairs:
         try:
-            results.append(function(value, *arguments))
+            results.append(function(value, loader[0]) if loader else function(value))
         except ValidationError as error:
             errors[key] = error.messages
     if errors:

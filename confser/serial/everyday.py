@@ -1,7 +1,6 @@
 """Everyday types and registered ones: each has a tag and a plain form, in configs and checkpoints alike."""
 
 import copy
-import dataclasses
 import datetime
 import re
 import sys
@@ -9,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from enum import Enum
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial import omegaconf_nodes
@@ -19,8 +18,7 @@ T = TypeVar("T")
 SECRET = "secret"
 
 
-@dataclasses.dataclass(frozen=True)
-class Converter:
+class Converter(NamedTuple):
     """`load` takes the class to build and the plain form. `fill` makes one instance equal to another."""
 
     tag: str

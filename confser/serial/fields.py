@@ -13,7 +13,7 @@ from confser.serial.arrays import read_array, read_dtype
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.layouts import layout_of
 from confser.serial.problems import mismatch, show, suggest, with_article
-from confser.serial.tree import MAX_INTEGER_BITS, encode, is_tagged, unregistered
+from confser.serial.tree import MAX_INTEGER_BITS, encode, unregistered
 from confser.serial.values import HEADERS, TAG, VERSION, Record, is_config, is_record
 
 SCALARS = (str, int, float, bytes, type(None))
@@ -244,7 +244,7 @@ class Nested(Field):
 
     def read(self, value: Any, loader: Loader | None) -> Any:
         if loader is not None and isinstance(value, dict):
-            if not is_tagged(value):
+            if type(value) is not dict or TAG not in value:
                 value = loader.load(value, self._class_of(value))
             elif isinstance(value[TAG], type) and not issubclass(value[TAG], self.bases):
                 # Hydra's own schema for what is declared here as another class.
@@ -255,14 +255,12 @@ class Nested(Field):
             schema = SCHEMAS[self._tuples[0]]
             if len(value) <= len(schema.fields):
                 return schema.cls(**schema.read(dict(zip(schema.fields, value, strict=False)), loader))
+        fits = isinstance(value, self.bases)
+        if fits and (type(value) in HEADERS or layout_of(type(value))):
+            return value
         if isinstance(value, Record) and value._is_opaque:
             return value
-        if isinstance(value, self.bases):
-            if type(value) in HEADERS or layout_of(type(value)):
-                return value
-            if isinstance(value, Record):
-                raise unregistered(type(value))
-        if isinstance(value, self.bases) and self is not ANY_CONFIG:
+        if fits and (isinstance(value, Record) or self is not ANY_CONFIG):
             encode(value)  # Says what to do about it.
         raise mismatch(value, self.expected)
 

@@ -1,7 +1,6 @@
 """Config files, in the format that their extension names."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, overload
@@ -81,7 +80,7 @@ def write_config(path: FilePath, config: Any) -> None:
     try:
         with open(aside, "xb") as file:
             with suppress(FileNotFoundError):
-                shutil.copymode(target, aside)
+                os.chmod(aside, os.stat(target).st_mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

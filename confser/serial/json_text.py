@@ -1,6 +1,7 @@
 """Trees to and from JSON text."""
 
 import json
+import re
 from typing import Any
 
 from confser.errors import ConfigError
@@ -9,7 +10,7 @@ from confser.serial.texts import check_size, parse_float, text_of
 from confser.serial.tree import decode, from_pairs, is_shallow
 
 # The keys of the wrapped values that `decode` unwraps, as they start.
-_WRAPPED = (b'"@f', b'"@i', b'"@b', b'"@a', b'"@m')
+_WRAPPED = b"@[fibam]"
 
 
 def write_json(tree: Any, indent: int | None) -> str:
@@ -36,7 +37,7 @@ def decode_json(data: str | bytes) -> Any:
         return decode(parse_json(text))
     if again.count(b":") != text.count(":") or ("\\" in text and "\\u003" in text):
         return decode(parse_json(text))
-    return tree if is_shallow(tree) and not any(key in again for key in _WRAPPED) else decode(tree)
+    return tree if is_shallow(tree) and not re.search(_WRAPPED, again) else decode(tree)
 
 
 def parse_json(data: str | bytes) -> Any:

@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from marshmallow import ValidationError
 
@@ -22,11 +22,10 @@ T = TypeVar("T")
 
 
 class NeverAdopted:
-    """Marks confser's own dataclasses, such as its configs, which have rules of their own."""
+    """The base of confser's own configs, which are dataclasses with rules of their own."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Declared:
+class Declared(NamedTuple):
     """One field. `argument` is the constructor's name for it, or None if the constructor does not take it."""
 
     name: str
@@ -153,7 +152,7 @@ def _as_constructor_has_them(cls: type[Any]) -> Iterator[Declared]:
     takes_any = cls.__init__ is not object.__init__ and len(named) < len(parameters)
     for field in _dataclass_fields(cls):
         is_taken = takes_any or field.name in named
-        yield field if is_taken else dataclasses.replace(field, argument=None, required=False)
+        yield field if is_taken else field._replace(argument=None, required=False)
     for name, parameter in named.items():
         if name not in cls.__dataclass_fields__:
             hint = Any if parameter.annotation is parameter.empty else parameter.annotation

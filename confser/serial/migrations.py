@@ -43,7 +43,6 @@ def state_migration(*, from_version: int) -> Callable[[Callable[..., Tree]], Mig
     return lambda function: Migration(from_version, function, of_state=True)
 
 
-@dataclass
 class Link:
     """What takes one version to the next: either function, or both."""
 

@@ -3,8 +3,6 @@
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import reduce
 from itertools import islice
 from typing import Any
@@ -12,7 +10,6 @@ from typing import Any
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.layouts import NeverAdopted
 from confser.serial.values import TAG, Record, is_record
 
 MAX_REPORTED = 50
@@ -28,11 +25,14 @@ _brief.maxstring = _brief.maxother = 80
 _brief.maxlevel = 2
 
 
-@dataclass(frozen=True)
-class Unreadable(NeverAdopted):
+class Unreadable:
     """Stands in a parsed tree for a value that was malformed, to be reported with the other faults."""
 
-    reason: str
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __repr__(self) -> str:
+        return f"<{self.reason}>"
 
 
 def with_article(name: str) -> str:
@@ -65,8 +65,14 @@ def mismatch(value: Any, expected: str) -> ValidationError:
 def suggest(word: Any, known: Iterable[str]) -> str:
     """The end of a message that offers near matches, or nothing if there are none."""
     by_lower_case = {name.lower(): name for name in known}
-    matches = get_close_matches(word[:200].lower(), by_lower_case, n=3) if isinstance(word, str) else []
+    matches = close_matches(word.lower(), by_lower_case) if isinstance(word, str) else []
     return offer([by_lower_case[match] for match in matches])
+
+
+def close_matches(word: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    from difflib import get_close_matches  # Most programs never get here.
+
+    return get_close_matches(word[:200], known, n=3, cutoff=cutoff)
 
 
 def offer(matches: list[str]) -> str:

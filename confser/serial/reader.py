@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from confser.serial.containers import Entries
 from confser.serial.fields import INTEGER, TEXT
 from confser.serial.migrations import MigrationStep, Tree, bind_old_fields, run_migration
 from confser.serial.opaque import Opaque
-from confser.serial.problems import MAX_REPORTED, extend, mismatch, offer, show
+from confser.serial.problems import MAX_REPORTED, close_matches, extend, mismatch, offer, show
 from confser.serial.registry import (
     REGISTRY,
     Registration,
@@ -29,6 +28,10 @@ from confser.serial.values import HEADERS, TAG, VERSION, children, is_config, is
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+
+class _MigrationError(ConfigError):
+    pass
 
 
 class OpaqueReader:
@@ -55,23 +58,32 @@ class Reader:
         self.is_saved = self.has_migrated = False
         self.unknown_count = 0
         self._steps: list[MigrationStep] = []
-        # A union may ask for a node twice. The entry holds the node, so that its id is not reused.
-        self._seen: dict[Any, tuple[Tree, Any]] = {}
+        # A union may ask for a node twice. Those made on the way are held, so that no id is reused.
+        self._seen: dict[Any, Any] = {}
+        self._nodes: list[Tree] = []
 
     def load(self, tree: Tree, cls: type | None = None) -> Any:
         key = id(tree) if cls is None else (id(tree), cls)
-        if key not in self._seen:
-            try:
-                self._seen[key] = tree, self._build(tree, cls)
-            except ValidationError as error:
-                self._seen[key] = tree, error
-            except RegistrationError:
-                raise
-            except ConfigError as error:
-                self._seen[key] = tree, ValidationError(str(error))
-        outcome = self._seen[key][1]
-        if isinstance(outcome, ValidationError):
-            raise outcome
+        if key in self._seen:
+            outcome = self._seen[key]
+            if isinstance(outcome, ValidationError):
+                raise outcome
+            return outcome
+        try:
+            tag = tree.get(TAG)
+            known = REGISTRY.get(tag) if type(tag) is str else None
+            # Small integers are singletons; any other version, and True, take the long way.
+            if known is None or tree.get(VERSION) is not known.version or self._keep_unknown:
+                outcome = self._build(tree, cls)
+            else:
+                self.is_saved = True
+                outcome = SCHEMAS[known.cls].load(tree, self)
+        except RegistrationError:
+            raise
+        except (ValidationError, ConfigError) as error:
+            self._seen[key] = error if isinstance(error, ValidationError) else ValidationError(str(error))
+            raise self._seen[key] from error.__cause__
+        self._seen[key] = outcome
         return outcome
 
     def keeps(self, is_known: bool) -> bool:
@@ -96,6 +108,7 @@ class Reader:
         return placed + [step for steps in by_config.values() for step in steps]
 
     def _build(self, tree: Tree, cls: type | None) -> Any:
+        self._nodes.append(tree)
         self.is_saved |= VERSION in tree
         if cls is None and isinstance(tree[TAG], type):
             # Not from a file: these are the fields of a live class.
@@ -106,6 +119,21 @@ class Reader:
         if cls is not None:
             tree = {TAG: HEADERS[cls][TAG], **tree}
         steps: list[MigrationStep] = []
+        has_version = VERSION in tree
+        try:
+            tree, registration = self._upgraded(tree, steps)
+            config = self._unknown(tree) if registration is None else self._known(tree, registration.cls)
+        except (ValidationError, ConfigError) as error:
+            if has_version or not (steps or isinstance(error, _MigrationError)):
+                raise
+            guess = _taken_for_first(REGISTRY[steps[0].tag if steps else tree[TAG]].version)
+            if isinstance(error, ConfigError):
+                raise ConfigError(f"{error}; {guess}") from error
+            raise ValidationError([error.messages, guess]) from None
+        self._steps += [dataclasses.replace(step, config=config) for step in steps]
+        return config
+
+    def _upgraded(self, tree: Tree, steps: list[MigrationStep]) -> tuple[Tree, Registration | None]:
         while (registration := self._find(_tag(tree))) is not None:
             installed = registration.version
             version = _version(tree, registration.tag, installed, installed if self._current else 1)
@@ -113,22 +141,14 @@ class Reader:
                 break
             if any(step.tag == registration.tag and step.from_version == version for step in steps):
                 raise ConfigError(f"the migrations of {registration.tag} lead back to version {version}")
-            if not steps:
-                guess = None if VERSION in tree else _taken_for_first(installed)
             try:
                 tree, step = _migrate(tree, registration, version)
             except ConfigError as error:
-                raise ConfigError(f"{error}; {guess}" if guess else str(error)) from error
+                raise _MigrationError(str(error)) from error
             steps.append(step)
+            self._nodes.append(tree)
             self.has_migrated = True
-        if not steps:
-            return self._unknown(tree) if registration is None else self._known(tree, registration.cls)
-        try:
-            config = self._unknown(tree) if registration is None else self._known(tree, registration.cls)
-        except ValidationError as error:
-            raise ValidationError([error.messages, guess]) if guess else error from None
-        self._steps += [dataclasses.replace(step, config=config) for step in steps]
-        return config
+        return tree, registration
 
     def _known(self, tree: Tree, cls: type) -> Any:
         unknown_before = self.unknown_count
@@ -165,8 +185,8 @@ class Reader:
 
 def _near_tags(tag: str) -> str:
     # A shared namespace makes all tags look alike, so class names are compared.
-    name = _class_name(tag)[:200]
-    near = get_close_matches(name, set(map(_class_name, REGISTRY)), n=3, cutoff=0.7)
+    name = _class_name(tag)
+    near = close_matches(name, set(map(_class_name, REGISTRY)), cutoff=0.7)
     near = [name] if name in near else near
     return offer([known for match in near for known in sorted(REGISTRY) if _class_name(known) == match])
 

@@ -1,12 +1,11 @@
 """Tags, and the classes that they stand for."""
 
-import dataclasses
 import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import new_class
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial.adopted import SCOPES, check_adoptable, forget_schemas
@@ -26,8 +25,7 @@ ENTRY_POINT_GROUP = "confser.classes"
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Registration:
+class Registration(NamedTuple):
     cls: type[Any]
     tag: str
     version: int

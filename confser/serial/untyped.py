@@ -10,6 +10,7 @@ from marshmallow import ValidationError
 
 from confser.errors import ConfigError
 from confser.serial import everyday, omegaconf_nodes
+from confser.serial.class_schemas import SCHEMAS
 from confser.serial.containers import Entries, Items, Union, each
 from confser.serial.fields import ANY_CONFIG, BOOLEAN, BYTES, FLOAT, INTEGER, NULL, TEXT, Array, Field, Loader
 from confser.serial.problems import Unreadable, mismatch, show, with_article
@@ -122,9 +123,11 @@ class Document(Field):
     """The top of a document: a config, or lists and mappings of them."""
 
     def read(self, value: Any, loader: Loader | None) -> Any:
-        if isinstance(value, list | tuple):
-            return list(Items(self).read(value, loader))
-        if isinstance(value, Mapping) and not is_tagged(value):
+        if loader is not None and type(value) is dict and TAG in value:
+            return loader.load(value)
+        if isinstance(value, list):
+            return each(self.read, enumerate(value), loader)
+        if isinstance(value, Mapping):
             if all(
                 isinstance(item, Mapping | list | Unreadable) or is_record(item) for item in value.values()
             ):
@@ -133,6 +136,8 @@ class Document(Field):
         return ANY_CONFIG.read(value, loader)
 
     def write(self, value: Any) -> Any:
+        if type(value) in HEADERS:
+            return SCHEMAS[type(value)].write(value)
         if is_config(value):
             return encode(value)
         if is_record(value) and not any(base in HEADERS for base in type(value).__mro__):

@@ -16,7 +16,7 @@ _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
 _SCALAR_TAGS = {_CORE + name for name in ("null", "bool", "int", "float", "binary")}
 # Text that any reader of YAML, of either version, takes for text.
-_PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[^\W\d][\w./ -]*")
+_PLAIN_TEXT = r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[^\W\d][\w./ -]*"
 
 
 def library(kind: str) -> Any:
@@ -157,7 +157,9 @@ def styled(tree: Any) -> Any:
             items.fa.set_flow_style()
         return items
     return (
-        DoubleQuotedScalarString(tree) if isinstance(tree, str) and not _PLAIN_TEXT.fullmatch(tree) else tree
+        DoubleQuotedScalarString(tree)
+        if isinstance(tree, str) and not re.fullmatch(_PLAIN_TEXT, tree)
+        else tree
     )
 
 

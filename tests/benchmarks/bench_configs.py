@@ -122,6 +122,45 @@ def with_pydantic(layers):
     return checked(lambda: adapter.validate_json(adapter.dump_json(network, indent=INDENT)), network)
 
 
+def as_dataclasses(part_of, units, stddev, **header):
+    """The same four classes. pydantic needs the tag and the version as fields."""
+
+    def declare(tag, **declared):
+        fields = [*declared.items(), *((name, *make(tag)) for name, make in header.items())]
+        return dataclasses.make_dataclass(tag, fields)
+
+    parts = [
+        declare("Leaky", slope=float),
+        declare("Normal", mean=float, stddev=stddev),
+        declare("Penalty", strength=stddev),
+    ]
+    part = part_of(parts[0] | parts[1] | parts[2])
+    return declare("Dense", name=str, units=units, bias=bool, activation=part, init=part, penalty=part), parts
+
+
+def with_adopted_dataclasses(layers):
+    dense, parts = as_dataclasses(
+        lambda union: union, Annotated[int, Range(min=1)], Annotated[float, Range(min=0)]
+    )
+    for cls in (dense, *parts):
+        cs.register(f"adopted.{cls.__name__}")(cls)
+    network = [dense(**each) for each in arguments(layers, *parts)]
+    return checked(lambda: cs.from_json(cs.to_json(network, indent=INDENT), list[dense]), network)
+
+
+def with_type_adapter(layers):
+    dense, parts = as_dataclasses(
+        lambda union: Annotated[union, pydantic.Field(discriminator="tag")],
+        pydantic.PositiveInt,
+        pydantic.NonNegativeFloat,
+        tag=lambda tag: (Literal[tag], tag),
+        version=lambda _: (int, 1),
+    )
+    network = [dense(**each) for each in arguments(layers, *parts)]
+    adapter = pydantic.TypeAdapter(list[dense])
+    return checked(lambda: adapter.validate_json(adapter.dump_json(network, indent=INDENT)), network)
+
+
 def with_keras(layers):
     """Keras has no config objects, so its load also makes the layers, though not their weights."""
     os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -159,7 +198,18 @@ def main():
         "Keras": with_keras,
     }
     times = race({name: make(options.layers) for name, make in makers.items()}, options.rounds)
-    report(f"JSON round trip of {options.layers} layers", times, {"marshmallow by hand": 1, "Keras": 6})
+    report(
+        f"JSON round trip of {options.layers} layers",
+        times,
+        {"marshmallow by hand": 1, "pydantic": 0.7, "Keras": 6},
+    )
+
+    peer = "pydantic's TypeAdapter"
+    contenders = {
+        "confser": with_adopted_dataclasses(options.layers),
+        peer: with_type_adapter(options.layers),
+    }
+    report("the same as adopted dataclasses", race(contenders, options.rounds), {peer: 0.5})
 
     # `import confser` alone loads nothing, so it is timed with the first use of a name.
     peer = "numpy, marshmallow and msgpack"
