@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from confser.checkpoint import *  # noqa: F403
+    from confser.checkpoint import open as open
     from confser.errors import *  # noqa: F403
     from confser.nn import *  # noqa: F403
     from confser.optim import *  # noqa: F403
@@ -21,11 +22,13 @@ else:
         return (import_module(f"confser.{name}") for name in _EXPORTING)
 
     def __dir__():
-        return sorted(name for package in _packages() for name in package.__all__)
+        return sorted(["open", *(name for package in _packages() for name in package.__all__)])
 
     def __getattr__(name):
         if name == "__all__":
-            return __dir__()
+            return [name for name in __dir__() if name != "open"]
+        if name == "open":  # It is not in `__all__`, since it would hide the built-in.
+            return import_module("confser.checkpoint").open
         if name in (*_EXPORTING, "catalog", "cli", "interop", "testing"):
             return import_module(f"confser.{name}")
         if not name.startswith("_"):

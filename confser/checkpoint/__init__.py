@@ -1,33 +1,78 @@
-"""A tree of configs, arrays and stateful objects, to one HDF5 file and back; and a folder of such files."""
+"""A tree of configs, arrays and stateful objects, to one HDF5 file and back; and a folder of such files.
 
-from confser.checkpoint.adapters import Adapter, register_adapter
-from confser.checkpoint.background import BackgroundSaver
-from confser.checkpoint.compare import Difference, differences
-from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.header import DamageError
-from confser.checkpoint.index import ArrayInfo, CheckpointIndex, read_index, verify
-from confser.checkpoint.loading import load
-from confser.checkpoint.nodes import walk_arrays
-from confser.checkpoint.preemption import Preemption
-from confser.checkpoint.protocol import Blueprint, Stateful, Varying
-from confser.checkpoint.ranks import Alone, Ranks
-from confser.checkpoint.restoring import restore
-from confser.checkpoint.retention import Best, Every, Latest, Retention
-from confser.checkpoint.rewriting import consolidate
-from confser.checkpoint.saving import save
-from confser.checkpoint.store import Checkpoints
+Other packages import from here alone. `__all__` is what users get as `confser.NAME`; `open` is left out of it
+so that `import *` does not hide the built-in.
+"""
+
+from confser.checkpoint.arrays.boxes import Box
+from confser.checkpoint.arrays.copying import load_arrays as load_arrays
+from confser.checkpoint.arrays.flat import FlatViews
+from confser.checkpoint.arrays.flat import Order as Order
+from confser.checkpoint.arrays.flat import SliceTable as SliceTable
+from confser.checkpoint.arrays.flat import Views as Views
+from confser.checkpoint.arrays.memory import HOST as HOST
+from confser.checkpoint.arrays.ranks import Alone, Ranks
+from confser.checkpoint.arrays.ranks import register_ranks as register_ranks
+from confser.checkpoint.arrays.sharded import Ranges as Ranges
+from confser.checkpoint.arrays.sharded import ShardedViews as ShardedViews
+from confser.checkpoint.arrays.sources import ArraySink, ArraySource
+from confser.checkpoint.arrays.strided import Strided as Strided
+from confser.checkpoint.dtypes import dtype_name as dtype_name
+from confser.checkpoint.dtypes import dtype_named as dtype_named
+from confser.checkpoint.folder.checkpoints import Checkpoints
+from confser.checkpoint.folder.opening import open as open
+from confser.checkpoint.folder.preemption import Preemption
+from confser.checkpoint.folder.retention import Best, Every, Latest, Retention
+from confser.checkpoint.folder.retention import IsSound as IsSound
+from confser.checkpoint.folder.retention import SavedStep as SavedStep
+from confser.checkpoint.format.header import DamageError, EditedError
+from confser.checkpoint.format.header import ForeignFileError as ForeignFileError
+from confser.checkpoint.format.header import digest as digest
+from confser.checkpoint.format.manifest import SHARDS_SUFFIX as SHARDS_SUFFIX
+from confser.checkpoint.read.index import ArrayInfo, CheckpointIndex, read_index, verify
+from confser.checkpoint.read.loading import load
+from confser.checkpoint.read.loading import load_sharded as load_sharded
+from confser.checkpoint.read.parts import CheckpointFile, StoredArray
+from confser.checkpoint.read.restoring import restore
+from confser.checkpoint.storage.locating import File as File
+from confser.checkpoint.storage.locating import replacing as replacing
+from confser.checkpoint.storage.packing import pack as pack
+from confser.checkpoint.storage.packing import unpack as unpack
+from confser.checkpoint.tree import generators as generators
+from confser.checkpoint.tree import nodes as nodes
+from confser.checkpoint.tree.adapters import Adapter, register_adapter
+from confser.checkpoint.tree.adapters import Peers as Peers
+from confser.checkpoint.tree.building import BLUEPRINT_KEY as BLUEPRINT_KEY
+from confser.checkpoint.tree.compare import Difference, differences
+from confser.checkpoint.tree.compare import compare as compare
+from confser.checkpoint.tree.describing import describe as describe
+from confser.checkpoint.tree.describing import has_own_state as has_own_state
+from confser.checkpoint.tree.describing import walk_arrays
+from confser.checkpoint.tree.nodes import join as join
+from confser.checkpoint.tree.protocol import Blueprint, Stateful, Varying
+from confser.checkpoint.tree.protocol import State as State
+from confser.checkpoint.tree.protocol import StateUpgrade as StateUpgrade
+from confser.checkpoint.write.background import BackgroundSaver
+from confser.checkpoint.write.rewriting import consolidate
+from confser.checkpoint.write.rewriting import migrate as migrate
+from confser.checkpoint.write.saving import save
 
 __all__ = [
     "Adapter",
     "Alone",
     "ArrayInfo",
+    "ArraySink",
+    "ArraySource",
     "BackgroundSaver",
     "Best",
     "Blueprint",
+    "Box",
+    "CheckpointFile",
     "CheckpointIndex",
     "Checkpoints",
     "DamageError",
     "Difference",
+    "EditedError",
     "Every",
     "FlatViews",
     "Latest",
@@ -35,6 +80,7 @@ __all__ = [
     "Ranks",
     "Retention",
     "Stateful",
+    "StoredArray",
     "Varying",
     "consolidate",
     "differences",

@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from confser import checkpoint, serial
-from confser.checkpoint import CheckpointIndex, Difference
-from confser.checkpoint.loading import BLUEPRINT_KEY
-from confser.checkpoint.nodes import join
+from confser.checkpoint import CheckpointIndex, Difference, join
 from confser.cli import sources
 from confser.cli.describing import as_call
 from confser.cli.output import Tables, print_json, say
@@ -94,20 +92,10 @@ def _config_changes(a: _Side, b: _Side, both_saved: bool) -> Iterator[tuple[str,
 
 
 def _state_differences(a: _Side, b: _Side) -> list[Difference]:
-    """Those outside configs. The trees are raw, so that no class is needed."""
+    """Those outside configs. No class is needed, and the arrays are read a part at a time."""
     assert a.file is not None and b.file is not None
-    trees = [checkpoint.load(file, raw=True) for file in (a.file, b.file)]
-    objects = set()
-    for tree in trees:
-        for place, state in list(sources.objects_in(tree)):
-            state.pop(BLUEPRINT_KEY, None)
-            objects.add(place)
-    configs = (a.configs.keys() & b.configs.keys()) - objects
-    return [
-        difference
-        for difference in checkpoint.differences(*trees)
-        if not any(sources.is_under(difference.path, place) for place in configs)
-    ]
+    with checkpoint.open(a.file) as first, checkpoint.open(b.file) as second:
+        return list(checkpoint.compare(first.all_nodes, second.all_nodes, configs=False))
 
 
 def _parting(a: CheckpointIndex, b: CheckpointIndex) -> dict[str, int | None] | None:

@@ -7,7 +7,6 @@ from typing import Any
 from typer import BadParameter
 
 from confser import checkpoint, serial
-from confser.checkpoint.shards import clear_shards
 from confser.cli import importing, sources
 from confser.cli.messages import naming
 from confser.cli.output import Tables, counted, print_json, say
@@ -46,8 +45,8 @@ def convert(
         what = "a checkpoint"
     else:
         held = importing.read_weights(source, dl4j_options) if is_dl4j else sources.checkpoint_of(source)
-        arrays = weights.weights_of(held, part=part)
-        weights.save_weights(target, arrays)
+        with weights.unread_weights(held, part) as arrays:
+            weight_files.write_weights(target, arrays)
         what = counted(len(arrays), "array")
 
     if as_json:
@@ -78,9 +77,4 @@ def _write_checkpoint(source: Path, run: Trainer | None, target: Path) -> None:
         config = sources.read_trainer_config(source)
         Trainer(config.model, config.training).save(target)
     else:
-        file = sources.checkpoint_of(source)
-        assert isinstance(file, Path)
-        checkpoint.verify(file)
-        with sources.writing(target) as copy:
-            sources.copy_whole(file, copy)
-        clear_shards(target)
+        checkpoint.consolidate(sources.checkpoint_of(source), target)

@@ -6,16 +6,14 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgpack
 
 from confser import checkpoint, serial
-from confser.checkpoint.header import ForeignFileError
-from confser.checkpoint.rewriting import reread
-from confser.checkpoint.shards import FOLDER_SUFFIX
-from confser.checkpoint.writing import write
+from confser.checkpoint import SHARDS_SUFFIX, ForeignFileError
 from confser.cli import importing, sources
 from confser.cli.messages import explain, naming, tell
 from confser.cli.output import counted, print_json, say
@@ -33,8 +31,8 @@ _CONFIG_SUFFIXES = (".json", *sources.MSGPACK_SUFFIXES)
 class _Plan(NamedTuple):
     steps: list[str]
     diff: list[str]
-    prepare: Callable[[], Callable[[], None]]
-    """Does all that can fail for what the file holds, and gives the function that replaces it."""
+    write: Callable[[Callable[[], None]], None]
+    """Does all that can fail for what the file holds, calls its argument, and then replaces the file."""
 
 
 def migrate(paths: Sequence[Path], check: bool, dry_run: bool, as_json: bool) -> bool:
@@ -65,7 +63,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
 
 def _search(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name.endswith(FOLDER_SUFFIX):
+        if path.name.startswith(".") or path.name.endswith(SHARDS_SUFFIX):
             continue
         if path.is_dir() and not path.is_symlink():
             yield from _search(path)
@@ -97,9 +95,7 @@ def _migrate_file(path: Path, apply: bool) -> dict[str, Any]:
         if plan.steps:
             result |= {"status": "out of date", "steps": plan.steps, "diff": plan.diff}
             if apply:
-                write_new = plan.prepare()
-                result["backup"] = _back_up(path)
-                write_new()
+                plan.write(lambda: result.update(backup=_back_up(path)))
                 result["status"] = "migrated"
     except (ConfserError, OSError) as error:
         result |= {"status": "failed", "problem": explain(error)}
@@ -136,7 +132,12 @@ def _plan_config(path: Path, kind: Kind) -> _Plan:
         content = after.encode(encoding)
     else:
         before, after, content = _as_json(old), _as_json(new), msgpack.packb(new)
-    return _Plan(steps, _diff(before, after), lambda: lambda: sources.write_bytes(path, content))
+
+    def write(back_up: Callable[[], None]) -> None:
+        back_up()
+        sources.write_bytes(path, content)
+
+    return _Plan(steps, _diff(before, after), write)
 
 
 def _plan_checkpoint(path: Path) -> _Plan:
@@ -148,12 +149,7 @@ def _plan_checkpoint(path: Path) -> _Plan:
         if steps:
             all_steps += [f"{place}: {step}" if place else step for step in steps]
             lines += _diff(_as_json(tree), serial.to_json(config))
-
-    def prepare() -> Callable[[], None]:
-        content = reread(path, migrate=True)
-        return lambda: write(path, content)
-
-    return _Plan(all_steps, lines, prepare)
+    return _Plan(all_steps, lines, partial(checkpoint.migrate, path))
 
 
 def _as_json(tree: Any) -> str:
@@ -168,7 +164,7 @@ def _back_up(path: Path) -> Path:
     """Copy the file, durably, to a name that is free and that no folder takes for a checkpoint's."""
     names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
     backup = next(path.with_name(name) for name in names if not os.path.lexists(path.with_name(name)))
-    with sources.writing(backup) as copy:
+    with checkpoint.replacing(backup) as copy:
         if os.name == "posix":  # Before it has content, in case the original is private.
             os.fchmod(copy.fileno(), path.stat().st_mode & 0o777)
         sources.copy_whole(path, copy)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from typer import BadParameter
 
+from confser.checkpoint import replacing
 from confser.cli import importing, sources
 from confser.cli.csv_data import saved_labels
 from confser.cli.csv_files import is_csv, write_rows
@@ -46,7 +47,7 @@ def predict(
         digits = 17 if predicted.dtype == np.float64 else 9  # Enough to read the same bits back.
         np.savetxt(sys.stdout, predicted.reshape(len(predicted), -1), fmt=f"%.{digits}g")
     else:
-        with sources.writing(out) as file:
+        with replacing(out) as file:
             if is_csv(out):
                 text = io.TextIOWrapper(file, "utf-8", newline="")
                 write_rows(text, _table(run, predicted, str))

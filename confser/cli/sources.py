@@ -4,7 +4,6 @@ import io
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import IO, Any
@@ -12,11 +11,7 @@ from typing import IO, Any
 import msgpack
 
 from confser import checkpoint, serial
-from confser.checkpoint import CheckpointIndex, Checkpoints
-from confser.checkpoint.atomic import replacing
-from confser.checkpoint.loading import BLUEPRINT_KEY
-from confser.checkpoint.nodes import join
-from confser.checkpoint.reader import File
+from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join, replacing
 from confser.cli import importing
 from confser.cli.messages import naming
 from confser.errors import CheckpointError, ConfigError, ConfserError
@@ -182,16 +177,6 @@ def require_free(path: Path, force: bool) -> None:
         raise ConfserError(f"{path} exists; add --force to overwrite it")
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole."""
-    try:
-        with replacing(path) as raw, open(raw.fileno(), "wb", closefd=False) as file:
-            yield file
-    except OSError as error:
-        raise ConfserError(f"cannot write {path}: {error.strerror or error}") from error
-
-
 def copy_whole(path: Path, copy: IO[bytes]) -> None:
     """Copy a file. The copy of a sharded checkpoint takes in the shards, so that it stands alone."""
     if kind_of(path) is Kind.CHECKPOINT and checkpoint.read_index(path).shards:
@@ -202,5 +187,5 @@ def copy_whole(path: Path, copy: IO[bytes]) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with writing(path) as file:
+    with replacing(path) as file:
         file.write(content)

@@ -9,10 +9,7 @@ from typing import Any
 import numpy as np
 
 from confser import serial
-from confser.checkpoint import ArrayInfo, CheckpointIndex
-from confser.checkpoint.dtypes import dtype_name
-from confser.checkpoint.loading import BLUEPRINT_KEY
-from confser.checkpoint.nodes import join
+from confser.checkpoint import BLUEPRINT_KEY, ArrayInfo, CheckpointIndex, dtype_name, join
 from confser.cli import importing, sources
 from confser.cli.describing import as_call, name_of
 from confser.errors import ConfigError

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.adapters import Adapter, Peers
-from confser.checkpoint.protocol import Varying
+from confser.checkpoint import Adapter, Peers, Varying
 from confser.errors import CheckpointError
 
 # Marks an array that adapts its dtype to the other operand, as `jnp.full(3, 0.5)` does.

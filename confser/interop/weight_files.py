@@ -14,8 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.atomic import replacing
-from confser.checkpoint.dtypes import dtype_name, dtype_named
+from confser.checkpoint import dtype_name, dtype_named, replacing
 from confser.errors import CheckpointError, CorruptCheckpointError
 from confser.interop import weight_values
 from confser.interop.weight_values import FLOAT4, FLOAT4_PAIRS, Sliceable, pieces, value_shape
@@ -61,10 +60,8 @@ def write_weights(path: FilePath, weights: Mapping[str, Sliceable]) -> None:
     """
     write = _write_npz if _suffix(path) == ".npz" else _write_safetensors
     try:
-        with replacing(Path(path)) as temporary, open(temporary.fileno(), "wb", closefd=False) as file:
+        with replacing(path) as file:
             write(file, dict(weights))
-    except OSError as error:
-        raise CheckpointError(f"cannot save {os.fspath(path)}: {error.strerror or error}") from error
     except UnicodeEncodeError as error:
         raise CheckpointError(f"cannot save {os.fspath(path)}: a name is not Unicode: {error}") from error
 

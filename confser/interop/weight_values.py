@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.dtypes import dtype_name, dtype_named
+from confser.checkpoint import dtype_name, dtype_named
 from confser.errors import CheckpointError, CheckpointMismatchError
 
 FLOAT4 = "float4_e2m1fn"
@@ -97,15 +97,18 @@ def widened(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(_numeric(array.dtype)).astype(np.float32)
 
 
-def converted(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The same values in another dtype, or an error."""
-    if array.dtype == dtype:
-        return array
+def require_numbers(name: str, array: NDArray[Any]) -> None:
     if dtype_name(array.dtype) is None:
         raise CheckpointMismatchError(
             f"{name!r} has the dtype {array.dtype}, which names no numbers; np.savez writes bfloat16 and "
             "float8 like that. After read_weights, give it its own, as in array.view(ml_dtypes.bfloat16)"
         )
+
+
+def converted(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The same values in another dtype, or an error."""
+    if array.dtype == dtype:
+        return array
     if dtype_name(dtype) == FLOAT4_PAIRS:
         single = converted(name, array, dtype_named(FLOAT4))
         if not single.ndim or single.shape[-1] % 2:

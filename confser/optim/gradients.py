@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.flat import FlatViews
+from confser.checkpoint import FlatViews
 from confser.errors import DataError
 from confser.optim.layout import allocate_grads, flatten, locations, working_dtype
 from confser.optim.plan import listing

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.flat import FlatViews, Order, SliceTable
-from confser.checkpoint.sharded_views import ShardedViews
+from confser.checkpoint import FlatViews, Order, ShardedViews, SliceTable
 from confser.errors import ConfigError, DataError
 from confser.optim.engine.blocked import aligned_zeros
 from confser.optim.plan import Settings

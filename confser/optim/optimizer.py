@@ -9,9 +9,16 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from confser.checkpoint.flat import FlatViews, Views
-from confser.checkpoint.protocol import Blueprint, State, Stateful, StateUpgrade, Varying
-from confser.checkpoint.sharded_views import ShardedViews
+from confser.checkpoint import (
+    Blueprint,
+    FlatViews,
+    ShardedViews,
+    State,
+    Stateful,
+    StateUpgrade,
+    Varying,
+    Views,
+)
 from confser.errors import ConfigError, DataError
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
@@ -328,6 +335,12 @@ class Optimizer(Stateful):
             "epoch": self._epoch,
             "lags": Varying(HalfStep() if self.writes.unfinished else dict(sorted(self._lags.items()))),
         }
+
+    def check_state(self, state: State) -> None:
+        lags = {} if isinstance(state["lags"], HalfStep) else state["lags"]
+        counts = [state["iteration"], state["epoch"], *(lags.values() if isinstance(lags, dict) else [None])]
+        if not all(type(count) is int and count >= 0 for count in counts):
+            raise DataError("the saved iteration, epoch or skipped steps are no counts")
 
     def check_orders(self, names: Collection[str]) -> None:
         if names and (

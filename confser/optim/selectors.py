@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from confser.checkpoint.flat import Order
+from confser.checkpoint import Order
 from confser.serial import Config, register
 
 _USUAL_ROLES = {

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.ranks import Ranks
-from confser.checkpoint.sharded_views import Ranges, ShardedViews
+from confser.checkpoint import FlatViews, Ranges, Ranks, ShardedViews
 from confser.optim.layout import MASTER, locations
 from confser.optim.plan import Settings
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.sharded_views import ShardedViews
+from confser.checkpoint import FlatViews, ShardedViews
 from confser.optim import engine
 from confser.optim.engine import Elementwise
 from confser.optim.engine.blocked import PIECE

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.sharded_views import ShardedViews
+from confser.checkpoint import FlatViews, ShardedViews
 from confser.errors import CheckpointMismatchError, ConfserWarning, DataError
 from confser.optim import layout
 from confser.optim.layout import MASTER

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.flat import Order
+from confser.checkpoint import Order
 from confser.errors import ConfigError, DataError
 from confser.optim import engine
 from confser.optim.engine import Elementwise

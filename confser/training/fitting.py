@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from confser.checkpoint import Preemption
-from confser.checkpoint.protocol import State
+from confser.checkpoint import Preemption, State
 from confser.errors import ConfigError, DataError
 from confser.optim.interrupts import Uninterrupted
 from confser.training.batch import Array

@@ -10,9 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint import Alone, Checkpoints, Ranks, Retention, read_index, restore
-from confser.checkpoint.loading import BLUEPRINT_KEY
-from confser.checkpoint.retention import IsSound, SavedStep
+from confser.checkpoint import (
+    BLUEPRINT_KEY,
+    Alone,
+    Checkpoints,
+    IsSound,
+    Ranks,
+    Retention,
+    SavedStep,
+    read_index,
+    restore,
+)
 from confser.errors import (
     CheckpointError,
     CheckpointMismatchError,

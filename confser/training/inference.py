@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from confser.checkpoint.protocol import State
+from confser.checkpoint import State
 from confser.nn.network import Trace
 from confser.optim.interrupts import Uninterrupted
 from confser.preprocessors import Workspace

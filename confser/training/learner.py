@@ -6,8 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
-from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.protocol import State
+from confser.checkpoint import FlatViews, State
 from confser.errors import ConfigError, ConfserWarning, DivergenceError
 from confser.nn.network import Network
 from confser.optim import Optimizer

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from confser.checkpoint.protocol import State
+from confser.checkpoint import State
 from confser.serial import Config
 
 if TYPE_CHECKING:

@@ -12,8 +12,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from marshmallow.validate import Range
 
-from confser.checkpoint import Latest, Retention
-from confser.checkpoint.protocol import State
+from confser.checkpoint import Latest, Retention, State
 from confser.errors import ConfigError, DivergenceError
 from confser.optim.scalars import Count, NotNegative, Positive
 from confser.serial import register

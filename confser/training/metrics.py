@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from confser.checkpoint.protocol import State
+from confser.checkpoint import State
 from confser.errors import ConfigError
 from confser.nn.network import Network
 from confser.training.evaluators import Evaluator

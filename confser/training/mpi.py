@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from confser.checkpoint.ranks import register_ranks
+from confser.checkpoint import register_ranks
 from confser.errors import ConfigError
 from confser.optim.sharding import ArrayRanks
 from confser.training.batch import Array

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from confser.checkpoint.flat import FlatViews
+from confser.checkpoint import FlatViews
 from confser.errors import DataError
 from confser.nn.call import Sample
 from confser.nn.losses import Loss
 from confser.nn.network import Network, Trace
 from confser.optim import Optimizer
-from confser.optim.engine.threads import shared_pool
 from confser.preprocessors import Workspace
+from confser.threads import shared_pool
 from confser.training.batch import Array, Batch
 from confser.training.machine import BlasThreads
 from confser.training.randomness import generator

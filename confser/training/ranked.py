@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from confser.checkpoint.flat import FlatViews
-from confser.checkpoint.header import digest
+from confser.checkpoint import FlatViews, digest
 from confser.errors import ConfigError
 from confser.optim import Optimizer
 from confser.preprocessors import Workspace

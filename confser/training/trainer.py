@@ -14,10 +14,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from confser import checkpoint
-from confser.checkpoint import Blueprint, Checkpoints, FlatViews, Stateful, Varying
-from confser.checkpoint.loading import load_sharded
-from confser.checkpoint.protocol import State, StateUpgrade
-from confser.checkpoint.reader import File
+from confser.checkpoint import (
+    Blueprint,
+    Checkpoints,
+    File,
+    FlatViews,
+    State,
+    Stateful,
+    StateUpgrade,
+    Varying,
+    load_sharded,
+)
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
 from confser.nn.model import Model
 from confser.nn.network import Network

@@ -19,8 +19,8 @@ import safetensors.numpy
 import torch
 
 import confser as cs
-from confser.checkpoint.flat import unpack_table
-from confser.checkpoint.skeleton import build_skeleton
+from confser.checkpoint.arrays.flat import unpack_table
+from confser.checkpoint.format.structure import build_structure
 from tests.benchmarks.harness import SETTLE_SECONDS, race, report
 
 TINY = "--tiny" in sys.argv
@@ -88,7 +88,7 @@ def save_and_load(work, tree, arrays, folder, names, save_targets=None, load_tar
     saves, loads = peers(arrays, folder, names)
 
     def first_save():
-        build_skeleton.cache_clear()
+        build_structure.cache_clear()
         cs.save(path, tree)
 
     def load():
@@ -149,7 +149,7 @@ def growth(folder):
     for megabytes, slices in ((300, 480), (3000, 480), (6, 3000), (60, 30_000)):
         optimizer = adam(megabytes, slices)
         work = {
-            "first save": lambda tree=optimizer: (build_skeleton.cache_clear(), cs.save(path, tree)),
+            "first save": lambda tree=optimizer: (build_structure.cache_clear(), cs.save(path, tree)),
             "save": lambda tree=optimizer: cs.save(path, tree),
             "load": lambda: (unpack_table.cache_clear(), cs.load(path)),
             "restore": lambda tree=optimizer: cs.restore(path, tree),

@@ -9,8 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from confser.checkpoint import Blueprint, FlatViews, Stateful, Varying
-from confser.checkpoint.flat import SliceTable
+from confser.checkpoint import Blueprint, FlatViews, SliceTable, Stateful, Varying
 from confser.errors import CheckpointError
 from confser.serial import register
 

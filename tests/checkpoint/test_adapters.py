@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from confser.checkpoint import adapters, differences, load, read_index, restore, save
+from confser.checkpoint import differences, load, read_index, restore, save
+from confser.checkpoint.tree import adapters
 from confser.errors import CheckpointError, CheckpointMismatchError
 from tests.checkpoint.helpers import run_python
 

@@ -3,7 +3,8 @@ import threading
 import numpy as np
 import pytest
 
-from confser.checkpoint import BackgroundSaver, Checkpoints, background, differences, load, save
+from confser.checkpoint import BackgroundSaver, Checkpoints, differences, load, save
+from confser.checkpoint.write import saving
 from confser.errors import CheckpointError
 from tests.checkpoint.helpers import model, run_python
 
@@ -21,8 +22,8 @@ def state(step):
 
 def test_the_file_holds_the_values_at_the_call(tmp_path, monkeypatch):
     changed = threading.Event()
-    write = background.write
-    monkeypatch.setattr(background, "write", lambda *arguments: changed.wait() and write(*arguments))
+    write = saving.write_file
+    monkeypatch.setattr(saving, "write_file", lambda *arguments: changed.wait() and write(*arguments))
     with BackgroundSaver() as saver:
         for step in (1, 2, 2):
             changed.clear()

@@ -3,18 +3,21 @@ import json
 import os
 import pickle
 import random
+import shutil
 import struct
+import threading
 import zipfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
 import pytest
 import xxhash
 
-from confser.checkpoint import DamageError, differences, load, manifest, restore, save, transfer, verify
+from confser.checkpoint import DamageError, EditedError, differences, load, restore, save, verify
 from confser.errors import CheckpointError, CorruptCheckpointError
-from tests.checkpoint.helpers import damage, flat_views, model, run_python
+from tests.checkpoint.helpers import ROOT, damage, flat_views, model, run_python
 
 
 def small_state():
@@ -22,11 +25,17 @@ def small_state():
 
 
 def outcome(data):
-    """Anything but these three would propagate, and fail the test."""
+    """Anything but these would propagate, and fail the test."""
     try:
-        return "wrong" if differences(load(io.BytesIO(data)), small_state()) else "identical"
+        if differences(load(io.BytesIO(data)), small_state()):
+            return "wrong"
     except CorruptCheckpointError:
         return "error"
+    try:
+        verify(io.BytesIO(data))
+    except EditedError:
+        return "identical, and verify says what changed"
+    return "identical"
 
 
 @pytest.fixture
@@ -44,14 +53,15 @@ def test_bit_flips_are_errors(data, count):
         flipped = bytearray(data)
         flipped[bit // 8] ^= 1 << bit % 8
         outcomes[outcome(flipped)] += 1
-    assert outcomes == {"error": count}
+    print(f"flips in {len(data)} bytes: {outcomes}")
+    assert set(outcomes) == {"error", "identical, and verify says what changed"}
 
 
 @pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.stress)])
 def test_truncations_are_errors(data, stride):
     outcomes = Counter(outcome(data[:length]) for length in range(0, len(data), stride))
     print(f"truncations: {outcomes}")
-    assert set(outcomes) == {"error"}
+    assert set(outcomes) == {"error", "identical, and verify says what changed"}
 
 
 @pytest.mark.parametrize("kills", [20, pytest.param(1000, marks=pytest.mark.stress)])
@@ -97,12 +107,12 @@ def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeyp
 @pytest.mark.parametrize("system", ["without vectored calls", "with short transfers"])
 def test_other_systems_write_and_read_the_same(tmp_path, monkeypatch, data, system):
     if system == "without vectored calls":
-        monkeypatch.delattr(transfer.os, "preadv")
-        monkeypatch.delattr(transfer.os, "pwritev")
+        monkeypatch.delattr(os, "preadv")
+        monkeypatch.delattr(os, "pwrite")
     else:
-        for name in ("preadv", "pwritev"):
-            call = getattr(os, name)
-            monkeypatch.setattr(os, name, lambda fd, parts, at, call=call: call(fd, [parts[0][:999]], at))
+        read, write = os.preadv, os.pwrite
+        monkeypatch.setattr(os, "preadv", lambda file, parts, at: read(file, [parts[0][:999]], at))
+        monkeypatch.setattr(os, "pwrite", lambda file, data, at: write(file, data[:999], at))
     save(tmp_path / "a.h5", small_state())
     assert (tmp_path / "a.h5").read_bytes() == data
     assert differences(load(tmp_path / "a.h5"), small_state()) == []
@@ -133,7 +143,7 @@ def test_arrays_before_a_cut_can_be_read(tmp_path):
 
 
 @pytest.mark.parametrize("edit", ["link", "external storage", "virtual", "oversized"])
-def test_a_file_edited_to_point_elsewhere_is_refused(tmp_path, edit):
+def test_an_edit_that_points_elsewhere_is_not_followed(tmp_path, edit):
     other, path = str(tmp_path / "other.h5"), tmp_path / "a.h5"
     save(other, {"w": np.ones(4)})
     save(path, {"w": np.zeros(4)})
@@ -149,38 +159,119 @@ def test_a_file_edited_to_point_elsewhere_is_refused(tmp_path, edit):
             file.create_virtual_dataset("w", layout)
         else:
             file.create_dataset("w", (1 << 40,), "f8", chunks=(4,))
-    for read in (load, verify, lambda path: restore(path, {"w": np.zeros(4)})):
-        with pytest.raises(CorruptCheckpointError):
-            read(path)
+    with pytest.raises(CorruptCheckpointError):
+        verify(path)
+    assert load(path)["w"].tolist() == [0] * 4
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"arrays": [[0, 0, "<f8", [1 << 40], None]]},
-        {"arrays": [[0, 0, "<f8", [4], [-8]]]},
-        {"arrays": [[0, 0, "<f8", [-1], None]]},
-        {"arrays": [[0, 0, "<f8", [1 << 40, 1 << 40], [0, 0]]]},
-        {"arrays": [[9, 0, "<f8", [4], None]]},
-        {"arrays": [[0, 0, "|O8", [4], None]]},
-        {"tree": ["pickle", b""]},
-        {"tree": ["config", b"\xc1"]},
-        {"tree": ["same", 0]},
-        {"tree": ["views", manifest.pack(flat_views({"w": (5,)}).table.columns), {"float32": 0}]},
-        {"metrics": None},
-    ],
-)
-def test_a_malformed_manifest_with_right_digests_is_refused(monkeypatch, change):
-    pack = manifest.pack
-    monkeypatch.setattr(manifest, "pack", lambda content: pack(content | change))
-    save(stream := io.BytesIO(), np.ones(4))
-    with pytest.raises(CorruptCheckpointError, match="malformed"):
-        load(stream)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_annotated_with_h5py_loads_and_verify_says_so(tmp_path, version):
+    path = tmp_path / "a.h5"
+    shutil.copy(ROOT / "fixtures/format-1/optimizer.h5", path)
+    before = load(path)
+    if version == 2:
+        save(path, before)
+    with h5py.File(path, "r+") as file:
+        file.attrs["note"] = "the best so far"
+        file["params/head"].attrs["unit"] = "metres"
+        file["notes/curve"] = np.arange(5000.0)
+    assert differences(load(path), before) == []
+    restore(path, before)
+    with pytest.raises(EditedError, match=r"HDF5 structure was changed.*so it loads"):
+        verify(path)
+    with h5py.File(path, "r+") as file:
+        file["params/head"][0] = 7
+    with pytest.raises(DamageError, match="params/head") as caught:
+        verify(path)
+    assert not isinstance(caught.value, EditedError)
+
+
+def test_an_array_that_changes_during_a_save_gives_a_sound_file(tmp_path):
+    array, stop = np.zeros(4_000_000, "f4"), threading.Event()
+
+    def change():
+        while not stop.is_set():
+            np.add(array, 1, out=array)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(change)
+        try:
+            for _ in range(5):
+                save(tmp_path / "a.h5", {"w": array})
+                verify(tmp_path / "a.h5")
+        finally:
+            stop.set()
+
+
+def test_an_array_that_changes_while_it_is_streamed_is_an_error():
+    array = np.zeros(1000)
+
+    class Changing(io.BytesIO):
+        def write(self, data):
+            array[0] += 1
+            return super().write(data)
+
+    with pytest.raises(CheckpointError, match="an array changed while it was saved"):
+        save(Changing(), array)
+
+
+@pytest.mark.parametrize("size", [1000, 3_000_000])
+@pytest.mark.parametrize("order", "CF")
+def test_only_verified_bytes_land_in_a_target(size, order):
+    class Flaky(io.BytesIO):
+        """Gives other bytes for whatever is read a second time."""
+
+        def read(self, count):
+            again = self.tell() in seen
+            seen.add(self.tell())
+            data = super().read(count)
+            return b"\x55" * len(data) if again else data
+
+    seen, file, target = set(), Flaky(), np.zeros((2, size // 2), order=order)
+    save(file, [np.ones(target.shape)])
+    if size == 1000:
+        restore(file, [target])
+        assert (target == 1).all()
+    else:
+        with pytest.raises(CheckpointError, match="changed after it was verified"):
+            restore(file, [target])
+        assert np.isin(target, (0, 1)).all()
+
+
+def test_short_writes_are_finished_and_blocked_ones_raise(data):
+    class Slow(io.RawIOBase):
+        def __init__(self, room):
+            self.taken, self.room = bytearray(), room
+
+        def writable(self):
+            return True
+
+        def write(self, data):
+            if len(self.taken) >= self.room:
+                return None
+            self.taken += data[:100]
+            return len(data[:100])
+
+    save(slow := Slow(len(data)), small_state())
+    assert slow.taken == data
+    for room in 0, 5000, len(data) - 200:
+        for file in Slow(room), io.BufferedWriter(Slow(room), 64):
+            with pytest.raises(CheckpointError, match="cannot save"):
+                save(file, small_state())
+            getattr(file, "raw", file).room = len(data) * 2
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path):
+    save(tmp_path / "a.h5", "old")
+    (tmp_path / "a.h5").chmod(0o444)
+    with pytest.raises(CheckpointError, match="read-only"):
+        save(tmp_path / "a.h5", "new")
+    assert load(tmp_path / "a.h5") == "old" and os.listdir(tmp_path) == ["a.h5"]
 
 
 def test_a_newer_format_is_named(data):
-    header = data[:8] + struct.pack("<Q", 2) + data[16:4080]
-    with pytest.raises(CheckpointError, match=r"has format 2.*newer release") as caught:
+    header = data[:8] + struct.pack("<Q", 3) + data[16:4080]
+    with pytest.raises(CheckpointError, match=r"has format 3.*newer release") as caught:
         load(io.BytesIO(header + xxhash.xxh3_128_digest(header) + data[4096:]))
     assert not isinstance(caught.value, CorruptCheckpointError)
 

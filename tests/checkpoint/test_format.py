@@ -12,7 +12,7 @@ import pytest
 import xxhash
 
 from confser.checkpoint import Latest, Varying, load, save, verify, walk_arrays
-from confser.checkpoint.skeleton import build_skeleton
+from confser.checkpoint.format.structure import build_structure
 from tests.checkpoint.helpers import flat_views, model
 
 
@@ -78,14 +78,16 @@ def test_a_reader_written_from_the_specification(tmp_path):
     save(tmp_path / "a.h5", {"state": state, "step": 7})
     data = (tmp_path / "a.h5").read_bytes()
     magic, version, size, start, length, manifest_length, count = struct.unpack_from("<8s6Q", data)
-    assert (magic, version, size) == (b"\x89CONFSER", 1, len(data))
+    assert (magic, version, size) == (b"\x89CONFSER", 2, len(data))
     assert data[4080:4096] == xxhash.xxh3_128_digest(data[:4080])
     index = data[start : start + length]
     assert data[56:72] == xxhash.xxh3_128_digest(index)
 
     manifest = msgpack.unpackb(index[:manifest_length])
-    _, _, keys, ((_, table, buffers), step) = manifest["tree"]
-    block, offset, dtype, shape, _ = manifest["arrays"][buffers["float32"]]
+    _, _, keys, ((_, table, buffers), step) = msgpack.unpackb(manifest["tree"])
+    spec, file, block, offset = struct.unpack_from("<4q", manifest["arrays"], 32 * buffers["float32"])
+    dtype, shape, *others = msgpack.unpackb(manifest["specs"])[spec]
+    assert (file, others) == (0, [None, None, "cpu", False])
     at, block_size = struct.unpack_from("<QQ", index, manifest_length + 16 * block)
     content = data[at : at + block_size]
     digests = [xxhash.xxh3_128_digest(content[i : i + 262144]) for i in range(0, block_size, 262144)]
@@ -99,7 +101,7 @@ def test_a_reader_written_from_the_specification(tmp_path):
 
 
 def test_the_structure_is_built_once_while_scalars_configs_and_histories_change(tmp_path):
-    build_skeleton.cache_clear()
+    build_structure.cache_clear()
     for step in range(1, 20):
         tree = {
             "model": model(step),
@@ -110,4 +112,21 @@ def test_the_structure_is_built_once_while_scalars_configs_and_histories_change(
         save(tmp_path / "a.h5", tree, metrics={"loss": 1 / step})
         verify(tmp_path / "a.h5")
         assert len(load(tmp_path / "a.h5")["model"].history) == step
-    assert build_skeleton.cache_info().misses == 1
+    assert build_structure.cache_info().misses == 1
+
+
+def test_many_small_arrays_share_blocks_and_keep_their_names_and_alignment(tmp_path):
+    rng = np.random.default_rng(0)
+    dtypes = ["?", "f2", "f4", "c16", "S3", "i8"]
+    tree = {
+        f"group{index % 7}/w{index}": rng.integers(0, 9, rng.integers(0, 40)).astype(dtypes[index % 6])
+        for index in range(2000)
+    }
+    save(tmp_path / "a.h5", tree | {"tied": tree["group3/w3"]})
+    assert struct.unpack_from("<Q", (tmp_path / "a.h5").read_bytes(), 48)[0] < 100
+    loaded = load(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["tied"] == file["group3/w3"]
+        for path, array in tree.items():
+            assert loaded[path].flags.aligned and not file[path].is_virtual
+            assert loaded[path].tobytes() == file[path][...].tobytes() == array.tobytes()

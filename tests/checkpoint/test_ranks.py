@@ -8,11 +8,7 @@ import numpy as np
 import pytest
 
 import confser as cs
-from confser.checkpoint.loading import load_sharded
-from confser.checkpoint.packing import pack, unpack
-from confser.checkpoint.rewriting import reread
-from confser.checkpoint.shards import decode_shards
-from confser.checkpoint.writing import write
+from confser.checkpoint import load_sharded, migrate, pack, unpack
 from confser.optim.sharding import ArrayRanks
 from tests.optim.test_resume import biases_by, bits, first_version, second_version, train
 
@@ -58,7 +54,8 @@ def test_what_differs_is_kept_for_each_rank(tmp_path):
     path = tmp_path / "run.h5"
     on_threads(3, lambda ranks: cs.save(path, tree_of(ranks.rank), ranks=ranks))
     cs.consolidate(path, tmp_path / "one.h5")
-    write(tmp_path / "migrated.h5", reread(path, migrate=True))
+    cs.consolidate(path, tmp_path / "migrated.h5")
+    migrate(tmp_path / "migrated.h5")
     assert all(shard.stat().st_size < 50_000 for shard in cs.read_index(path).shards)
     for file in path, tmp_path / "one.h5", tmp_path / "migrated.h5":
         assert cs.load(file, raw=True)["uneven"] == {"@rank0": [], "@rank1": [0], "@rank2": [0, 0]}
@@ -116,7 +113,7 @@ def test_sharded_state_is_migrated_whichever_way_it_is_read(tmp_path):
         return [bits(train(each, 6))[0] for each in (restored, loaded)]
 
     assert on_threads(3, resume) == [[expected] * 2] * 3
-    write(path, reread(path, migrate=True))
+    migrate(path)
     steps = []
     assert bits(train(cs.load(path, steps=steps), 6))[0] == expected
     assert (steps, list(tmp_path.iterdir())) == ([], [path])
@@ -140,17 +137,3 @@ def test_a_failure_on_one_rank_is_raised_by_all_and_commits_nothing(tmp_path):
 def test_paths_must_be_all_the_same_or_all_different(tmp_path):
     with pytest.raises(cs.CheckpointError, match="one path, or each to its own"):
         on_threads(3, lambda ranks: cs.save(tmp_path / f"{ranks.rank // 2}.h5", {}, ranks=ranks))
-
-
-@pytest.mark.parametrize(
-    ("digests", "runs"),
-    [
-        (["../../somewhere"], []),
-        ([bytes(16)], [(1, 0, 0, 8)]),
-        ([bytes(16)], [(0, 0, -8, 8)]),
-        ([bytes(16)], [(0, 0, 0, 8), (0, 0, 4, 8)]),
-    ],
-)
-def test_a_malformed_list_of_shards_is_refused(digests, runs):
-    with pytest.raises(ValueError, match="shard"):
-        decode_shards(digests, [runs], [])

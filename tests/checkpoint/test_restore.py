@@ -6,7 +6,7 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 
-from confser.checkpoint import Blueprint, Latest, Stateful, differences, load, restore, save
+from confser.checkpoint import ArraySink, Blueprint, Latest, Stateful, differences, load, restore, save
 from confser.errors import CheckpointError, CheckpointMismatchError, CorruptCheckpointError
 from confser.serial import migration, register, state_migration
 from tests.checkpoint.helpers import damage, flat_views, model
@@ -209,3 +209,53 @@ def test_state_migrations_run_on_load_and_restore(path):
     restore(path, target, steps=steps)
     assert differences(target, expected) == [] and mean.tolist() == [1, 2]
     assert [(step.from_version, step.changes_state) for step in steps] == [(1, True)] * 2
+
+
+def test_a_tree_in_memory_restores_by_the_same_rules_and_is_copied():
+    source = {
+        "model": model(5, inner=model(6)),
+        "best": np.ones(3),
+        "rng": np.random.default_rng(1),
+        "n": [1],
+    }
+    target = {"model": model(1, inner=model(2)), "best": None, "rng": np.random.default_rng(2), "n": []}
+    restore(source, target)
+    assert differences(target, source) == []
+    assert not np.shares_memory(target["best"], source["best"]) and target["n"] is not source["n"]
+    assert not np.shares_memory(target["model"].history, source["model"].history)
+    assert "rate: 0.1 -> 0.5" in refused(source, {**target, "model": model(1, 0.5, model(2))})
+    restore({"best": np.zeros(3), "other": 1}, target, only="best")
+    assert not target["best"].any()
+
+
+@pytest.mark.parametrize("size", [3, 1_500_000])
+def test_a_source_in_memory_may_overlap_its_target(size):
+    a, b = np.zeros(size), np.arange(float(size))
+    restore({"a": b[::-1], "b": a}, {"a": a, "b": b})
+    assert np.array_equal(a, np.arange(size)[::-1]) and not b.any()
+
+
+class Remote(ArraySink):
+    """Stands for an array on a device."""
+
+    def __init__(self, values):
+        self.values, self.largest = values, 0
+        self.dtype, self.shape, self.nbytes, self.device = values.dtype, values.shape, values.nbytes, "gpu:1"
+
+    def read(self, box):
+        self.largest = max(self.largest, box.size)
+        return np.array(self.values[box.slices])
+
+    def write(self, box, values):
+        self.largest = max(self.largest, box.size)
+        self.values[box.slices] = values
+
+
+def test_any_source_and_sink_pass_a_box_at_a_time(path):
+    values = np.random.default_rng(0).random((3, 1100, 1001))
+    source, sink = Remote(values), Remote(np.zeros_like(values))
+    save(path, {"a": source, "tied": source})
+    restore(path, {"a": sink, "tied": sink})
+    assert np.array_equal(sink.values, values) and np.array_equal(load(path)["tied"], values)
+    assert path.stat().st_size < 1.1 * values.nbytes
+    assert max(source.largest, sink.largest) < values.size / 8

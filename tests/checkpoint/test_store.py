@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from confser.checkpoint import Best, Checkpoints, Every, Latest, atomic, load, read_index, save, verify
+from confser.checkpoint import Best, Checkpoints, Every, Latest, load, read_index, replacing, save, verify
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfserWarning, CorruptCheckpointError
 from confser.serial import from_json, to_json
 from tests.checkpoint.helpers import damage, flip
@@ -104,7 +104,7 @@ def test_only_its_own_files_and_dead_writers_leftovers_are_deleted(tmp_path):
     others = ["notes.txt", "step-1.h5", "step-00000000.h5", "step-00000001.h5.bak", "x.tmp"]
     for name in [*others, ".confser-0123456789abcdef.tmp"]:
         (tmp_path / name).write_text("mine")
-    with atomic.replacing(tmp_path / "in-progress") as file:
+    with replacing(tmp_path / "in-progress") as file:
         filled(tmp_path, [1, 1], keep=Latest(1))
         file.write(b"still here")
     assert sorted(os.listdir(tmp_path)) == sorted([*others, "in-progress", "step-00000002.h5"])
@@ -112,7 +112,7 @@ def test_only_its_own_files_and_dead_writers_leftovers_are_deleted(tmp_path):
 
 def test_a_child_that_inherits_a_writer_does_not_keep_the_file_locked(tmp_path):
     save(tmp_path / "a.h5", state(1))
-    with atomic.replacing(tmp_path / "b.h5") as file:
+    with replacing(tmp_path / "b.h5") as file:
         file.write((tmp_path / "a.h5").read_bytes())
         child = subprocess.Popen(
             [sys.executable, "-c", "input()"], stdin=subprocess.PIPE, pass_fds=[file.fileno()]

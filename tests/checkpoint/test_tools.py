@@ -15,7 +15,7 @@ def test_the_index_reads_no_data(tmp_path):
     save(path, {"model": model(2), "w": np.ones((2, 3)), "keep": Latest(2)}, metrics={"loss": 0.5})
     damage(path, "w")
     index = read_index(path)
-    assert (index.format_version, index.metrics, index.file_bytes) == (1, {"loss": 0.5}, path.stat().st_size)
+    assert (index.format_version, index.metrics, index.file_bytes) == (2, {"loss": 0.5}, path.stat().st_size)
     assert (index.environment["confser"], index.environment["numpy"]) == (confser.__version__, np.__version__)
     assert index.arrays["model/params/dense0/weight"] == ArrayInfo(np.dtype("f4"), (3, 4))
     assert index.tree["w"].nbytes == 48 and index.tree["model"]["step"] == 2

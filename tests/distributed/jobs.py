@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import confser as cs
-from confser.checkpoint.loading import load_sharded
+from confser.checkpoint import load_sharded
 from tests.training import cases
 
 

@@ -96,7 +96,7 @@ def test_a_bad_shard_is_named_and_skipped(fault, folder):
     elif fault == "no checkpoint":
         shard.write_text("hello")
     else:
-        values = next(iter(cs.load(shard)["ranges"].values())).tobytes()
+        values = next(iter(cs.load(shard)["boxes"].values())).tobytes()
         shard.write_bytes(shard.read_bytes().replace(values, values[::-1]))
     target = alone(1)
     for read in cs.load, cs.verify, lambda path: cs.restore(path, target):
@@ -181,7 +181,7 @@ def kill_while_overwriting(folder, rank, call):
 def test_a_kill_before_the_commit_leaves_the_old_checkpoint(tmp_path):
     job(2, "train", tmp_path, 4)
     assert kill_while_overwriting(tmp_path, 1, 1) == (4, False)
-    assert kill_while_overwriting(tmp_path, 0, 7) == (4, False)
+    assert kill_while_overwriting(tmp_path, 0, 5) == (4, False)
 
 
 @pytest.mark.stress
@@ -191,7 +191,7 @@ def test_a_kill_at_every_call_leaves_the_old_or_the_new(rank, tmp_path):
     call = 0
     while not kill_while_overwriting(tmp_path, rank, call)[1]:
         call += 1
-    assert call > 4
+    assert call >= 4
     assert len(list((tmp_path / "step-00000004.h5.shards").iterdir())) == 2
 
 

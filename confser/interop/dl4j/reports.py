@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from confser.checkpoint.protocol import State
+from confser.checkpoint import State
 from confser.errors import ConfserWarning
 from confser.optim.plan import listing
 from confser.serial import register

@@ -20,8 +20,8 @@ __all__ = [
 ]
 
 ADAPTERS = (
-    SparseAdapter(),
     TensorAdapter(),
+    SparseAdapter(),
     ModuleAdapter(),
     OptimizerAdapter(),
     SchedulerAdapter(),

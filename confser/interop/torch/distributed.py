@@ -8,9 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from confser.checkpoint import generators
-from confser.checkpoint.packing import pack, unpack
-from confser.checkpoint.ranks import Ranks, register_ranks
+from confser.checkpoint import Ranks, generators, pack, register_ranks, unpack
 from confser.errors import CheckpointError, ConfserWarning
 
 _PATIENCE = timedelta(seconds=60)

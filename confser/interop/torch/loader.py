@@ -5,15 +5,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain, count, islice, tee
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from confser.checkpoint.adapters import Adapter, Peers
-from confser.checkpoint.protocol import Varying
+from confser.checkpoint import Adapter, Peers, Varying
 from confser.errors import CheckpointError, DataError
 from confser.interop.torch.seeding import Generators
 
@@ -282,9 +281,7 @@ def _unchanged(batch: Any) -> Any:
 
 class LoaderAdapter(Adapter):
     name = "torch.ResumableLoader"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, ResumableLoader)
+    types: ClassVar[tuple[type, ...]] = (ResumableLoader,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         return value.state_dict()
@@ -302,9 +299,7 @@ class PlainLoaderAdapter(LoaderAdapter):
     """Only there to say what to do."""
 
     name = "torch.DataLoader"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, DataLoader)
+    types = (DataLoader,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         raise CheckpointError(

@@ -2,14 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from confser.checkpoint.adapters import Adapter, Peers
-from confser.checkpoint.protocol import Varying
+from confser.checkpoint import Adapter, Peers, Varying
 from confser.errors import CheckpointError
 from confser.interop.torch.tensors import fits, room_for
 
@@ -86,6 +85,7 @@ class StateDict(OrderedDict[str, Any]):
 
 class StateDictAdapter(Adapter):
     name = "torch.Module"
+    types: ClassVar[tuple[type, ...]] = (StateDict,)
 
     def handles(self, value: Any) -> bool:
         return isinstance(value, StateDict) and hasattr(value, "runtime")
@@ -103,6 +103,8 @@ class StateDictAdapter(Adapter):
 
 
 class ModuleAdapter(StateDictAdapter):
+    types = (nn.Module,)
+
     def handles(self, value: Any) -> bool:
         return isinstance(value, nn.Module)
 
@@ -161,9 +163,7 @@ class Gradients:
 
 class GradientsAdapter(Adapter):
     name = "torch.Gradients"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, Gradients)
+    types = (Gradients,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         return {name: parameter.grad for name, parameter in named_parameters(value.module).items()}

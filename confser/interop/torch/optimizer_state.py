@@ -8,8 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from confser.checkpoint.adapters import Adapter, Peers
-from confser.checkpoint.protocol import Varying
+from confser.checkpoint import Adapter, Peers, Varying
 from confser.errors import CheckpointError
 from confser.interop.torch.modules import named_parameters
 from confser.interop.torch.optimizer import FlatOptimizer
@@ -88,9 +87,7 @@ class OptimizerAdapter(Adapter):
     """The state is a state dict that has names where torch has numbers, so `load_state_dict` accepts it."""
 
     name = "torch.Optimizer"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, torch.optim.Optimizer)
+    types = (torch.optim.Optimizer,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         state, groups = dict(value.state_dict()), _named_groups(value, peers)
@@ -157,9 +154,7 @@ class SchedulerAdapter(Adapter):
     """The current rate is the optimizer's state, so the two can be restored in either order."""
 
     name = "torch.LRScheduler"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, LRScheduler)
+    types = (LRScheduler,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         return {**_without_code(value.state_dict()), KIND: _kind(value)}
@@ -175,9 +170,7 @@ class SchedulerAdapter(Adapter):
 
 class ScalerAdapter(Adapter):
     name = "torch.GradScaler"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, torch.amp.GradScaler)
+    types = (torch.amp.GradScaler,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         return value.state_dict()

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from confser.checkpoint.adapters import Adapter, Peers
-from confser.checkpoint.protocol import Varying
+from confser.checkpoint import Adapter, Peers, Varying
 from confser.errors import CheckpointError, ConfserWarning
 
 
 class GeneratorAdapter(Adapter):
     name = "torch.Generator"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, torch.Generator)
+    types = (torch.Generator,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         return {"device": value.device.type, "state": value.get_state()}
@@ -67,9 +64,7 @@ def _set_device_states(name: str, states: list[torch.Tensor]) -> None:
 
 class GlobalRandomAdapter(Adapter):
     name = "torch.GlobalRandomState"
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, GlobalRandomState)
+    types = (GlobalRandomState,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         on_host = {"python": random, "numpy": np.random, "torch": torch.default_generator}

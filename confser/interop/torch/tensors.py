@@ -11,14 +11,23 @@ from numpy.typing import NDArray
 from torch.autograd.graph import increment_version
 from torch.nn.parameter import is_lazy
 
-from confser.checkpoint.adapters import Adapter, Peers
-from confser.checkpoint.dtypes import dtype_name, dtype_named
-from confser.checkpoint.nodes import classify
-from confser.checkpoint.protocol import Varying
+from confser.checkpoint import (
+    HOST,
+    Adapter,
+    ArraySink,
+    Box,
+    Peers,
+    Strided,
+    Varying,
+    dtype_name,
+    dtype_named,
+    has_own_state,
+)
 from confser.errors import CheckpointError
 
 # Carry the bits of the dtypes that torch and numpy cannot pass to each other.
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @cache
@@ -56,6 +65,34 @@ def is_viewable(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
 
 
+def as_sink(tensor: torch.Tensor) -> ArraySink:
+    """The tensor for a checkpoint to read or fill. Unlike `numpy()`, it leaves its storage resizable."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided:
+        _require_values(tensor)
+    dtype, size = numpy_dtype(tensor.dtype), tensor.nbytes
+    if not is_viewable(tensor) or not (address := tensor.data_ptr()):
+        return _TensorElsewhere(tensor)
+    strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
+    return Strided(HOST, address, dtype, tuple(tensor.shape), strides, size, tensor.untyped_storage())
+
+
+class _TensorElsewhere(ArraySink):
+    """One whose values torch must fetch, as from a GPU. They pass through the host a box at a time."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        _require_values(tensor)
+        self._tensor = tensor.detach()
+        self.dtype, self.shape, self.nbytes = numpy_dtype(tensor.dtype), tuple(tensor.shape), tensor.nbytes
+        self.device = str(tensor.device)
+
+    def read(self, box: Box) -> NDArray[Any]:
+        return to_array(self._tensor[box.slices])
+
+    def write(self, box: Box, values: NDArray[Any]) -> None:
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._tensor[box.slices].copy_(to_tensor(np.array(values)))
+
+
 def _require_values(tensor: torch.Tensor) -> None:
     if is_lazy(tensor):
         raise CheckpointError("this lazy tensor has no values yet; run the model once first")
@@ -72,7 +109,7 @@ def fits(tensor: Any, saved: Any) -> bool:
     return (
         isinstance(tensor, torch.Tensor)
         and tensor.layout == torch.strided
-        and getattr(saved, "shape", None) == tuple(tensor.shape)
+        and getattr(saved, "shape", None) == tensor.shape
         and saved.dtype == numpy_dtype(tensor.dtype)
     )
 
@@ -81,7 +118,7 @@ def room_for(saved: Any, ours: Any) -> Any:
     """A target with the structure of `saved`, which reuses the tensors and objects of `ours` that fit."""
     if isinstance(ours, torch.Tensor):
         return ours if fits(ours, saved) else Varying(None)
-    if classify(ours)[0] in ("adapted", "object"):
+    if has_own_state(ours):
         return ours
     if isinstance(ours, dict) and isinstance(saved, Mapping) and ours:
         room = copy.copy(ours)  # Keeps the class: the milestones of a scheduler are a Counter.
@@ -96,26 +133,20 @@ def room_for(saved: Any, ours: Any) -> Any:
 
 class TensorAdapter(Adapter):
     name = "torch.Tensor"
+    types = (torch.Tensor,)
 
     def handles(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
+        return isinstance(value, torch.Tensor) and not value.is_sparse
 
     def get_state(self, value: Any, peers: Peers) -> Any:
-        return to_array(value)
+        return as_sink(value)
 
     def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
-        if is_viewable(value):
-            return to_array(value)
-        _require_values(value)
-        return np.empty(tuple(value.shape), numpy_dtype(value.dtype))
+        return as_sink(value)
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        if is_viewable(value):
-            # Lets autograd refuse a backward pass through the values that were there before.
-            increment_version(value)
-        else:
-            with torch.inference_mode(value.is_inference()), torch.no_grad():
-                value.copy_(to_tensor(state))
+        # Lets autograd refuse a backward pass through the values that were there before.
+        increment_version(value)
         return value
 
     def build(self, state: Any) -> Any:
@@ -124,6 +155,7 @@ class TensorAdapter(Adapter):
 
 class SparseAdapter(Adapter):
     name = "torch.SparseTensor"
+    types = (torch.Tensor,)
 
     def handles(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.is_sparse

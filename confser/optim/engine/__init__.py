@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from confser.optim.engine.blocked import PIECE, NumpyKernel
 from confser.optim.engine.compiled import Kernel, Upgradable, fuse
-from confser.optim.engine.threads import WORTH_SHARING, Task, share, thread_count
+from confser.optim.engine.norms import WORTH_SHARING
 from confser.optim.engine.tracing import INPUT, Operation, trace
+from confser.threads import Task, run_tasks, thread_count
 
 # What a rule computes with: an array, or the stand-in that records what is done to it.
 Elementwise: TypeAlias = Any
@@ -55,7 +56,7 @@ def prepare(jobs: Sequence[Job]) -> Callable[[], None]:
         else:
             for at in range(0, size, piece):
                 tasks.append((kernel, (*[array[at : at + piece] for array in arrays], constants)))
-    return partial(share, tasks, threads)
+    return partial(run_tasks, tasks, threads)
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,10 @@ from numpy.typing import NDArray
 
 from confser.optim.engine import compiled
 from confser.optim.engine.blocked import PIECE, scratch
-from confser.optim.engine.threads import WORTH_SHARING, Task, share, thread_count
+from confser.threads import Task, run_tasks, thread_count
+
+# Waking a thread costs as much as updating about 100,000 values.
+WORTH_SHARING = 300_000
 
 _LANES = 256
 CHUNK = 1 << 16
@@ -39,7 +42,7 @@ def fill_sums(jobs: Sequence[Chunks], size: int) -> None:
         for at in range(0, len(sums), step):
             part = slice(at, at + step)
             tasks.append((kernels[values.dtype], (values, starts[part], stops[part], sums[part])))
-    share(tasks, threads)
+    run_tasks(tasks, threads)
     for values, starts, stops, sums in jobs:
         # The squares of an exploding float32 gradient overflow long before the gradient does.
         if values.dtype == np.float32 and sums.max() == math.inf:

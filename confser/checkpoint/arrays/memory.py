@@ -1,0 +1,114 @@
+"""Ranges of bytes, many at a time: in this process's memory, or anywhere else that has addresses."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.threads import run_tasks, usable_cores
+
+Bytes = NDArray[np.uint8]
+Column = NDArray[np.int64]
+
+ALIGNMENT = 64
+THREADED_BYTES = 4 << 20
+"""Below this, waking a thread costs more than it saves."""
+
+_HUGE_PAGE = 2 << 20
+# Arrays share allocations of about this size: one array that is kept alive holds on to no more.
+_ARENA_BYTES = 64 << 20
+_MAX_THREADS = 4
+# Over shorter copies, handing the GIL to another thread takes longer than the copy.
+_SHORT_BYTES = 32 << 10
+_memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+class Space(ABC):
+    """Bytes that have addresses. No range that it is given is empty."""
+
+    @abstractmethod
+    def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
+        """Copy ranges to these addresses of the host. From a file, no byte lands before it is verified."""
+
+    def require(self, starts: Column, sizes: Column) -> None:  # noqa: B027
+        """Raise unless the ranges exist, so that no memory is allocated on a file's word alone."""
+
+    def verify(self, starts: Column, sizes: Column) -> None:  # noqa: B027
+        """Raise whatever `copy` would."""
+
+
+class _Host(Space):
+    def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
+        total = int(sizes.sum())
+        if total <= THREADED_BYTES:
+            move(targets, starts, sizes)
+            return
+        threads = min(usable_cores(), _MAX_THREADS)
+        # Long copies let the C library write past the processor's caches.
+        share = -(-total // (4 * threads))
+        ends = np.cumsum(sizes)
+        ranges, shares = spread((ends - sizes) // share, (ends - 1) // share)
+        begins = (ends - sizes)[ranges]
+        low, high = np.maximum(begins, shares * share), np.minimum(ends[ranges], (shares + 1) * share)
+        columns = np.stack([targets[ranges] + low - begins, starts[ranges] + low - begins, high - low], 1)
+        run_tasks([(move, tuple(part.T)) for part in split_by(columns, shares)], threads, in_order=True)
+
+
+HOST: Space = _Host()
+
+
+def move(targets: Column, sources: Column, sizes: Column) -> None:
+    """Copy within the host, on this thread."""
+    for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+        (_memmove_holding_gil if size < _SHORT_BYTES else ctypes.memmove)(target, source, size)
+
+
+def column(values: Sequence[int]) -> Column:
+    return np.array(values, np.int64)
+
+
+def spread(firsts: Column, lasts: Column) -> tuple[Column, Column]:
+    """Each number from each first to its last: the index of its pair, and the number."""
+    counts = lasts - firsts + 1
+    pairs = np.arange(len(counts)).repeat(counts)
+    return pairs, np.arange(len(pairs)) + (firsts + counts - counts.cumsum())[pairs]
+
+
+def split_by(rows: Column, groups: Column) -> list[Column]:
+    """The runs of rows that have the same number in `groups`."""
+    bounds = [0, *(np.flatnonzero(groups[1:] != groups[:-1]) + 1).tolist(), len(rows)]
+    return [rows[start:stop] for start, stop in pairwise(bounds) if start < stop]
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def allocate(sizes: Column) -> tuple[list[Bytes], Column, Column]:
+    """Aligned room of each size, cut from large arenas, which get huge pages and so few page faults.
+
+    Returns the arenas, and for each size the number of its arena and its offset there.
+    """
+    padded = sizes + -sizes % ALIGNMENT
+    ends = padded.cumsum()
+    arenas: list[Bytes] = []
+    numbers, offsets = np.empty_like(sizes), ends - padded
+    first = 0
+    while first < len(sizes):
+        base = int(offsets[first])
+        stop = max(int(ends.searchsorted(base + _ARENA_BYTES, "right")), first + 1)
+        used = int(ends[stop - 1]) - base
+        # numpy asks for huge pages from 4 MiB on, and gets them only between aligned addresses.
+        alignment = _HUGE_PAGE if used >= _HUGE_PAGE else ALIGNMENT
+        arena = np.empty(used + -used % alignment + alignment, np.uint8)
+        numbers[first:stop] = len(arenas)
+        offsets[first:stop] -= base
+        arenas.append(arena[-address_of(arena) % alignment :])
+        first = stop
+    return arenas, numbers, offsets

@@ -1,0 +1,178 @@
+"""A tree's nodes as plain data, with the arrays set aside, and back. See docs/format.md."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from confser.checkpoint.arrays.flat import unpack_table
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.dtypes import dtype_name, dtype_named
+from confser.checkpoint.storage.packing import unpack
+from confser.checkpoint.tree.describing import buffers_fit
+from confser.checkpoint.tree.nodes import (
+    MAX_DEPTH,
+    PRIMITIVES,
+    Adapted,
+    ConfigNode,
+    DictNode,
+    Flat,
+    Leaf,
+    ListNode,
+    NamedTupleNode,
+    Node,
+    ObjectNode,
+    PerRank,
+    TupleNode,
+    Values,
+    adapted,
+    rank_key,
+)
+
+# References to objects could otherwise make a small file stand for a tree that nobody can walk.
+_MAX_REPEATED_NODES = 10_000_000
+
+
+class Encoder:
+    def __init__(self, root: Node) -> None:
+        self.arrays: list[ArraySource] = []
+        self.paths: list[str | None] = []
+        """Of each array; None for a flat buffer."""
+        self.tables: list[tuple[str, bytes, dict[str, int]]] = []
+        self._objects: dict[Node, int] = {}
+        self.tree = self._encode(root, "")
+
+    def _encode(self, node: Node, path: str) -> Any:
+        if isinstance(node, ArraySource):
+            self.arrays.append(node)
+            self.paths.append(path)
+            return "array", len(self.arrays) - 1
+        if isinstance(node, Leaf):
+            return node.value if type(node.value) in PRIMITIVES else _encode_number(node.value)
+        if isinstance(node, Values):
+            return "values", node.items
+        if isinstance(node, ConfigNode):
+            return "config", node.packed
+        if isinstance(node, Flat):
+            indices = {key: index for index, key in enumerate(node.buffers, len(self.arrays))}
+            self.arrays += node.buffers.values()
+            self.paths += [None] * len(indices)
+            self.tables.append((path, node.table.packed, indices))
+            return "views", node.table.packed, indices
+        if node in self._objects:
+            return "same", self._objects[node]
+        if isinstance(node, Adapted):
+            return self._numbered(node, ("adapted", node.adapter, self._encode(node.state, path)))
+        prefix = f"{path}/" if path else ""
+        children = [self._encode(child, f"{prefix}{key}") for key, child in node.children.items()]
+        if isinstance(node, ObjectNode):
+            return self._numbered(node, ("object", node.packed, list(node.children), children))
+        if isinstance(node, NamedTupleNode):
+            return "namedtuple", node.name, list(node.children), children
+        if isinstance(node, ListNode | TupleNode):
+            return "list" if isinstance(node, ListNode) else "tuple", None, None, children
+        return (
+            ("ranks", children)
+            if isinstance(node, PerRank)
+            else ("dict", None, list(node.children), children)
+        )
+
+    def _numbered(self, node: Node, encoded: Any) -> Any:
+        self._objects[node] = len(self._objects)
+        return encoded
+
+
+def _encode_number(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        array = np.asarray(value)
+        return "scalar", dtype_name(array.dtype), array.tobytes()
+    return "complex", value.real, value.imag
+
+
+class Decoder:
+    """Raises ValueError, or another built-in error, at what is malformed."""
+
+    def __init__(self, tree: Any, arrays: Sequence[ArraySource]) -> None:
+        self.ranks = 0
+        """How many ranks have values of their own in the tree; 0 if it has no such values."""
+        self._arrays = arrays
+        self._objects: list[tuple[Node, int, int]] = []  # each with its number of nodes, and its height
+        self._count = self._repeated = self._deepest = 0
+        (self.root,) = self._nodes((tree,), 0)
+
+    def _nodes(self, encoded: Any, depth: int) -> list[Node]:
+        if encoded:
+            self._reach(depth, len(encoded))
+        arrays = self._arrays
+        return [
+            Leaf(each)
+            if type(each) is not tuple
+            else arrays[each[1]]
+            if each[0] == "array"
+            else self._node(each, depth)
+            for each in encoded
+        ]
+
+    def _reach(self, depth: int, count: int) -> None:
+        self._count += count
+        if depth > self._deepest:
+            self._deepest = depth
+        if depth > MAX_DEPTH or self._repeated > _MAX_REPEATED_NODES:
+            raise ValueError(f"the tree nests over {MAX_DEPTH} deep, or repeats itself too often")
+
+    def _node(self, encoded: tuple[Any, ...], depth: int) -> Node:
+        match encoded:
+            case "dict", None, tuple(keys), tuple(children):
+                return DictNode(self._keyed(keys, children, depth))
+            case "values", tuple(values) if PRIMITIVES.issuperset(map(type, values)):
+                return Values(values)
+            case ("list" | "tuple") as kind, None, None, tuple(children):
+                return (ListNode if kind == "list" else TupleNode)(
+                    dict(enumerate(self._nodes(children, depth + 1)))
+                )
+            case "namedtuple", str(name), tuple(keys), tuple(children):
+                return NamedTupleNode(self._keyed(keys, children, depth), name)
+            case "views", bytes(packed), dict(indices):
+                table, buffers = unpack_table(packed), {key: self._arrays[at] for key, at in indices.items()}
+                if not buffers_fit(table, buffers):
+                    raise ValueError("slices do not lie within their flat buffers")
+                return Flat(table, buffers)
+            case "complex", float(real), float(imaginary):
+                return Leaf(complex(real, imaginary))
+            case "scalar", str(dtype), bytes(data):
+                (value,) = np.frombuffer(data, dtype_named(dtype))
+                return Leaf(value)
+            case "config", bytes(packed):
+                unpack(packed)
+                return ConfigNode(packed)
+            case "ranks", tuple(each) if each and self.ranks in (0, len(each)):
+                self.ranks = len(each)
+                return PerRank(
+                    {rank_key(rank): node for rank, node in enumerate(self._nodes(each, depth + 1))}
+                )
+            case "same", int(index):
+                node, weight, height = self._objects[index]
+                self._repeated += weight
+                self._reach(depth + height, weight)
+                return node
+            case ("adapted", str(), _) | ("object", bytes(), tuple(), tuple()):
+                return self._object(encoded, depth)
+        raise ValueError(f"a node of the kind {reprlib.repr(encoded[0])} is unknown, or has other parts")
+
+    def _object(self, encoded: tuple[Any, ...], depth: int) -> Node:
+        count, deepest, self._deepest = self._count, self._deepest, depth
+        if encoded[0] == "adapted":
+            node = adapted(encoded[1], *self._nodes(encoded[2:], depth + 1))
+        else:
+            unpack(encoded[1])
+            node = ObjectNode(self._keyed(encoded[2], encoded[3], depth), encoded[1])
+        self._objects.append((node, self._count - count, self._deepest - depth))
+        self._deepest = max(deepest, self._deepest)
+        return node
+
+    def _keyed(self, keys: tuple[Any, ...], children: tuple[Any, ...], depth: int) -> dict[Any, Node]:
+        keyed = dict(zip(keys, self._nodes(children, depth + 1), strict=True))
+        if len(keyed) < len(keys):
+            raise ValueError("a mapping has a key twice")
+        return keyed

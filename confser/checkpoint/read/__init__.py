@@ -1,0 +1,1 @@
+"""Reading checkpoints: verified bytes, `load`, `restore`, and parts by path."""

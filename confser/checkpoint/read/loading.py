@@ -1,0 +1,113 @@
+"""Loads a checkpoint into new objects."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from confser.checkpoint.arrays.copying import Transfer, load_arrays
+from confser.checkpoint.arrays.ranks import Ranks, current_ranks
+from confser.checkpoint.arrays.sharded import ShardedViews
+from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.storage.locating import File
+from confser.checkpoint.tree.building import Builder, RawBuilder, changes_state, loaded, read_config
+from confser.checkpoint.tree.compare import same_type
+from confser.checkpoint.tree.nodes import (
+    Flat,
+    Leaf,
+    Node,
+    ObjectNode,
+    PerRank,
+    arrays_in,
+    by_path,
+    place,
+    rank_key,
+    rebuilt,
+    walk,
+)
+from confser.checkpoint.tree.selection import Selection
+from confser.errors import CheckpointError, CheckpointMismatchError
+from confser.serial import MigrationStep
+
+
+def load(
+    file: File,
+    *,
+    only: str | Iterable[str] | None = None,
+    raw: bool = False,
+    steps: list[MigrationStep] | None = None,
+    rank: int | None = None,
+) -> Any:
+    """The tree that was saved, verified and in memory.
+
+    `only` takes patterns such as "ema/*"; whatever is selected just in part comes as a dict. With `raw` no
+    class is needed: configs stay tagged dicts, and objects are their state, beside their "@blueprint".
+    The migrations that were applied are appended to `steps`.
+
+    Where the ranks that saved it had their own values, a rank gets its own and a lone process rank 0's,
+    unless `rank` picks one. With `raw` and no `rank` they come side by side, under "@rank0" and so on.
+    """
+    selection = None if only is None else Selection(only)
+    with Reader(file) as reader:
+        if raw and rank is None:
+            root = selection.select(reader.root) if selection else reader.root
+        else:
+            root = tree_for(reader, selection, None, rank)
+        values = loaded(root)
+    return (RawBuilder(values) if raw else Builder(values, reader.name, steps)).build(root, "")
+
+
+def load_sharded(file: File, ranks: Ranks, paths: Collection[str]) -> Any:
+    """Like `load`, but the flat buffers at `paths` are given to their object's `build` as `ShardedViews`.
+
+    Only the ranges that it makes them hold are read. State that needs a migration comes whole instead.
+    """
+    with Reader(file) as reader:
+        root = tree_for(reader, None, ranks, None)
+        objects = by_path(root, ObjectNode, slices=False).items()
+        migrating = any(
+            changes_state(read_config(node.packed, at, reader.name, None)[1]) for at, node in objects
+        )
+        flats = by_path(root, Flat, slices=False).items()
+        sharded = {
+            node: ShardedViews(node.table, ranks) for at, node in flats if at in paths and not migrating
+        }
+        whole = arrays_in(rebuilt(root, lambda node: Leaf(None) if node in sharded else None))
+        values = dict(zip(whole, load_arrays(whole), strict=True))
+        tree = Builder(values | sharded, reader.name, None).build(root, "")
+        pairs = [
+            (node.buffers[key], buffer)
+            for node, views in sharded.items()
+            for key, buffer in views.buffers(own=False).items()
+        ]
+        if not all(same_type(*pair) for pair in pairs):
+            raise CheckpointError(
+                f"{reader.name} has another byte order; load and save it on one process first"
+            )
+        Transfer(pairs).run()
+    return tree
+
+
+def tree_for(reader: Reader, selection: Selection | None, ranks: Ranks | None, rank: int | None) -> Node:
+    """The selected part of the tree, with the values of `rank` or else of this process's place in `ranks`.
+
+    With no `ranks` it is the process's own group, and a lone process takes rank 0's values.
+    """
+    saved = reader.ranks
+    if not saved:
+        return selection.select(reader.root) if selection else reader.root
+    if rank is not None and rank not in range(saved):
+        raise CheckpointError(f"{reader.name} has the values of ranks 0 to {saved - 1}, not of {rank!r}")
+    group = ranks or current_ranks()
+    if rank is None and (group.size == saved or (ranks is None and group.size == 1)):
+        rank = group.rank
+    key = rank_key(rank or 0)
+    root = rebuilt(reader.root, lambda node: node.children[key] if isinstance(node, PerRank) else None)
+    root = selection.select(root) if selection else root
+    if rank is None:
+        selected = {path for path, _ in walk(root, slices=False)}
+        if own := [path for path in by_path(reader.root, PerRank, slices=False) if path in selected]:
+            raise CheckpointMismatchError(
+                f"{reader.name} was saved by {saved} ranks, but is read by {group.size}, and each had "
+                f"its own {', '.join(map(place, own[:12]))}. Leave those out with only=, or pass rank=0 to "
+                "take that rank's; either way the run will not repeat"
+            )
+    return root

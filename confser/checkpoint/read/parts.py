@@ -1,0 +1,166 @@
+"""An open checkpoint, from which parts are read by path."""
+
+import operator
+from collections.abc import Iterator
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+
+from confser.checkpoint.arrays.boxes import Box
+from confser.checkpoint.arrays.sources import Array, ArraySource
+from confser.checkpoint.read.index import CheckpointIndex, index_of
+from confser.checkpoint.read.loading import tree_for
+from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.storage.locating import File
+from confser.checkpoint.tree.building import Builder, loaded
+from confser.checkpoint.tree.nodes import Node, children_of, noun, place, unwrap
+from confser.checkpoint.tree.selection import MissingPathError, node_at
+from confser.errors import CheckpointError
+
+# A slice with steps is read with what lies between them, in parts of at most this size.
+_STEPPED_BYTES = 512 << 10
+
+
+class CheckpointFile:
+    """What `confser.open` gives. Each read takes only the chunks that it needs, and verifies them."""
+
+    def __init__(self, file: File, rank: int | None = None) -> None:
+        self._reader = Reader(file)
+        self._rank = rank
+
+    def __getitem__(self, path: str) -> Any:
+        """The part of the tree at a path, as `load` would give it."""
+        node = self._node(path)
+        return Builder(loaded(node), self._reader.name, None).build(node, path)
+
+    def array(self, path: str) -> "StoredArray":
+        """The array at a path, unread. Index it to read a slice."""
+        node = unwrap(self._node(path))
+        if not isinstance(node, ArraySource):
+            raise CheckpointError(f"{self._reader.name} has {noun(node)} at {place(path)}, not an array")
+        return StoredArray(node)
+
+    def __contains__(self, path: str) -> bool:
+        try:
+            self._node(path)
+        except MissingPathError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, children_of(self.nodes))
+
+    def keys(self) -> list[str]:
+        """The paths at the top of the tree. `index.arrays` has those of all arrays."""
+        return list(self)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self._reader.manifest.metrics)
+
+    @cached_property
+    def index(self) -> CheckpointIndex:
+        """What `read_index` gives."""
+        return index_of(self._reader)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def all_nodes(self) -> Node:
+        return self._reader.root
+
+    @cached_property
+    def nodes(self) -> Node:
+        return tree_for(self._reader, None, None, self._rank)
+
+    def _node(self, path: str) -> Node:
+        if not isinstance(path, str):
+            raise CheckpointError(f"a path is text, such as 'model/head.weight', not {path!r}")
+        if array := self._reader.array_at(path):
+            return array
+        try:
+            return node_at(self._reader.root if "@rank" in path else self.nodes, path)
+        except MissingPathError as error:
+            raise MissingPathError(f"{self._reader.name}: {error}") from None
+
+
+class StoredArray(ArraySource):
+    """An array in an open checkpoint. Integers, slices and `...` read a part of it, as a numpy array.
+
+    It can stand for its values in a tree that is saved, compared or restored from.
+    """
+
+    def __init__(self, source: ArraySource) -> None:
+        self._source = source
+        self.dtype, self.shape, self.nbytes = source.dtype, source.shape, source.nbytes
+        self.ndim, self.size = len(self.shape), prod(self.shape)
+
+    def read(self, box: Box) -> Array:
+        return self._source.read(box)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no dimensions has no length")
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"<StoredArray of {self.dtype}, shape {self.shape}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        keys = index if isinstance(index, tuple) else (index,)
+        if not all(map(_is_basic, keys)):
+            raise TypeError(f"a stored array takes integers, slices, None and ..., not {index!r}")
+        # numpy checks the index, and words the errors.
+        np.broadcast_to(0, self.shape)[index]
+        lengths, indexed = iter(self.shape), sum(key is not None and key is not ... for key in keys)
+        ranges: list[range] = []
+        then: list[Any] = []
+        for key in keys:
+            if isinstance(key, slice):
+                picked = range(next(lengths))[key]
+                ranges.append(picked[:: 1 if picked.step > 0 else -1])
+                then.append(slice(None, None, 1 if picked.step > 0 else -1))
+            elif key is None or key is ...:
+                ranges += [range(next(lengths)) for _ in range(self.ndim - indexed if key is ... else 0)]
+                then.append(key)
+            else:
+                first = range(next(lengths))[operator.index(key)]
+                ranges.append(range(first, first + 1))
+                then.append(0)
+        values = self._read([*ranges, *map(range, lengths)])[tuple(then)]
+        # As numpy's own would be, but torch takes no negative strides.
+        return values.copy() if min(values.strides, default=0) < 0 else values
+
+    def _read(self, ranges: list[range]) -> Array:
+        shape = tuple(map(len, ranges))
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        hull = Box(tuple(each[0] for each in ranges), tuple(each[-1] - each[0] + 1 for each in ranges))
+        if hull.shape == shape:
+            return self._source.read(hull)
+        values = np.empty(shape, self.dtype)
+        if hull.size * self.dtype.itemsize <= _STEPPED_BYTES:
+            values[...] = self._source.read(hull)[tuple(slice(None, None, each.step) for each in ranges)]
+        else:
+            axis = next(axis for axis, length in enumerate(shape) if length > 1)
+            for half in slice(None, shape[axis] // 2), slice(shape[axis] // 2, None):
+                part = [*ranges[:axis], ranges[axis][half], *ranges[axis + 1 :]]
+                values[(slice(None),) * axis + (half,)] = self._read(part)
+        return values
+
+
+def _is_basic(key: Any) -> bool:
+    is_integer = isinstance(key, int | np.integer) and not isinstance(key, bool)
+    return is_integer or key is None or key is ... or isinstance(key, slice)

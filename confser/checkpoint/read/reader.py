@@ -1,0 +1,312 @@
+"""One open file, whose bytes are verified as they are read. It follows offsets, and parses no HDF5."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from confser.checkpoint.arrays.boxed import pieces_of
+from confser.checkpoint.arrays.memory import THREADED_BYTES, Column, Space, address_of, column, move, spread
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.arrays.strided import Strided, by_space, spans
+from confser.checkpoint.format import format1
+from confser.checkpoint.format.blocks import CHUNK_BYTES, MAX_BLOCK_BYTES, Blocks, Request
+from confser.checkpoint.format.encoding import Decoder
+from confser.checkpoint.format.header import (
+    DIGEST_BYTES,
+    HEADER_BYTES,
+    DamageError,
+    EditedError,
+    ForeignFileError,
+    digest,
+    unpack_header,
+)
+from confser.checkpoint.format.manifest import SHARDS_SUFFIX, Manifest, shard_name
+from confser.checkpoint.storage.locating import File, Location, locate
+from confser.checkpoint.storage.packing import unpack
+from confser.checkpoint.storage.store import FolderStore
+from confser.checkpoint.tree.nodes import Node, arrays_in, by_path, place
+from confser.errors import CheckpointError
+from confser.threads import run_tasks
+
+_MAX_NAMED = 20
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+_scratch = threading.local()
+
+
+class Reader(Space):
+    """A checkpoint whose header and index are verified. A shard is opened when it is first needed."""
+
+    def __init__(self, file: File | Location) -> None:
+        self._location = location = locate(file)
+        self.name = str(location)
+        self._closed = False
+        self._shards: list[_Shard] = []
+        with self._reading():
+            self._download = location.store.open(location.name)
+        try:
+            self._read_index()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        self._download.close()
+        for shard in self._shards:
+            shard.close()
+        # The arrays refer to this reader, so only the collector would free them otherwise.
+        vars(self).pop("_decoded", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def root(self) -> Node:
+        """The tree, with the values of all ranks side by side."""
+        return self._decoded.root
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks have values of their own in the tree; 0 if it has no such values."""
+        return self._decoded.ranks
+
+    def array_at(self, path: str) -> ArraySource | None:
+        """A quick way to most arrays."""
+        with self._decoding():
+            return self.manifest.array_at(path, [self, *self._shards])
+
+    def shard_locations(self) -> list[Location]:
+        return [shard.location() for shard in self._shards if isinstance(self._location.store, FolderStore)]
+
+    def require(self, starts: Column, sizes: Column) -> None:
+        if not self._blocks.hold(starts, sizes):
+            raise self._damaged("its index is malformed: an array is larger than the bytes that it has")
+        if self.file_bytes < self.header.file_bytes:
+            missing = self._blocks.in_file(starts) + sizes > self.file_bytes
+            if missing.any():
+                raise self._damaged(self._wrong_size(), self._cut_chunks())
+
+    def verify(self, starts: Column, sizes: Column) -> None:
+        self._read_chunks(starts, sizes, None)
+
+    def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
+        self._read_chunks(starts, sizes, targets)
+
+    def verify_contents(self, first_shard: int = 0, shard_step: int = 1) -> None:
+        """Check all that a load would read; or, as one of several ranks, a share of the shards."""
+        if first_shard == 0:
+            self.verify(*self._blocks.all())
+        for shard in self._shards[first_shard::shard_step]:
+            shard.reader().verify_contents()
+        for space, (_, arrays) in by_space(pieces_of(arrays_in(self.root))).items():
+            if space is self or shard_step == 1:
+                space.require(*spans(arrays))
+
+    def verify_structure(self) -> None:
+        """Check the bytes that only HDF5 tools read, in the shards too."""
+        if self.file_bytes < self.header.file_bytes:
+            change = self._wrong_size()
+        elif (
+            self.file_bytes > self.header.file_bytes
+            or self._structure_digest() != self.header.structure_digest
+        ):
+            change = "its HDF5 structure was changed after it was saved, as adding an attribute does"
+        else:
+            for shard in self._shards:
+                shard.reader().verify_structure()
+            return
+        raise EditedError(
+            f"{self.name} is not as it was saved: {change}. Its index and arrays are sound, so it loads"
+        )
+
+    def _read_index(self) -> None:
+        self.file_bytes = self._download.size
+        start = bytes(self._read(0, min(HEADER_BYTES, self.file_bytes)))
+        self.header = header = unpack_header(start, self.name)
+        self.identity = start[-DIGEST_BYTES:]
+        if header.index_offset + header.index_bytes > self.file_bytes:
+            raise self._damaged(self._wrong_size())
+        index = self._read(header.index_offset, header.index_bytes)
+        if digest([index]) != header.index_digest:
+            raise self._damaged("its index does not match its digest, so no array can be found")
+        with self._decoding():
+            extents = np.frombuffer(index, "<u8", 2 * header.block_count, header.manifest_bytes)
+            if extents[1::2].max(initial=0) >= MAX_BLOCK_BYTES or extents.max(initial=0) >> 62:
+                raise ValueError("its blocks are larger than any file")
+            self._blocks = Blocks(*extents.astype(np.int64).reshape(-1, 2).T)
+            self._digests = bytes(index[header.manifest_bytes + extents.nbytes :])
+            if self._blocks.chunk_count * DIGEST_BYTES != len(self._digests):
+                raise ValueError("its blocks are not of the size that their digests cover")
+            index_extent = header.index_offset, header.index_offset + header.index_bytes
+            self._structure = self._blocks.gaps(HEADER_BYTES, header.file_bytes, index_extent)
+            content = unpack(index[: header.manifest_bytes])
+            self.manifest = Manifest(
+                format1.converted(content, header.block_count) if header.version == 1 else content
+            )
+        self._shards = [
+            _Shard(self._location, rank, self.manifest.shards) for rank in range(len(self.manifest.shards))
+        ]
+
+    @cached_property
+    def _decoded(self) -> Decoder:
+        with self._decoding():
+            return self.manifest.decode([self, *self._shards])
+
+    def _read_chunks(self, starts: Column, sizes: Column, targets: Column | None) -> None:
+        """Each request is read into a small buffer, verified there, and only then copied out."""
+        self.require(starts, sizes)
+        store, damage = self._location.store, []
+
+        def serve(request: Request) -> None:
+            data, address = _buffer(store.read_bytes + CHUNK_BYTES)
+            if request.offset + request.size > self.file_bytes:
+                damage.extend(self._cut_chunks())
+                return
+            self._download.read([(request.offset, data[: request.size])])
+            for number, found in request.digests(data):
+                if not self._digests.startswith(found, number * DIGEST_BYTES):
+                    damage.append(number)
+            if targets is not None and not damage:
+                ranges, in_range, in_request, lengths = request.parts.T
+                move(targets[ranges] + in_range, in_request + address, lengths)
+
+        tasks = [(serve, (request,)) for request in self._blocks.requests(starts, sizes, store.read_bytes)]
+        with self._reading():
+            run_tasks(tasks, store.parallelism if sizes.sum() > THREADED_BYTES else 1, in_order=True)
+        if damage:
+            cut = self.file_bytes < self.header.file_bytes
+            raise self._damaged(self._wrong_size() if cut else "its data does not match its digests", damage)
+
+    def _cut_chunks(self) -> list[int]:
+        starts, sizes = self._blocks.all()
+        present = np.clip(self.file_bytes - self._blocks.in_file(starts), 0, sizes)
+        firsts, lasts = (self._blocks.chunk_at(starts + at)[present < sizes] for at in (present, sizes - 1))
+        return spread(firsts, lasts)[1].tolist()  # type: ignore[no-any-return]
+
+    def _structure_digest(self) -> bytes:
+        step = self._location.store.read_bytes
+        starts = ((at, stop) for start, stop in self._structure for at in range(start, stop, step))
+        return digest(self._read(at, min(step, stop - at)) for at, stop in starts)
+
+    def _read(self, offset: int, size: int) -> memoryview:
+        data = np.empty(size, np.uint8).data
+        with self._reading():
+            self._download.read([(offset, data)])
+        return data
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        if self._closed:
+            raise CheckpointError(f"{self.name} is closed; read it inside the `with` block")
+        try:
+            yield
+        except EOFError as error:
+            raise DamageError(f"{self.name} was cut short while it was read: {error}") from None
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.name}: {error.strerror or error}") from error
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except _MALFORMED as error:
+            raise self._damaged(f"its index is malformed: {error}") from error
+
+    def _wrong_size(self) -> str:
+        return f"it is cut short, with {self.file_bytes:,} bytes instead of {self.header.file_bytes:,}"
+
+    def _damaged(self, cause: str, chunks: list[int] | None = None) -> DamageError:
+        message = f"{self.name} is damaged: {cause}"
+        if chunks is None:
+            return DamageError(message)
+        damaged = np.unique(chunks)
+        paths = [
+            path
+            for path, array in by_path(self.root, ArraySource).items()
+            if any(self._hits(damaged, piece) for piece in pieces_of([array]))
+        ]
+        hit = ", ".join(map(place, paths[:_MAX_NAMED])) or "none"
+        more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
+        advice = "Sound arrays can still be read with load(..., only=...)"
+        return DamageError(f"{message}. Arrays hit: {hit}{more}. {advice}", tuple(paths))
+
+    def _hits(self, chunks: Column, array: ArraySource) -> bool:
+        if not (isinstance(array, Strided) and array.space is self and array.nbytes):
+            return False
+        starts, sizes = spans([array])
+        if not self._blocks.hold(starts, sizes):
+            return True
+        first, last = self._blocks.chunk_at(column([starts[0], starts[0] + sizes[0] - 1]))
+        return bool(chunks.searchsorted(first) < chunks.searchsorted(last, "right"))
+
+
+class _Shard(Space):
+    def __init__(self, main: Location, rank: int, identities: tuple[bytes, ...]) -> None:
+        self._main, self._rank, self._identities = main, rank, identities
+        self._reader: Reader | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def require(self, starts: Column, sizes: Column) -> None:
+        self.reader().require(starts, sizes)
+
+    def verify(self, starts: Column, sizes: Column) -> None:
+        self.reader().verify(starts, sizes)
+
+    def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
+        self.reader().copy(starts, sizes, targets)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._reader:
+            self._reader.close()
+
+    def location(self) -> Location:
+        store, name = self._main
+        if not isinstance(store, FolderStore):
+            raise CheckpointError(
+                f"{self._main} has shards, which are found from its path; pass that instead of a file object"
+            )
+        return Location(
+            store.beside(name, SHARDS_SUFFIX), shard_name(self._rank, self._identities[self._rank])
+        )
+
+    def reader(self) -> Reader:
+        with self._lock:
+            if self._reader is None:
+                self._reader = self._open()
+            return self._reader
+
+    def _open(self) -> Reader:
+        if self._closed:
+            raise CheckpointError(f"{self._main} is closed; read it inside the `with` block")
+        store, name = location = self.location()
+        lead = (
+            f"{self._main} is damaged: the shard of rank {self._rank} of {len(self._identities)}, {location},"
+        )
+        if isinstance(store, FolderStore) and store.status(name) is None:
+            raise DamageError(f"{lead} is missing; keep that folder beside the file")
+        try:
+            reader = Reader(location)
+        except ForeignFileError:
+            raise DamageError(f"{lead} is no checkpoint") from None
+        if reader.identity != self._identities[self._rank]:
+            reader.close()
+            raise DamageError(f"{lead} is of another rank or another checkpoint")
+        return reader
+
+
+def _buffer(size: int) -> tuple[memoryview, int]:
+    """This thread's, with its address. Keeping it spares each read the faults of fresh pages."""
+    if len(getattr(_scratch, "data", b"")) < size:
+        memory = np.empty(size, np.uint8)
+        _scratch.data, _scratch.address = memory.data, address_of(memory)
+    return _scratch.data, _scratch.address

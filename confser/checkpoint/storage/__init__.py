@@ -1,0 +1,1 @@
+"""Bytes at offsets. Nothing above this package opens a path or holds a file descriptor."""

@@ -1,0 +1,252 @@
+"""A folder on a disk. A crash at any moment leaves the whole old file or the whole new one."""
+
+import ctypes
+import errno
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from confser.checkpoint.storage.store import Download, FolderStore, Status, Upload
+from confser.checkpoint.storage.streams import SeekingDownload
+from confser.errors import CheckpointError
+from confser.threads import usable_cores
+
+if sys.platform != "win32":
+    import fcntl
+
+_TEMPORARY = re.compile(r"\.confser-[0-9a-f]{16}\.tmp")
+_SLOW_TO_DELETE_BYTES = 2 << 20
+_MAX_THREADS = 4
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+class LocalStore(FolderStore):
+    # Small enough to stay in the processor's cache between being moved and being hashed.
+    read_bytes = 1 << 20
+    write_bytes = 2 << 20
+    writes_in_order = False
+
+    def __init__(self, folder: str) -> None:
+        self._shown = folder
+        # The working directory may change while a file is open, or is saved in the background.
+        self._folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
+        self.parallelism = min(usable_cores(), _MAX_THREADS)
+
+    def label(self, name: str) -> str:
+        return os.path.join(self._shown, name)
+
+    def address(self, name: str) -> str:
+        return os.path.realpath(os.path.join(self._folder, name))
+
+    def open(self, name: str) -> Download:
+        path = os.path.join(self._folder, name)
+        if os.path.isdir(path):
+            raise CheckpointError(
+                f"{self.label(name)} is a folder; confser.Checkpoints finds the latest file in one"
+            )
+        return _FileDownload(open(path, "rb", buffering=0))
+
+    def create(self, name: str, size: int) -> "FileUpload":
+        status = self.status(name)
+        if status and not status.is_file and os.path.exists(self.address(name)):
+            raise CheckpointError(f"{self.label(name)} exists and is not a regular file")
+        if status and status.read_only:
+            raise CheckpointError(f"{self.label(name)} is read-only, so it is not replaced")
+        return FileUpload(self, Path(self.address(name)), size)
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self._folder)
+        except FileNotFoundError:
+            return []
+
+    def status(self, name: str) -> Status | None:
+        path = os.path.join(self._folder, name)
+        try:
+            found = os.stat(path)
+        except FileNotFoundError:
+            return Status(0, None, False, False) if os.path.islink(path) else None
+        version = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        return Status(found.st_size, version, stat.S_ISREG(found.st_mode), not found.st_mode & 0o222)
+
+    def delete(self, names: Iterable[str]) -> None:
+        if paths := [Path(self._folder, name) for name in names]:
+            for path in paths:
+                with _freeing_later(path):
+                    path.unlink(missing_ok=True)
+            _sync_folder(Path(self._folder))
+
+    def beside(self, name: str, suffix: str) -> FolderStore:
+        return LocalStore(self.address(name) + suffix)
+
+    def tidy(self) -> None:
+        with suppress(OSError):
+            _clear_leftovers(Path(self._folder))
+            os.rmdir(self._folder)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        _make_folder(Path(self._folder))
+        if sys.platform == "win32":
+            yield
+            return
+        with _descriptor(Path(self._folder)) as descriptor, _holding_lock(descriptor):
+            yield
+
+
+class _FileDownload(SeekingDownload):
+    def close(self) -> None:
+        self._file.close()
+
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        if hasattr(os, "preadv"):  # Threads then need no lock and no copy.
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        return super()._read_some(offset, buffer)
+
+
+class FileUpload(Upload):
+    """A temporary file in the folder of the one that it will replace."""
+
+    def __init__(self, store: LocalStore, path: Path, size: int) -> None:
+        self._store, self._lock = store, threading.Lock()
+        _make_folder(path.parent)
+        _clear_leftovers(path.parent)
+        with ExitStack() as cleanup:
+            self._temporary, self.file = _create_temporary(path.parent, cleanup)
+            with suppress(OSError):  # There may be no old file, or no permissions.
+                self._temporary.chmod(stat.S_IMODE(path.stat().st_mode))
+            if sys.platform == "linux" and size > store.write_bytes:
+                # Not posix_fallocate, which writes every block where the file system cannot reserve them.
+                # If it fails for want of room, so will the writes.
+                _libc().fallocate(self.file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+            self._cleanup = cleanup.pop_all()
+
+    def write(self, offset: int, data: memoryview) -> None:
+        done = 0
+        while done < len(data):
+            done += self._write_some(offset + done, data[done:])
+        if sys.platform == "linux" and done > self._store.write_bytes // 2:
+            # The disk starts now, so that the final fsync has little left to wait for.
+            span = ctypes.c_int64(offset), ctypes.c_int64(done)
+            _libc().sync_file_range(self.file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+
+    def commit(self, name: str, *, replace: bool = True) -> None:
+        path = Path(self._store.address(name))
+        _sync(self.file.fileno())
+        if sys.platform == "win32":  # It renames no open file.
+            self.file.close()
+        with _freeing_later(path):
+            (os.replace if replace else os.link)(self._temporary, path)
+            self._cleanup.close()
+            _sync_folder(path.parent)
+
+    def abort(self) -> None:
+        self._cleanup.close()
+
+    def _write_some(self, offset: int, data: memoryview) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self.file.fileno(), data, offset)
+        with self._lock:
+            self.file.seek(offset)
+            return self.file.write(data)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":
+        with _descriptor(folder) as descriptor:
+            try:
+                _sync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
+                    raise
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's own cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+@contextmanager
+def _freeing_later(path: Path) -> Iterator[None]:
+    """Around the removal of a large file: leave the slow freeing of its pages to another thread."""
+    held = None
+    with suppress(OSError):
+        if sys.platform != "win32" and path.stat().st_size > _SLOW_TO_DELETE_BYTES:
+            held = os.open(path, os.O_RDONLY)
+    try:
+        yield
+    finally:
+        if held is not None:
+            try:
+                threading.Thread(target=os.close, args=(held,), name="confser-free").start()
+            except RuntimeError:
+                os.close(held)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _create_temporary(folder: Path, cleanup: ExitStack) -> tuple[Path, IO[bytes]]:
+    while True:
+        temporary = folder / f".confser-{os.urandom(8).hex()}.tmp"
+        cleanup.callback(temporary.unlink, missing_ok=True)
+        file = cleanup.enter_context(temporary.open("xb", buffering=0))
+        # The lock marks the file as in use. Until it is held, another writer may take it for a leftover.
+        cleanup.enter_context(_holding_lock(file.fileno()))
+        if temporary.exists():
+            return temporary, file
+
+
+def _clear_leftovers(folder: Path) -> None:
+    for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
+        with suppress(OSError), open(folder / name, "r+b") as file:
+            if _lock(file.fileno(), wait=False):
+                os.unlink(folder / name)
+
+
+@contextmanager
+def _holding_lock(descriptor: int) -> Iterator[None]:
+    locked = _lock(descriptor, wait=True)
+    try:
+        yield
+    finally:
+        if locked:  # Closing is not enough: a child forked meanwhile shares the descriptor.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    """False if another process holds the lock, or the file system has none."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def _descriptor(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,103 @@
+"""The interface to wherever checkpoints lie. Its methods report failures as `OSError`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Self
+
+
+class Status(NamedTuple):
+    size: int
+    version: Hashable
+    """Changes whenever the content may have."""
+    is_file: bool
+    read_only: bool
+
+
+class Download(ABC):
+    """One version of a file, open for reading from several threads."""
+
+    size: int
+
+    @abstractmethod
+    def read(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset, or raise `EOFError`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Upload(ABC):
+    """A new file that nobody sees before `commit`. Leaving its `with` block without one aborts it."""
+
+    @abstractmethod
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def commit(self, name: str, *, replace: bool = True) -> None:
+        """Make the file durable under this name. Without `replace`, a taken name is a `FileExistsError`."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Drop what was not committed."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+
+class Store(ABC):
+    """A folder of named files."""
+
+    read_bytes: int
+    """The size of a request that it serves best."""
+    write_bytes: int
+    parallelism: int
+    """How many requests are worth making at once."""
+    writes_in_order: bool
+    """Whether an upload must be written from its first byte to its last, by one thread."""
+
+    @abstractmethod
+    def label(self, name: str) -> str:
+        """What a message calls a file."""
+
+    @abstractmethod
+    def open(self, name: str) -> Download: ...
+
+    @abstractmethod
+    def create(self, name: str, size: int) -> Upload:
+        """Begin a file of at least this size. Unless it `writes_in_order`, `commit` may give another name."""
+
+
+class FolderStore(Store):
+    """A store that, unlike a file object, has other files beside the one."""
+
+    @abstractmethod
+    def address(self, name: str) -> str:
+        """The same text in every process that means this file."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Of all its entries; none if the folder has yet to be made."""
+
+    @abstractmethod
+    def status(self, name: str) -> Status | None:
+        """None if there is no such entry."""
+
+    @abstractmethod
+    def delete(self, names: Iterable[str]) -> None:
+        """Durably. A name that is gone already is no error."""
+
+    @abstractmethod
+    def beside(self, name: str, suffix: str) -> "FolderStore":
+        """The folder that belongs to a file, and is named after it."""
+
+    @abstractmethod
+    def tidy(self) -> None:
+        """Drop the uploads of dead writers, and the folder itself if it is then empty."""
+
+    @abstractmethod
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other writers out, where the store can. The lock dies with its process."""

@@ -1,0 +1,1 @@
+"""Trees as typed nodes, and how live objects take part in them."""

@@ -1,0 +1,105 @@
+"""How objects of other libraries take part in a checkpoint."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from typing import Any, ClassVar
+
+Peers = Iterable[tuple[str, Any]]
+"""The adapted objects in the tree that is being saved or restored, each with its path."""
+
+
+class Adapter(ABC):
+    """Turns one kind of foreign object into something that can be saved, and back."""
+
+    name: ClassVar[str]
+    """Stored in the file, as "package.Kind". `load` looks for the adapter under that package."""
+
+    types: ClassVar[tuple[type, ...] | None] = None
+    """If given, `handles` is asked only about their instances, which makes large trees faster."""
+
+    def handles(self, value: Any) -> bool:
+        return isinstance(value, self.types or ())
+
+    @abstractmethod
+    def get_state(self, value: Any, peers: Peers) -> Any:
+        """What to save: an array, an `ArraySource` or a tree. Give views of its memory if possible."""
+
+    def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
+        """The tree for `restore` to match and fill, without changing `value`.
+
+        `saved` is the saved state, with only the `dtype` and `shape` of each array. Override this to make
+        room for state that the object does not have yet, or to refuse by raising a `ConfserError`.
+        """
+        return self.get_state(value, peers)
+
+    @abstractmethod
+    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
+        """Take the filled `restore_target`. Return `value`, or the object that replaces it in its parent."""
+
+    def replaces(self, value: Any) -> bool:
+        """Whether `set_state` returns a new object, because `value` cannot change."""
+        return False
+
+    def build(self, state: Any) -> Any:
+        """What `load` gives, having no object to fill."""
+        return state
+
+
+_registered: dict[str, Adapter] = {}
+
+
+def register_adapter(adapter: Adapter) -> None:
+    """Add an adapter without an entry point. It replaces any other of its name."""
+    _registered[adapter.name] = adapter
+    _candidates.cache_clear()
+
+
+def adapter_for(value: Any) -> Adapter | None:
+    for adapter in _candidates(type(value)):  # type: ignore[arg-type]
+        if adapter.handles(value):
+            return adapter
+    return next((adapter for adapter in _adapters_in_use() if adapter.handles(value)), None)
+
+
+def adapter_named(name: str) -> Adapter | None:
+    """None if the adapter, or the library that it adapts, is not installed."""
+    if name in _registered:
+        return _registered[name]
+    return next((each for each in _installed_adapters(name.partition(".")[0]) if each.name == name), None)
+
+
+def _adapters_in_use() -> Iterator[Adapter]:
+    """Those of every imported package: a class such as a pytree belongs to one without deriving from it."""
+    for entry in _entry_points():
+        if sys.modules.get(entry.name):
+            yield from _installed_adapters(entry.name)
+
+
+@lru_cache(maxsize=1024)
+def _candidates(cls: type) -> tuple[Adapter, ...]:
+    packages = dict.fromkeys(base.__module__.partition(".")[0] for base in cls.__mro__[:-1])
+    own = [adapter for package in packages for adapter in _adapters_of_package(package)]
+    return tuple(each for each in (*_registered.values(), *own) if issubclass(cls, each.types or object))
+
+
+@cache
+def _installed_adapters(package: str) -> tuple[Adapter, ...]:
+    try:
+        return _adapters_of_package(package)
+    except ImportError:
+        return ()
+
+
+@cache
+def _adapters_of_package(package: str) -> tuple[Adapter, ...]:
+    modules = [entry.load() for entry in _entry_points() if entry.name == package]
+    return tuple(adapter for module in modules for adapter in module.ADAPTERS)
+
+
+@cache
+def _entry_points() -> tuple[Any, ...]:
+    from importlib.metadata import entry_points
+
+    return tuple(entry_points(group="confser.adapters"))

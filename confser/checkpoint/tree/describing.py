@@ -1,0 +1,292 @@
+"""From a live tree to its nodes."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+from enum import Enum, auto
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from confser.checkpoint.arrays.boxed import Boxed, gather
+from confser.checkpoint.arrays.boxes import MAX_DIMENSIONS, whole
+from confser.checkpoint.arrays.flat import FlatViews, SliceTable
+from confser.checkpoint.arrays.ranks import Ranks
+from confser.checkpoint.arrays.sharded import ShardedViews
+from confser.checkpoint.arrays.sources import Array, ArraySource
+from confser.checkpoint.arrays.strided import in_host
+from confser.checkpoint.dtypes import dtype_name
+from confser.checkpoint.storage.packing import pack
+from confser.checkpoint.tree import generators
+from confser.checkpoint.tree.adapters import Adapter, adapter_for, register_adapter
+from confser.checkpoint.tree.nodes import (
+    MAX_DEPTH,
+    PRIMITIVES,
+    Adapted,
+    ConfigNode,
+    DictNode,
+    Flat,
+    Leaf,
+    ListNode,
+    NamedTupleNode,
+    Node,
+    ObjectNode,
+    TupleNode,
+    Values,
+    by_path,
+    join,
+    place,
+    with_values,
+)
+from confser.checkpoint.tree.protocol import Stateful, Varying
+from confser.errors import CheckpointError, ConfserError
+from confser.serial import Config, to_dict
+
+for _adapter in generators.ADAPTERS:
+    register_adapter(_adapter)
+
+
+class Kind(Enum):
+    """What a live value is to a checkpoint, unless it has an adapter."""
+
+    LEAF = auto()
+    CONFIG = auto()
+    ARRAY = auto()
+    SOURCE = auto()
+    FLAT = auto()
+    OBJECT = auto()
+    VARYING = auto()
+    DICT = auto()
+    LIST = auto()
+    TUPLE = auto()
+    NAMED_TUPLE = auto()
+
+
+# A global is found several times as fast as a member of an enum.
+LEAF, CONFIG, ARRAY, SOURCE, FLAT, OBJECT, VARYING, DICT, LIST, TUPLE, NAMED_TUPLE = Kind
+CONTAINERS = (DICT, LIST, TUPLE, NAMED_TUPLE)
+
+_KIND_OF_TYPE = {
+    **dict.fromkeys((*PRIMITIVES, complex), LEAF),
+    np.ndarray: ARRAY,
+    np.memmap: ARRAY,
+    dict: DICT,
+    list: LIST,
+    tuple: TUPLE,
+}
+_KIND_OF_BASE = (
+    (np.generic, LEAF),
+    (ArraySource, SOURCE),
+    (FlatViews, FLAT),
+    (ShardedViews, FLAT),
+    (Stateful, OBJECT),
+    (Config, CONFIG),
+    (Varying, VARYING),
+)
+
+
+def classify(value: Any) -> Kind | Adapter | None:
+    """None if a checkpoint cannot hold the value."""
+    if kind := _kind_of_class(type(value)) or adapter_for(value):  # type: ignore[arg-type]
+        return kind
+    if isinstance(value, Mapping):
+        return DICT
+    if isinstance(value, tuple):
+        return NAMED_TUPLE if hasattr(value, "_fields") else TUPLE
+    return LIST if isinstance(value, list) else None
+
+
+@lru_cache(maxsize=1024)
+def _kind_of_class(cls: type) -> Kind | None:
+    return _KIND_OF_TYPE.get(cls) or next(
+        (kind for base, kind in _KIND_OF_BASE if issubclass(cls, base)), None
+    )
+
+
+def has_own_state(value: Any) -> bool:
+    """Whether the value is a `Stateful` or has an adapter."""
+    return (kind := classify(value)) is OBJECT or isinstance(kind, Adapter)
+
+
+def items_of(container: Any, kind: object) -> Mapping[Any, Any]:
+    if kind is DICT:
+        return container  # type: ignore[no-any-return]
+    return dict(
+        zip(container._fields, container, strict=True) if kind is NAMED_TUPLE else enumerate(container)
+    )
+
+
+def too_deep(path: str) -> CheckpointError:
+    return CheckpointError(f"{place(path[:80])} nests over {MAX_DEPTH} deep; does the tree contain itself?")
+
+
+def unsupported(value: Any, path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{place(path)} is of type {type(value).__qualname__}, which a checkpoint cannot hold. Use arrays, "
+        "numbers, text, mappings, lists, tuples and configs, or make the class a confser.Stateful"
+    )
+
+
+class TreePeers:
+    """The adapted objects of a tree, looked for only if an adapter asks."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self._found)
+
+    @cached_property
+    def _found(self) -> list[tuple[str, Any]]:
+        return list(self._search(self._tree, "", 0))
+
+    def _search(self, value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+        if depth > MAX_DEPTH:
+            raise too_deep(path)
+        kind = classify(value)
+        if kind is VARYING or kind is OBJECT:
+            yield from self._search(value.value if kind is VARYING else value.get_state(), path, depth + 1)
+        elif kind in CONTAINERS:
+            for key, child in items_of(value, kind).items():
+                yield from self._search(child, join(path, key), depth + 1)
+        elif isinstance(kind, Adapter):
+            yield path, value
+
+
+class Description:
+    """The nodes of a live tree, and what in it concerns other ranks. No array is copied."""
+
+    def __init__(self, tree: Any) -> None:
+        self.adapters: set[str] = set()
+        self.ranks: Ranks | None = None
+        self.spread: list[Boxed] = []
+        """The arrays of which other ranks hold parts."""
+        self._peers = TreePeers(tree)
+        self._objects: dict[int, tuple[Any, Node]] = {}  # Keeping an object keeps its id from being reused.
+        self._varying = False
+        self.root = self._node(tree, "", 0)
+
+    def gathered(self) -> Node:
+        """The tree with all of each array. Every rank must ask for it."""
+        if not self.spread:
+            return self.root
+        return with_values(self.root, self.spread, [gather(array) for array in self.spread])
+
+    def _node(self, value: Any, path: str, depth: int) -> Node:
+        if depth > MAX_DEPTH:
+            raise too_deep(path)
+        kind = classify(value)
+        if kind is ARRAY:
+            return self._array(in_host(value), path)
+        if kind is LEAF:
+            if isinstance(value, np.generic) and value.itemsize and dtype_name(value.dtype) is None:
+                raise _unsupported_dtype(value.dtype, path)
+            return Leaf(value)
+        if kind is OBJECT or type(kind) is not Kind:
+            if kind is None:
+                raise unsupported(value, path)
+            if id(value) not in self._objects:
+                self._objects[id(value)] = value, self._object(value, kind, path, depth)
+            return self._objects[id(value)][1]
+        if kind is LIST and PRIMITIVES.issuperset(map(type, value)):
+            return Values(tuple(value))
+        if kind in CONTAINERS:
+            children = self._children(items_of(value, kind), path, depth)
+            if kind is NAMED_TUPLE:
+                return NamedTupleNode(children, type(value).__name__)
+            return (DictNode if kind is DICT else ListNode if kind is LIST else TupleNode)(children)
+        if kind is VARYING:
+            outer, self._varying = self._varying, True
+            node = self._node(value.value, path, depth + 1)
+            self._varying = outer
+            return node
+        if kind is SOURCE:
+            return self._array(copy(value) if self._varying else value, path)
+        return self._flat(value, path) if kind is FLAT else ConfigNode(_packed(value, path))
+
+    def _children(self, items: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Node]:
+        prefix = f"{path}/" if path else ""
+        return {
+            key if type(key) is str else _key(key, path): self._node(child, f"{prefix}{key}", depth + 1)
+            for key, child in items.items()
+        }
+
+    def _array(self, array: ArraySource, path: str) -> ArraySource:
+        if dtype_name(array.dtype) is None:
+            raise _unsupported_dtype(array.dtype, path)
+        if len(array.shape) > MAX_DIMENSIONS:
+            raise CheckpointError(
+                f"{place(path)} has {len(array.shape)} dimensions; the most is {MAX_DIMENSIONS}"
+            )
+        if self._varying:
+            array.varying = True
+        if type(array) is Boxed and array.ranks:
+            self.ranks = array.ranks
+            self.spread.append(array)
+        return array
+
+    def _flat(self, views: FlatViews | ShardedViews, path: str) -> Flat:
+        if isinstance(views, ShardedViews):  # It may have no buffer.
+            self.ranks = views.ranks
+        buffers = {name: self._array(buffer, path) for name, buffer in flat_buffers(views, own=True).items()}
+        if not buffers_fit(views.table, buffers):
+            raise CheckpointError(f"the slices of {place(path)} do not lie within its flat buffers")
+        return Flat(views.table, buffers)
+
+    def _object(self, value: Any, adapter: Adapter | Kind, path: str, depth: int) -> Node:
+        if isinstance(adapter, Kind):
+            children = self._children(value.get_state(), path, depth)
+            return ObjectNode(children, _packed(value.blueprint(), path), value.replicated)
+        self.adapters.add(adapter.name)
+        try:
+            state = adapter.get_state(value, self._peers)
+        except ConfserError as error:
+            raise CheckpointError(f"{place(path)}: {error}") from error
+        node = self._node(state, path, depth + 1)
+        if not isinstance(node, ArraySource) or node.adapter is not None:
+            return Adapted(adapter.name, node)
+        node.adapter = adapter.name
+        return node
+
+
+def describe(tree: Any) -> Node:
+    """The nodes of a live tree. Only arrays that are spread over ranks are copied, to make them whole."""
+    return Description(tree).gathered()
+
+
+def walk_arrays(tree: Any) -> Iterator[tuple[str, Array]]:
+    """Each array of anything that can be saved, with its path. Objects and flat views are entered."""
+    for path, source in by_path(describe(tree), ArraySource).items():
+        yield path, source.read(whole(source.shape))
+
+
+def flat_buffers(views: FlatViews | ShardedViews, *, own: bool) -> Mapping[str, ArraySource]:
+    if isinstance(views, ShardedViews):
+        return views.buffers(own=own)
+    return {name: in_host(buffer) for name, buffer in sorted(views.buffers.items())}
+
+
+def buffers_fit(table: SliceTable, buffers: Mapping[str, ArraySource]) -> bool:
+    shapes = {name: buffer.shape for name, buffer in buffers.items() if len(buffer.shape) == 1}
+    return all(name in shapes and length <= shapes[name][0] for name, length in table.lengths.items())
+
+
+def _unsupported_dtype(dtype: np.dtype[Any], path: str) -> CheckpointError:
+    return CheckpointError(f"{place(path)} has dtype {dtype}, which a checkpoint cannot hold")
+
+
+def _packed(config: Any, path: str) -> bytes:
+    try:
+        return pack(to_dict(config))
+    except ConfserError as error:
+        raise CheckpointError(f"{place(path)}: {error}") from error
+
+
+def _key(key: Any, path: str) -> Any:
+    if isinstance(key, np.generic):
+        key = key.item()
+    if type(key) is tuple:
+        return tuple(_key(part, path) for part in key)
+    if type(key) not in PRIMITIVES:
+        raise CheckpointError(f"{place(path)} has the key {key!r}; keys are text, numbers or tuples of them")
+    return key

@@ -1,0 +1,135 @@
+"""Writes the bytes of one file."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from confser.checkpoint.arrays.boxed import pieces_of
+from confser.checkpoint.arrays.copying import read_bytes
+from confser.checkpoint.arrays.memory import HOST, THREADED_BYTES, Column, Space, address_of, column, split_by
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.arrays.strided import Strided
+from confser.checkpoint.format.blocks import Request
+from confser.checkpoint.format.header import DIGEST_BYTES, FORMAT_VERSION, HEADER_BYTES, Header, digest
+from confser.checkpoint.format.layout import INDEX_OFFSET, Content, is_dense
+from confser.checkpoint.storage.locating import Location
+from confser.errors import CheckpointError
+from confser.threads import run_tasks
+
+Write = Callable[[int, memoryview], None]
+
+
+def write_file(location: Location, content: Content, naming: Callable[[bytes], str] | None = None) -> bytes:
+    """Returns the file's identity: the digest that ends its header. `naming` makes its name from that."""
+    store, name = location
+    data = _Data(content, store.write_bytes)
+    if store.writes_in_order:
+        # The digests come first, so there is one pass to hash, and one to write that must find the same.
+        digests = data.run(store.parallelism, None)
+        (header, *others), identity = _around(content, digests)
+        name = naming(identity) if naming else name
+        with store.create(name, content.layout.data_end) as upload:
+            for piece in header, *others[:3]:
+                upload.write(*piece)
+            if data.run(1, upload.write) != digests:
+                raise CheckpointError(
+                    f"an array changed while it was saved to {location}, which is now unsound; "
+                    "a save to a path takes such an array as it finds it"
+                )
+            for piece in others[3:]:
+                upload.write(*piece)
+            upload.commit(name)
+    else:
+        with store.create(name, content.layout.data_end) as upload:
+            pieces, identity = _around(content, data.run(store.parallelism, upload.write))
+            for piece in pieces:
+                upload.write(*piece)
+            upload.commit(naming(identity) if naming else name)
+    return identity
+
+
+def _around(content: Content, digests: bytes) -> tuple[list[tuple[int, memoryview]], bytes]:
+    """The four pieces before the data and the two after it, with their offsets; and the file's identity."""
+    from confser.checkpoint.format.structure import build_structure  # Only saving needs h5py.
+
+    layout, blocks = content.layout, content.blocks
+    structure = build_structure(layout)
+    index = content.manifest + np.array([blocks.offsets, blocks.sizes], "<u8").T.tobytes() + digests
+    data_end = INDEX_OFFSET + layout.index_room + int(blocks.sizes.sum())
+    after_index, after_data = bytes(layout.index_room - len(index)), bytes(layout.data_end - data_end)
+    header = Header(
+        version=FORMAT_VERSION,
+        file_bytes=layout.data_end + len(structure.tail),
+        index_offset=INDEX_OFFSET,
+        index_bytes=len(index),
+        manifest_bytes=len(content.manifest),
+        block_count=len(blocks.sizes),
+        index_digest=digest([index]),
+        structure_digest=digest([structure.head, after_index, after_data, structure.tail]),
+    ).pack()
+    offsets = 0, HEADER_BYTES, INDEX_OFFSET, INDEX_OFFSET + len(index), data_end, layout.data_end
+    parts: list[bytes | memoryview] = [header, structure.head, index, after_index, after_data, structure.tail]
+    return [(at, memoryview(part)) for at, part in zip(offsets, parts, strict=True)], header[-DIGEST_BYTES:]
+
+
+class _Data:
+    """Each request's bytes are copied to a buffer, and hashed and written from there: whatever happens to
+    the arrays meanwhile, the digests are those of the bytes written."""
+
+    def __init__(self, content: Content, request_bytes: int) -> None:
+        spaces: dict[Space, int] = {}
+        numbers = [
+            (spaces.setdefault(array.space, len(spaces)), array.address, array.nbytes)  # type: ignore[attr-defined]
+            if is_dense(array)
+            else (spaces.setdefault(_InCOrder(array), len(spaces)), 0, array.nbytes)
+            for array in content.arrays
+        ]
+        self._spaces = list(spaces)
+        self._space_numbers, self._addresses, sizes = np.array(numbers, np.int64).reshape(-1, 3).T
+        self._requests = content.blocks.requests(content.addresses, sizes, request_bytes)
+        self._chunk_count = content.blocks.chunk_count
+        # A device's arrays belong to the caller's thread, which alone knows the stream that computes them.
+        unusual = pieces_of(space.array for space in spaces if isinstance(space, _InCOrder))
+        self._threaded = sizes.sum() > THREADED_BYTES and all(type(array) is Strided for array in unusual)
+
+    def run(self, threads: int, write: Write | None) -> bytes:
+        """The digests of all chunks."""
+        digests = [b""] * self._chunk_count
+        buffer_bytes = max((request.size for request in self._requests), default=0)
+        buffers = threading.local()
+
+        def serve(request: Request) -> None:
+            if not hasattr(buffers, "memory"):
+                buffers.memory = np.empty(buffer_bytes, np.uint8)
+            for parts in split_by(request.parts, self._space_numbers[request.parts[:, 0]]):
+                arrays, in_array, in_request, sizes = parts.T
+                space = self._spaces[self._space_numbers[arrays[0]]]
+                space.copy(self._addresses[arrays] + in_array, sizes, in_request + address_of(buffers.memory))
+            data = buffers.memory.data[: request.size]
+            for number, found in request.digests(data):
+                digests[number] = found
+            if write:
+                write(request.offset, data)
+
+        tasks = [(serve, (request,)) for request in self._requests]
+        run_tasks(tasks, threads if self._threaded else 1, in_order=True)
+        return b"".join(digests)
+
+
+class _InCOrder(Space):
+    """The bytes that any array would have in C order."""
+
+    def __init__(self, array: ArraySource) -> None:
+        self.array = array
+
+    def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
+        parts = [
+            read_bytes(self.array, int(start), int(start + size))
+            for start, size in zip(starts, sizes, strict=True)
+        ]
+        if [len(part) for part in parts] != sizes.tolist():
+            raise CheckpointError(
+                f"a {type(self.array).__name__} gave values of another shape or dtype than its own"
+            )
+        HOST.copy(column([address_of(part) for part in parts]), sizes, targets)
