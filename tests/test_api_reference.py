@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # Each part, with where its names are imported from and its guides.
 PARTS = {
     "serial": ("confser", "configs.md", "versions.md"),
-    "checkpoint": ("confser", "checkpoints.md", "distributed.md"),
+    "checkpoint": ("confser", "checkpoints.md", "folders.md", "distributed.md"),
     "optim": ("confser", "optimizers.md"),
     "preprocessors": ("confser", "preprocessors.md"),
     "nn": ("confser", "layers.md", "losses.md"),
