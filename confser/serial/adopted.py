@@ -12,102 +12,20 @@ from marshmallow import ValidationError
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial import everyday
+from confser.serial.adopted_fields import NO_DEFAULT, NOT_SAVED, Held, Kept, Secret
 from confser.serial.class_schemas import SCHEMAS, ClassSchema
-from confser.serial.containers import Checked, unchecked
-from confser.serial.fields import Field, Loader, Nested, all_parts
+from confser.serial.containers import unchecked
+from confser.serial.fields import Loader
 from confser.serial.hints import field_for, resolve
 from confser.serial.layouts import Declared, Layout, layout_of, mentions
 from confser.serial.problems import show
-from confser.serial.tree import VALUE, encode, is_tagged, wrapper_tag
+from confser.serial.tree import encode
 from confser.serial.unrolling import unrolled_load, unrolled_write
 from confser.serial.untyped import EXACT_DATA
-from confser.serial.values import TAG, children, identity, is_record, loose_identity
+from confser.serial.values import children, identity, is_record
 
 # The local classes that a class's postponed annotations may name.
 SCOPES: dict[type, Mapping[str, Any]] = {}
-_NO_DEFAULT = object()
-
-
-class Kept:
-    """A value that the class already held, to be handed to its constructor with no check."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-class Held(Checked):
-    """A field of an adopted class. Nothing enforces its annotation, so it may hold something else."""
-
-    def __init__(self, inner: Field, layout: Layout, converts: bool = False, default: Any = _NO_DEFAULT):
-        super().__init__(inner, (), "")
-        self._has_hooks = layout.has_hooks
-        self.converts = converts
-        self._default = default
-
-    def read(self, value: Any, loader: Loader | None) -> Any:
-        if isinstance(value, Kept):
-            return value.value
-        if loader is not None and wrapper_tag(value) == VALUE:
-            value = EXACT_DATA.read(value[f"@{VALUE}"], loader)
-            self._tolerate(value)
-            return value
-        try:
-            return self.inner.read(value, loader)
-        except ValidationError:
-            if self.is_default(value):
-                return value
-            if self._has_hooks and loader is not None and is_tagged(value) and isinstance(value[TAG], type):
-                return loader.load(value)  # What the constructor made, opened by `override`.
-            # Left to the class, a nested mapping would miss its migrations and its check for unknown keys.
-            if self.converts and not (loader is not None and self.nests and _has_mapping(value)):
-                with suppress(ValidationError):
-                    return EXACT_DATA.read(value, loader)
-            raise
-
-    def write(self, value: Any) -> Any:
-        try:
-            return self.inner.write(value)
-        except ValidationError as error:
-            with suppress(ValidationError):
-                self._tolerate(value)
-                return {f"@{VALUE}": encode(value, exact=True)}
-            raise error from None
-
-    def _tolerate(self, value: Any) -> None:
-        """A constructor may have made anything. Otherwise the value must stand for one that fits."""
-        if not (self._has_hooks or self.is_default(value)):
-            try:
-                self.inner.read(value, None)
-            except ValidationError:
-                if (pair := everyday.to_plain(value)) is None or is_record(value):
-                    raise
-                self.inner.read(pair[1], None)
-
-    def is_default(self, value: Any) -> bool:
-        return self._default is not _NO_DEFAULT and loose_identity(value) == loose_identity(self._default)
-
-    @cached_property
-    def nests(self) -> bool:
-        return any(isinstance(part, Nested) and part.untagged for part in all_parts(self.inner))
-
-
-def _has_mapping(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and any(map(_has_mapping, value)))
-
-
-class Secret(Checked):
-    """Read if a typed file gives it, and never shown in a message."""
-
-    def read(self, value: Any, loader: Loader | None) -> Any:
-        if wrapper_tag(value) == everyday.SECRET:
-            return _NOT_SAVED
-        try:
-            return self.inner.read(value, loader)
-        except ValidationError:
-            raise ValidationError(f"this secret is not {self.expected}") from None
-
-
-_NOT_SAVED = object()
 
 
 def _is_secret_type(hint: Any) -> bool:
@@ -124,7 +42,7 @@ class AdoptedSchema(ClassSchema):
             if _is_secret_type(hint):
                 layout.secrets.add(name)
             hint = Any if declared.has_own_form else hint
-            default = declared.default() if declared.default else _NO_DEFAULT
+            default = declared.default() if declared.default else NO_DEFAULT
             field = field_for(hint, frozen=False, or_none=default is None)
             self.fields[name] = Held(field, layout, declared.converts, default)
             if name in layout.secrets:
@@ -166,7 +84,7 @@ class AdoptedSchema(ClassSchema):
             held = [name for name in values if name not in self.secrets]
         else:
             held = [name for name in values if isinstance(tree.get(name), Kept)]
-        if absent := [name for name in self.secrets if values.get(name) is _NOT_SAVED]:
+        if absent := [name for name in self.secrets if values.get(name) is NOT_SAVED]:
             values = {name: value for name, value in values.items() if name not in absent}
             # The class may find them itself, as pydantic's settings do in the environment.
             with suppress(ValidationError):
@@ -180,6 +98,8 @@ class AdoptedSchema(ClassSchema):
                 spelt = {self.aliases.get(key, key): key for key in tree}
                 faults = error.messages.items()
                 error.messages = {spelt.get(self.aliases.get(key, key), key): fault for key, fault in faults}
+                if absent and error.messages.keys() <= set(absent):
+                    return self.layout.assemble(values)  # It objects only to the blanks.
             raise
 
     @cached_property
@@ -189,7 +109,8 @@ class AdoptedSchema(ClassSchema):
 
     def _blank(self, name: str) -> Any:
         blank: Any
-        for blank in ("", b"", None, [], {}, 0):
+        is_bytes = "Bytes" in self.fields[name].expected
+        for blank in (b"" if is_bytes else "", b"", None, [], {}, 0):
             with suppress(ValidationError):
                 return unchecked(self.fields[name]).read(blank, None)
         return None
@@ -246,7 +167,7 @@ class AdoptedSchema(ClassSchema):
         return unrolled_load(self, making), unrolled_write(self)
 
     def write_any(self, instance: Any) -> dict[str, Any]:
-        return {name: tree for name, tree in super().write_any(instance).items() if tree is not _NOT_SAVED}
+        return {name: tree for name, tree in super().write_any(instance).items() if tree is not NOT_SAVED}
 
     def write_field(self, instance: Any, name: str, value: Any) -> Any:
         field, declared = self.fields.get(name, self.extra), self.layout.declared.get(name)
@@ -259,7 +180,7 @@ class AdoptedSchema(ClassSchema):
             return field.write(value)
         except ValidationError:
             if declared is not None and declared.argument is None:
-                return _NOT_SAVED  # The constructor makes it.
+                return NOT_SAVED  # The constructor makes it.
             if not (field.inner is EXACT_DATA and declared is not None):
                 with suppress(ValidationError):
                     return self._as_argument(instance, name, value, field)

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.adopted import AdoptedSchema, Kept, copied
+from confser.serial.adopted import AdoptedSchema, copied
+from confser.serial.adopted_fields import Kept
 from confser.serial.class_schemas import ClassSchema, schema_of
 from confser.serial.containers import Entries, FixedItems, Items, Union, unchecked
 from confser.serial.fields import TEXT, Field, all_parts

@@ -222,8 +222,12 @@ class Union(Field):
                 reason = f"a file could not tell {show(value)} from the rest of its union"
                 errors.insert(0, (member, ValidationError({None: [f"{reason}; register its class"]})))
         if not errors:
-            member, held = self._choose(value, None)
-            if isinstance(held, member.takes) and held == value:
+            held = self.read(value, None)
+            if (
+                isinstance(value, np.generic | int | float)
+                and type(held) is not type(value)
+                and held == value
+            ):
                 return self.write(held)
         raise self._blame(value, _preferring(Nested, errors) if is_record(value) else errors)
 

@@ -74,6 +74,10 @@ def _load_duration(cls: Any, plain: Any) -> Any:
     return cls(*plain) if isinstance(plain, list | tuple) else cls(seconds=plain)
 
 
+def _load_parts(cls: Any, plain: Any) -> Any:
+    return cls(*plain) if isinstance(plain, list | tuple) else cls(plain)
+
+
 def _load_dtype(cls: Any, name: str) -> Any:
     dtype = vars(sys.modules["torch"]).get(str.removeprefix(name, "torch."))
     if not isinstance(dtype, cls):
@@ -106,8 +110,18 @@ def _fill_fields(target: Any, new: Any) -> None:
     assert layout is not None
     old = layout.values(target)
     for name, value in _public_fields(new).items():
-        is_nested = name in old and layout_of(type(value)) is not None
-        layout.assign(target, name, refill(old[name], value) if is_nested else value)
+        layout.assign(target, name, _merged(old.get(name), value))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """The new value, made of the old one's nested configs, which have their secrets."""
+    if type(old) is not type(new) or old is new:
+        return new
+    if type(new) in (list, tuple):
+        return type(new)([*map(_merged, old, new), *new[len(old) :]])
+    if type(new) is dict:
+        return {key: _merged(old.get(key), item) for key, item in new.items()}
+    return refill(old, new) if layout_of(type(new)) else new
 
 
 _TEXT, _LIST = _of(str), _of(list, tuple)
@@ -119,7 +133,7 @@ _BUILT_IN = {
         Converter("frozenset", in_order, _LIST),
         Converter("range", _bounds, lambda cls, plain: cls(*plain)),
         Converter("slice", _bounds, lambda cls, plain: cls(*_LIST(tuple, plain))),
-        Converter("complex", lambda number: [number.real, number.imag], lambda cls, plain: cls(*plain)),
+        Converter("complex", lambda number: [number.real, number.imag], _load_parts),
         Converter("datetime.datetime", _dump_moment, _load_moment),
         Converter("datetime.time", _dump_moment, _load_moment),
         Converter("datetime.date", datetime.date.isoformat, lambda cls, text: cls.fromisoformat(text)),

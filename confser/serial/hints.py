@@ -43,7 +43,7 @@ _COLLECTIONS: dict[Any, type] = {
     **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
     **{kind: kind for kind in (tuple, frozenset, collections.deque)},
 }
-_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, collections.OrderedDict, collections.defaultdict)
 # A union tries narrow members first, so that a value lands in the same member when it is read back.
 _UNION_ORDER = (Choice, fields.Flags, fields.DType, fields.Integer, fields.NumpyScalar, fields.Array)
 

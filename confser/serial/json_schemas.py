@@ -7,7 +7,7 @@ from typing import Any
 
 from marshmallow.validate import Length, OneOf, Range
 
-from confser.serial import adopted, containers, fields, untyped
+from confser.serial import adopted_fields, containers, fields, untyped
 from confser.serial.class_schemas import schema_of
 from confser.serial.formats import SCHEMA_KEY
 from confser.serial.registry import REGISTRY, registered_classes, tag_of
@@ -165,11 +165,11 @@ class _Builder:
                 is_text = field.converter.tag.startswith(("pathlib.", "uuid."))
                 wrapped = {"type": "object", "maxProperties": 1}
                 return {"anyOf": [{"type": "string"}, wrapped]} if is_text else {}
-            case adopted.Secret():
+            case adopted_fields.Secret():
                 return {"writeOnly": True}
-            case adopted.Held() if field.converts and any(map(_is_foreign, fields.all_parts(field))):
+            case adopted_fields.Held() if field.converts and any(map(_is_foreign, fields.all_parts(field))):
                 return {}
-            case adopted.Held():
+            case adopted_fields.Held():
                 return {"anyOf": [self.field(field.inner), _object({f"@{VALUE}": {}})]}
             case containers.Items():
                 return self._items(field)

@@ -125,6 +125,13 @@ class Layout:
     def _construct(self, arguments: dict[str, Any]) -> Any:
         return self.cls(**arguments)
 
+    def assemble(self, values: Mapping[str, Any]) -> Any:
+        """A new instance, with no validation."""
+        instance = object.__new__(self.cls)
+        for name, value in values.items():
+            self.assign(instance, name, value)
+        return instance
+
     def assign(self, instance: Any, name: str, value: Any) -> None:
         """Set a field with no check and no conversion."""
         object.__setattr__(instance, name, value)
@@ -246,9 +253,8 @@ class _Pydantic(Layout):
                 info.mode.title() + ("Serializer" if "Serializer" in type(info).__name__ else "Validator")
             )
         writes = kinds & {"PlainSerializer", "WrapSerializer"}
-        return "Json" in kinds or bool(
-            writes and kinds & {"BeforeValidator", "PlainValidator", "WrapValidator"}
-        )
+        reads = kinds & {"BeforeValidator", "PlainValidator", "WrapValidator"}
+        return bool((writes and reads) or kinds & {"Json", "EncodedStr", "EncodedBytes"})
 
     def values(self, instance: Any) -> dict[str, Any]:
         return super().values(instance) | (getattr(instance, "__pydantic_extra__", None) or {})
@@ -270,6 +276,9 @@ class _Pydantic(Layout):
                     place = place.setdefault(key, {})
                 place.setdefault(None, []).append(fault["msg"])
             raise ValidationError(messages) from None
+
+    def assemble(self, values: Mapping[str, Any]) -> Any:
+        return self.cls.model_construct(**values) if self._is_model else super().assemble(values)
 
     def assign(self, instance: Any, name: str, value: Any) -> None:
         extra = getattr(instance, "__pydantic_extra__", None)
@@ -299,6 +308,11 @@ class _Transformers(Layout):
         "experts_implementation": "_experts_implementation_internal",
         "_from_model_config": "_from_model_config",
     }
+    # Other nested configs it builds from a dict by itself.
+    _NESTED: Mapping[str, str] = {
+        "compile_config": "CompileConfig",
+        "continuous_batching_config": "ContinuousBatchingConfig",
+    }
 
     def __init__(self, cls: type[Any]) -> None:
         super().__init__(cls, _dataclass_fields(cls) if dataclasses.is_dataclass(cls) else iter(()))
@@ -318,6 +332,9 @@ class _Transformers(Layout):
                 raise ValidationError({name: ["a file cannot set a private attribute"]})
         if arguments.get("model_type", _ABSENT) == self._model_type:
             del arguments["model_type"]
+        for name, class_name in self._NESTED.items():
+            if isinstance(arguments.get(name), dict):
+                arguments[name] = getattr(sys.modules["transformers"], class_name)(**arguments[name])
         return self.cls(**arguments)
 
     def assign(self, instance: Any, name: str, value: Any) -> None:

@@ -2,10 +2,11 @@
 
 import re
 import sys
+from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import new_class
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial.adopted import SCOPES, check_adoptable, forget_schemas
@@ -101,9 +102,15 @@ def register(
 
 def _with_config_base(plain: type[Any]) -> type[Config]:
     """A subclass of the same name that is also a `Config`."""
-    if plain.__init__ is not object.__init__:
+    makers = [base for base in plain.__mro__ if "__init__" in vars(base)] + [type(plain)]
+    # Making a dataclass of it would break a class that is built in some other way.
+    if any(
+        maker not in (object, type, ABCMeta, type(Protocol)) and not vars(maker).get("_is_protocol")
+        for maker in makers
+    ):
         raise RegistrationError(
-            f"{plain.__qualname__} defines __init__; declare its fields by annotation, or see register_type"
+            f"{plain.__qualname__} has an __init__ or a metaclass of its own, and is no dataclass, attrs or "
+            "pydantic class; declare its fields by annotation, or see register_type"
         )
     namespace = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
     as_dataclass(plain)

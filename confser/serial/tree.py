@@ -102,7 +102,7 @@ def _encode_other(value: Any, exact: bool) -> Any:
         return {"@array": array_to_tree(read_array(value))}
     if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
         return encode(value.item(), exact)
-    if isinstance(value, np.dtype):
+    if isinstance(value, np.dtype) and not exact:
         return value.name
     if isinstance(value, bytes | bytearray):
         return {"@bytes": base64.b64encode(value).decode()}

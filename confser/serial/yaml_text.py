@@ -17,6 +17,7 @@ _TEXT_TAGS = {_CORE + name for name in ("str", "timestamp", "value", "merge")}
 _SCALAR_TAGS = {_CORE + name for name in ("null", "bool", "int", "float", "binary")}
 # Text that any reader of YAML, of either version, takes for text.
 _PLAIN_TEXT = r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[^\W\d][\w./ -]*"
+_REMEDIES = {"@": '; write keys such as "@class" in quotes', "\t": "; indent with spaces, not tabs"}
 
 
 def library(kind: str) -> Any:
@@ -37,8 +38,10 @@ def explained(text: str) -> Iterator[None]:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         context = f"{error.context} (line {error.context_mark.line + 1}), " if error.context_mark else ""
-        remedy = '; write keys such as "@class" in quotes' if text[mark.index : mark.index + 1] == "@" else ""
-        problem = repr(f"{context}{error.problem}"[:300])[1:-1].replace("\\'", "'")
+        remedy = _REMEDIES.get(text[mark.index : mark.index + 1], "")
+        if ":\xa0" in text:
+            remedy = "; a colon is followed by a no-break space, which YAML does not take for a space"
+        problem = "".join(filter(str.isprintable, f"{context}{error.problem}"[:300]))
         place = f"line {mark.line + 1}, column {mark.column + 1}"
         raise ConfigError(f"{place}: not valid YAML: {problem}{remedy}") from None
     except ReaderError as error:

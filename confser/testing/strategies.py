@@ -147,8 +147,9 @@ class _Drawer:
                 bounds = [check for check in checks if isinstance(check, Range)]
                 return [self.value(field.item, bounds, depth) for _ in range(self._length(checks))]
             case containers.Entries():
-                keys = [_hashable(self.value(field.key, (), depth)) for _ in range(self._length(checks))]
-                return {key: self.value(field.item, (), depth) for key in keys}
+                key = fields.TEXT if field.key is untyped.PLAIN_DATA else field.key
+                keys = [_hashable(self.value(key, (), depth)) for _ in range(self._length(checks))]
+                return {each: self.value(field.item, (), depth) for each in keys}
         return self.draw(_leaf(field, checks))
 
     def _length(self, checks: Sequence[Any]) -> int:

@@ -1,6 +1,8 @@
 import pytest
 
+from confser.serial.class_schemas import SCHEMAS
 from confser.serial.registry import REGISTRY
+from confser.serial.values import HEADERS
 
 pytest.register_assert_rewrite("tests.serial.routes")
 
@@ -11,5 +13,7 @@ def private_registry():
     before = dict(REGISTRY)
     yield
     for tag in [tag for tag in REGISTRY if tag.startswith("acme.")]:
-        del REGISTRY[tag]
+        cls = REGISTRY.pop(tag).cls
+        HEADERS.pop(cls, None)
+        SCHEMAS.pop(cls, None)
     REGISTRY.update(before)

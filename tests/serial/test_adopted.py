@@ -138,6 +138,9 @@ def test_only_registered_classes_are_tagged():
         (float | Decimal, Decimal("0.10")),
         (date | datetime, datetime(2020, 1, 2)),
         (int | float, 3.0),
+        (int, 2.5),
+        (int, None),
+        (bool, 1),
         (float, float("inf")),
         (Shape, Shape.TALL),
         (Size, Size(2, 3)),
@@ -360,6 +363,8 @@ def test_a_named_secret_is_never_written_nor_shown(tmp_path):
     loaded = cs.from_json(cs.to_json(login))
     assert loaded == Login("")
     assert cs.refill(login, loaded) == cs.override(login, ["user=me"]) == Login("hunter2")
+    several = holder(dict[str, list[Login]])({"a": [login]})
+    assert cs.refill(several, cs.from_json(cs.to_json(several))).x == {"a": [Login("hunter2")]}
     assert cs.from_yaml("password: hunter2", Login) == login
     with pytest.raises(cs.ConfigError, match=r"^password: this secret is not text$"):
         cs.from_dict({"password": 1234}, Login)

@@ -92,6 +92,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("name: a\n@class: b", 'write keys such as "@class" in quotes'),
         ("model:\n\twidth: 1", "line 2, column 1: not valid YAML"),
         ("name: a\n---\nname: b", "expected a single document"),
+        ("model:\xa0\n  width: 1", "no-break space"),
         ("name: *gone", "undefined alias"),
         ("\nname: \x1b", "line 2: YAML does not allow the character 0x1b"),
         ("optimizer: {rate: 1e999}", "too large for a float"),

@@ -126,14 +126,14 @@ def test_other_kinds_of_pydantic_class():
 
 def test_pydantic_secrets_are_never_written():
     class Login(pydantic.BaseModel):
-        password: pydantic.SecretStr
+        password: pydantic.SecretStr = pydantic.Field(min_length=4)
         more: dict[str, Any]
 
     job = Job(key="hunter2", note="hunter2")
     login = Login(password="hunter2", more={"a": pydantic.SecretStr("hunter2")})
     assert "hunter2" not in str([cs.to_dict(job), cs.to_dict(login), cs.to_plain(job)])
     assert twins(job) == [Job()] * 4
-    assert twins(login) == [Login(password="", more={"a": None})] * 4
+    assert twins(login) == [Login.model_construct(password=pydantic.SecretStr(""), more={"a": None})] * 4
     assert cs.override(job, ["rate=1"]).key.get_secret_value() == "hunter2"
     assert cs.from_yaml("{password: hunter2, more: {}}", Login).password.get_secret_value() == "hunter2"
 
@@ -202,6 +202,23 @@ def test_a_librarys_config_comes_back_equal(module, name, arguments, tmp_path):
     for record in (True, False):
         Golden(tmp_path, record=record)(config)
         Golden(tmp_path, record=record).lock("acme")
+
+
+def test_a_generation_config_keeps_the_configs_inside_it():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GenerationConfig(compile_config=transformers.CompileConfig(mode="default"))
+    assert [twin.compile_config for twin in twins(config)] == [config.compile_config] * 4
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("module", "name"), [("transformers", "BertConfig"), ("peft", "LoraConfig")])
+def test_a_librarys_config_can_be_generated(module, name):
+    @settings(max_examples=4)
+    @given(configs(library_class(module, name)))
+    def round_trips(config):
+        assert_round_trips(config)
+
+    round_trips()
 
 
 def test_transformers_values_are_checked_and_its_token_is_never_written():

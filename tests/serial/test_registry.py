@@ -1,3 +1,4 @@
+import argparse
 import enum
 import subprocess
 import sys
@@ -81,6 +82,16 @@ def test_a_plain_class_can_be_registered():
     assert from_json(to_json(point)) == point
     with pytest.raises(ConfigError, match="x is negative"):
         Point(-1)
+
+
+def test_a_class_that_is_built_in_another_way_is_refused_unharmed():
+    class Arguments(argparse.Namespace):
+        rate: float = 0.1
+
+    for cls in (Arguments, First):
+        with pytest.raises(RegistrationError, match="register_type"):
+            register("acme.Other")(cls)
+    assert Arguments(other=1).other == 1
 
 
 def test_postponed_annotations_see_local_classes():
