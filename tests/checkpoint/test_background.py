@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from confser.checkpoint import BackgroundSaver, Checkpoints, differences, load, save
-from confser.checkpoint.write import saving
+from confser.checkpoint.write import admission
 from confser.errors import CheckpointError
 from tests.checkpoint.helpers import model, run_python
 
@@ -22,8 +22,8 @@ def state(step):
 
 def test_the_file_holds_the_values_at_the_call(tmp_path, monkeypatch):
     changed = threading.Event()
-    write = saving.write_file
-    monkeypatch.setattr(saving, "write_file", lambda *arguments: changed.wait() and write(*arguments))
+    write = admission.write_file
+    monkeypatch.setattr(admission, "write_file", lambda *a, **k: changed.wait() and write(*a, **k))
     with BackgroundSaver() as saver:
         for step in (1, 2, 2):
             changed.clear()

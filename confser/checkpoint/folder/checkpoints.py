@@ -18,9 +18,10 @@ from confser.checkpoint.format.manifest import SHARDS_SUFFIX
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.storage.locating import Location, locate_folder
+from confser.checkpoint.write.admission import Admission, Admit
 from confser.checkpoint.write.background import BackgroundSaver
 from confser.checkpoint.write.saving import check_metrics, dispatch
-from confser.checkpoint.write.together import Admit, clear_shards
+from confser.checkpoint.write.together import clear_shards
 from confser.errors import CheckpointError, ConfserWarning, CorruptCheckpointError
 from confser.serial import MigrationStep
 
@@ -212,7 +213,7 @@ class Checkpoints:
     def _committing(self, step: int, rewind: bool, metrics: Mapping[str, float]) -> Iterator[Admit]:
         with self._store.locked():
             self._check_order(step, rewind)
-            yield lambda root: metrics
+            yield lambda root: Admission(metrics, {})
             self._learn(self.path(step)).sound = True
             if rewind:
                 self._delete(self._saved(after=step))

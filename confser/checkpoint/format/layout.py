@@ -67,7 +67,12 @@ class Content:
     layout: Layout
 
 
-def lay_out(root: Node, metrics: Mapping[str, float], shards: Mapping[Space, bytes] | None = None) -> Content:
+def lay_out(
+    root: Node,
+    metrics: Mapping[str, float],
+    shards: Mapping[Space, bytes] | None = None,
+    modes: Mapping[str, str] | None = None,
+) -> Content:
     """Arrays that lie in the `shards`, each given with its identity, are named and not written again."""
     encoder = Encoder(root)
     table = _Table(encoder, list(shards or ()))
@@ -78,7 +83,9 @@ def lay_out(root: Node, metrics: Mapping[str, float], shards: Mapping[Space, byt
         raise CheckpointError(f"a file holds at most {MAX_BLOCKS:,} large arrays, each of under 4 TiB")
     rows, boxes = table.rows(addresses)
     identities = list((shards or {}).values())
-    manifest = pack_manifest(encoder.tree, list(table.specs), rows, encoder.paths, boxes, identities, metrics)
+    manifest = pack_manifest(
+        encoder.tree, list(table.specs), rows, encoder.paths, boxes, identities, metrics, modes or {}
+    )
 
     chunks = int((-(-block_sizes // CHUNK_BYTES)).sum())
     index_room = _room_for(len(manifest) + len(block_sizes) * _EXTENT_BYTES + chunks * DIGEST_BYTES)

@@ -53,11 +53,13 @@ def pack_manifest(
     boxes: Sequence[tuple[Sequence[Shape], bytes]],
     shards: Sequence[bytes],
     metrics: Mapping[str, float],
+    modes: Mapping[str, str],
 ) -> bytes:
     names = [(path or "").encode(errors="surrogatepass") for path in paths]
     return pack(
         {
             "metrics": metrics,
+            "modes": modes,
             "environment": _environment(),
             "shards": shards,
             "specs": pack([(dtype_name(dtype), *others) for dtype, *others in specs]),
@@ -83,6 +85,8 @@ class Manifest:
     def __init__(self, content: Mapping[str, Any]) -> None:
         self._content = content
         self.metrics = {name: float(value) for name, value in content["metrics"].items()}
+        self.modes: dict[str, str] = dict(content.get("modes", {}))
+        """For each metric that the file's folder keeps the best of, whether that is its "min" or "max"."""
         self.environment: dict[str, str] = dict(content["environment"])
         self.shards: tuple[bytes, ...] = content["shards"]
         """For each rank, the digest that ends its shard's header, and so covers all of it."""
@@ -92,6 +96,12 @@ class Manifest:
             type(text) is str for text in (*self.metrics, *self.environment, *self.environment.values())
         ):
             raise ValueError("its metrics or its environment are malformed")
+        if not all(type(name) is str and mode in ("min", "max") for name, mode in self.modes.items()):
+            raise ValueError("the modes of its metrics are malformed")
+
+    def packed_tree(self) -> list[bytes]:
+        """All that says what the tree is, and nothing that only describes the save."""
+        return [*self.shards, *(self._content[key] for key in ("specs", "arrays", "boxes", "tree"))]
 
     def decode(self, spaces: Sequence[Space]) -> Decoder:
         """The tree. `spaces` has the bytes of the file itself, and then those of each shard."""

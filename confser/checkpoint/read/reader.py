@@ -83,6 +83,11 @@ class Reader(Space):
         with self._decoding():
             return self.manifest.array_at(path, [self, *self._shards])
 
+    def fingerprint(self) -> bytes:
+        """A digest of the tree and its arrays, which is the same whatever the file's metrics."""
+        with self._decoding():
+            return digest([*self.manifest.packed_tree(), self._digests])
+
     def shard_locations(self) -> list[Location]:
         return [shard.location() for shard in self._shards if isinstance(self._location.store, FolderStore)]
 

@@ -26,7 +26,9 @@ from confser.serial import to_dict
 def consolidate(source: File, target: File) -> None:
     """Write a checkpoint and its shards as the one file that a single process would have saved."""
     with Reader(source) as reader:
-        save_alone(locate_target(target), unguarded(reader.manifest.metrics), reader.root)
+        save_alone(
+            locate_target(target), unguarded(reader.manifest.metrics, reader.manifest.modes), reader.root
+        )
 
 
 def migrate(file: File, before_writing: Callable[[], object] = lambda: None) -> None:
@@ -35,7 +37,7 @@ def migrate(file: File, before_writing: Callable[[], object] = lambda: None) -> 
         root = _migrated(reader)
         reader.verify_contents()
         before_writing()
-        save_alone(locate_target(file), unguarded(reader.manifest.metrics), root)
+        save_alone(locate_target(file), unguarded(reader.manifest.metrics, reader.manifest.modes), root)
 
 
 def _migrated(reader: Reader) -> Node:

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
-from confser.checkpoint.format.layout import lay_out
 from confser.checkpoint.storage.locating import File, Location, locate, saving_to
 from confser.checkpoint.storage.store import FolderStore, Store
 from confser.checkpoint.tree.describing import Description
 from confser.checkpoint.tree.nodes import Node
-from confser.checkpoint.write.together import SAVING, Guard, clear_shards, save_together
-from confser.checkpoint.write.writing import write_file
+from confser.checkpoint.write.admission import Admission, Guard, write_if_admitted
+from confser.checkpoint.write.together import SAVING, clear_shards, save_together
 from confser.errors import CheckpointError
 
 Later = Callable[[Node, Callable[[Node], None]], None]
@@ -65,14 +64,13 @@ def dispatch(
 
 def save_alone(location: Location, guard: Guard, root: Node) -> None:
     with saving_to(location), guard() as admit:
-        if (metrics := admit(root)) is not None:
-            write_file(location, lay_out(root, metrics))
+        if write_if_admitted(location, admit, root):
             clear_shards(location)
 
 
-def unguarded(metrics: Mapping[str, Any] | None) -> Guard:
-    checked = check_metrics(metrics)
-    return lambda: nullcontext(lambda root: checked)
+def unguarded(metrics: Mapping[str, Any] | None, modes: Mapping[str, str] | None = None) -> Guard:
+    admission = Admission(check_metrics(metrics), modes or {})
+    return lambda: nullcontext(lambda root: admission)
 
 
 def locate_target(file: File) -> Location:

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -40,13 +40,9 @@ from confser.checkpoint.tree.nodes import (
     rank_key,
     rebuilt,
 )
+from confser.checkpoint.write.admission import Admit, Guard, write_if_admitted
 from confser.checkpoint.write.writing import write_file
 from confser.errors import CheckpointError
-
-Admit = Callable[[Node], Mapping[str, float] | None]
-"""Sees the whole tree just before it is written. Gives the metrics, or None to write nothing; or raises."""
-Guard = Callable[[], AbstractContextManager[Admit]]
-"""The process that commits a save is within it from before the first byte is written until it is durable."""
 
 SAVING = "saving"
 
@@ -76,10 +72,10 @@ def save_together(main: Location, description: Description, guard: Guard, ranks:
             if ranks.rank == 0:
                 with saving_to(main), stack:
                     names = [shard_name(*pair) for pair in enumerate(identities)]
+                    stack.callback(_clear_unused, main, folder, names)
                     shards = [stack.enter_context(_open_shard(folder, name)) for name in names]
                     root = _main_tree(description, own, shards)
-                    if (metrics := admits[0](root)) is not None:
-                        write_file(main, lay_out(root, metrics, dict(zip(shards, identities, strict=True))))
+                    if write_if_admitted(main, admits[0], root, dict(zip(shards, identities, strict=True))):
                         clear_shards(main, keep=names)
 
         ranks.together(SAVING, begin)
@@ -93,6 +89,19 @@ def clear_shards(main: Location, keep: Collection[str] = ()) -> None:
         folder = main.store.beside(main.name, SHARDS_SUFFIX)
         with suppress(OSError):
             folder.delete(name for name in folder.names() if _SHARD.fullmatch(name) and name not in keep)
+            folder.tidy()
+
+
+def _clear_unused(main: Location, folder: FolderStore, written: Collection[str]) -> None:
+    """Delete the shards of a save that was not committed. The file that stays may name some of them too."""
+    assert isinstance(main.store, FolderStore)
+    with suppress(OSError, CheckpointError):
+        unused = set(written)
+        if main.store.status(main.name):
+            with Reader(main) as reader:
+                unused -= {shard.name for shard in reader.shard_locations()}
+        if unused:
+            folder.delete(unused)
             folder.tidy()
 
 

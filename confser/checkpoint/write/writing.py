@@ -20,7 +20,9 @@ from confser.threads import run_tasks
 Write = Callable[[int, memoryview], None]
 
 
-def write_file(location: Location, content: Content, naming: Callable[[bytes], str] | None = None) -> bytes:
+def write_file(
+    location: Location, content: Content, naming: Callable[[bytes], str] | None = None, replace: bool = True
+) -> bytes:
     """Returns the file's identity: the digest that ends its header. `naming` makes its name from that."""
     store, name = location
     data = _Data(content, store.write_bytes)
@@ -39,13 +41,13 @@ def write_file(location: Location, content: Content, naming: Callable[[bytes], s
                 )
             for piece in others[3:]:
                 upload.write(*piece)
-            upload.commit(name)
+            upload.commit(name, replace=replace)
     else:
         with store.create(name, content.layout.data_end) as upload:
             pieces, identity = _around(content, data.run(store.parallelism, upload.write))
             for piece in pieces:
                 upload.write(*piece)
-            upload.commit(naming(identity) if naming else name)
+            upload.commit(naming(identity) if naming else name, replace=replace)
     return identity
 
 

@@ -1,0 +1,39 @@
+"""How the owner of a location has the last word on a save."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from confser.checkpoint.arrays.memory import Space
+from confser.checkpoint.format.layout import lay_out
+from confser.checkpoint.storage.locating import Location
+from confser.checkpoint.tree.nodes import Node
+from confser.checkpoint.write.writing import write_file
+
+
+class Admission(NamedTuple):
+    metrics: Mapping[str, float]
+    modes: Mapping[str, str]
+    replace: bool = True
+    """If not, and another writer takes the name meanwhile, its file stays and `Admit` is asked again."""
+
+
+Admit = Callable[[Node], Admission | None]
+"""Sees the whole tree just before it is written. Gives None to write nothing, or raises to refuse."""
+Guard = Callable[[], AbstractContextManager[Admit]]
+"""The process that commits a save is within it from before the first byte is written until it is durable."""
+
+
+def write_if_admitted(
+    location: Location, admit: Admit, root: Node, shards: Mapping[Space, bytes] | None = None
+) -> bool:
+    def write(admission: Admission | None) -> bool:
+        if admission:
+            content = lay_out(root, admission.metrics, shards, admission.modes)
+            write_file(location, content, replace=admission.replace)
+        return admission is not None
+
+    try:
+        return write(admit(root))
+    except FileExistsError:
+        return write(admit(root))
