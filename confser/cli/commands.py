@@ -1,14 +1,12 @@
 """The subcommands and their options."""
 
-import importlib
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from confser.errors import ConfigError
+from confser.cli.classes import class_named, imported
 
 # Plain help, since the rich kind takes longer to import than all the rest.
 app = typer.Typer(
@@ -24,12 +22,7 @@ USUAL_EPOCHS = 10
 
 def _import_modules(modules: list[str] | None) -> list[str]:
     for module in modules or ():
-        folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else ("", module)
-        sys.path.insert(0, str(Path(folder).absolute()))
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            raise ConfigError(f"--import {module}: {type(error).__name__}: {error}") from error
+        imported(module, "--import")
     return modules or []
 
 
@@ -44,6 +37,10 @@ def _show_version(asked: bool) -> None:
 Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", callback=_import_modules, help="A module or .py file of classes."),
+]
+Class = Annotated[
+    str | None,
+    Option("--class", metavar="NAME", help='The class of a config with no "@class": a tag, or MODULE:CLASS.'),
 ]
 Json = Annotated[bool, Option("--json", help="Report as JSON.")]
 Everything = Annotated[bool, Option("--all", help="Cut no table short.")]
@@ -70,8 +67,9 @@ def _root(
 ) -> None:
     """Train, look inside, compare and migrate runs.
 
-    Commands take JSON or msgpack configs, checkpoints, folders of checkpoints and DL4J zips. The exit status
-    is 0 for success, 1 for a bad file, a difference or a refused overwrite, and 2 for bad usage.
+    Commands take JSON, YAML, TOML or msgpack configs, checkpoints, folders of checkpoints and DL4J zips.
+    The exit status is 0 for success, 1 for a bad file, a difference or a refused overwrite, and 2 for bad
+    usage.
     """
 
 
@@ -129,23 +127,27 @@ def inspect(
     ] = None,
     force: Force = False,
     everything: Everything = False,
+    cls: Class = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Show layers, settings, state and versions."""
     from confser.cli import inspecting
 
-    inspecting.inspect(path, plot, force, everything, as_json)
+    inspecting.inspect(path, _class(cls), plot, force, everything, as_json)
 
 
 @app.command()
 def verify(
-    paths: Annotated[list[Path], Argument(metavar="PATH...")], imports: Imports = None, as_json: Json = False
+    paths: Annotated[list[Path], Argument(metavar="PATH...")],
+    cls: Class = None,
+    imports: Imports = None,
+    as_json: Json = False,
 ) -> None:
     """Check every byte, and name what is damaged."""
     from confser.cli import verifying
 
-    raise typer.Exit(0 if verifying.verify(paths, as_json) else 1)
+    raise typer.Exit(0 if verifying.verify(paths, _class(cls), as_json) else 1)
 
 
 @app.command()
@@ -153,13 +155,14 @@ def diff(
     a: Annotated[Path, Argument(metavar="A")],
     b: Annotated[Path, Argument(metavar="B")],
     everything: Everything = False,
+    cls: Class = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Show where two configs or runs differ, and by how much."""
     from confser.cli import comparing
 
-    raise typer.Exit(0 if comparing.diff(a, b, everything, as_json) else 1)
+    raise typer.Exit(0 if comparing.diff(a, b, _class(cls), everything, as_json) else 1)
 
 
 @app.command()
@@ -167,6 +170,7 @@ def migrate(
     paths: Annotated[list[Path], Argument(metavar="PATH...")],
     check: Annotated[bool, Option("--check", help="Change nothing; fail if a file is out of date.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Change nothing; show what would change.")] = False,
+    cls: Class = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
@@ -176,7 +180,7 @@ def migrate(
     """
     from confser.cli import migrating
 
-    raise typer.Exit(0 if migrating.migrate(paths, check, dry_run, as_json) else 1)
+    raise typer.Exit(0 if migrating.migrate(paths, _class(cls), check, dry_run, as_json) else 1)
 
 
 @app.command()
@@ -187,18 +191,19 @@ def convert(
         str | None, Option(metavar="PATH", help="The weights or config to take from a tree, such as ema.")
     ] = None,
     force: Force = False,
+    cls: Class = None,
     dl4j: Dl4jOptions = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Write a config, a checkpoint or weights in another format.
 
-    The extension of OUT says which: .json or .msgpack for the config, .h5 for a checkpoint, and .npz or
-    .safetensors for the weights.
+    The extension of OUT says which: .json, .yaml or .msgpack for the config, .h5 for a checkpoint, and .npz
+    or .safetensors for the weights.
     """
     from confser.cli import converting
 
-    converting.convert(source, target, part, force, dict(_pairs(dl4j, "--dl4j")), as_json)
+    converting.convert(source, target, _class(cls), part, force, dict(_pairs(dl4j, "--dl4j")), as_json)
 
 
 @app.command()
@@ -227,7 +232,7 @@ def predict(
 def schema(
     name: Annotated[
         str | None,
-        Argument(metavar="[NAME]", help="A tag, or a family such as Updater; by default TrainerConfig."),
+        Argument(metavar="[NAME]", help="A tag, a family, MODULE:CLASS or a config; else TrainerConfig."),
     ] = None,
     listing: Annotated[bool, Option("--list", help="List the tags, or those of the family.")] = False,
     imports: Imports = None,
@@ -237,9 +242,13 @@ def schema(
     from confser.cli import schemas
 
     if listing:
-        schemas.list_tags(name or "Config", as_json)
+        schemas.list_tags(name, as_json)
     else:
         schemas.print_schema(name or "TrainerConfig")
+
+
+def _class(name: str | None) -> type | None:
+    return None if name is None else class_named(name, "--class")
 
 
 def _pairs(given: list[str] | None, option: str) -> list[tuple[str, str]]:

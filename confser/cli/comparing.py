@@ -9,10 +9,12 @@ from typing import Any
 from confser import checkpoint, serial
 from confser.checkpoint import CheckpointIndex, Difference, join
 from confser.cli import sources
+from confser.cli.config_files import ConfigFile
 from confser.cli.describing import as_call
 from confser.cli.output import Tables, print_json, say
 from confser.errors import ConfigError
 from confser.serial import ABSENT, Change
+from confser.serial.registry import REGISTRY
 from confser.serial.tree import encode
 from confser.serial.values import TAG
 
@@ -24,10 +26,24 @@ class _Side:
         self.path = path
         self.file = None if sources.kind_of(path).is_config else sources.checkpoint_of(path)
         if self.file is None:
-            self.configs = {"": serial.to_dict(sources.read_config(path, opaque=True))}
+            self._text = ConfigFile(path)
         else:
             self.index = checkpoint.read_index(self.file)
             self.configs = {place: _current(tree) for place, tree in self.index.configs.items()}
+
+    def main_config(self, cls: type | None, other: "_Side") -> Any:
+        """A file with no tag is of the class given, or else of the other side's."""
+        if self.file is not None:
+            return self.configs[sources.main_config(self.path, self.configs)]
+        if not self._text.is_tagged:
+            self._text.cls = cls or other._class()
+        return serial.to_dict(self._text.load(opaque=True))
+
+    def _class(self) -> type | None:
+        if self.file is None and not self._text.is_tagged:
+            return None
+        known = REGISTRY.get(self.main_config(None, self).get(TAG))
+        return None if known is None else known.cls
 
 
 def _current(tree: Any) -> Any:
@@ -36,11 +52,15 @@ def _current(tree: Any) -> Any:
     return tree
 
 
-def diff(path_a: Path, path_b: Path, everything: bool, as_json: bool) -> bool:
+def diff(path_a: Path, path_b: Path, cls: type | None, everything: bool, as_json: bool) -> bool:
     """Whether the two are the same. Beside a config, only a checkpoint's config counts."""
     a, b = _Side(path_a), _Side(path_b)
     both_saved = a.file is not None and b.file is not None
-    changes = list(_config_changes(a, b, both_saved))
+    changes = (
+        list(_config_changes(a, b))
+        if both_saved
+        else [("", change) for change in serial.diff(a.main_config(cls, b), b.main_config(cls, a))]
+    )
     arrays: list[Difference] = []
     values: list[Difference] = []
     environment: list[Change] = []
@@ -76,18 +96,14 @@ def diff(path_a: Path, path_b: Path, everything: bool, as_json: bool) -> bool:
     return same
 
 
-def _config_changes(a: _Side, b: _Side, both_saved: bool) -> Iterator[tuple[str, Change]]:
-    if not both_saved:
-        first, second = (side.configs[sources.main_config(side.path, side.configs)] for side in (a, b))
-        yield from (("", change) for change in serial.diff(first, second))
-        return
+def _config_changes(a: _Side, b: _Side) -> Iterator[tuple[str, Change]]:
     derived = set()
     for place in a.configs | b.configs:
         first, second = (side.configs.get(place) for side in (a, b))
         if place not in derived and (changes := serial.diff(first, second)):
             yield from ((place, change) for change in changes)
             # A trainer's optimizer would repeat its changes.
-            if first and first[TAG] == sources.TRAINER_TAG:
+            if first and first.get(TAG) == sources.TRAINER_TAG:
                 derived.add(join(place, "optimizer"))
 
 

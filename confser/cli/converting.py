@@ -8,22 +8,32 @@ from typer import BadParameter
 
 from confser import checkpoint, serial
 from confser.cli import importing, sources
-from confser.cli.messages import naming
+from confser.cli.config_files import ConfigFile, read_trainer_config
+from confser.cli.messages import naming, tell
 from confser.cli.output import Tables, counted, print_json, say
-from confser.cli.sources import CHECKPOINT_SUFFIXES, MSGPACK_SUFFIXES, Kind
+from confser.cli.secrets import secrets_in
+from confser.cli.sources import CHECKPOINT_SUFFIXES, Kind
 from confser.errors import CheckpointError
 from confser.interop import weight_files, weights
 from confser.optim.plan import listing
 from confser.training import Trainer
 
-_CONFIG_SUFFIXES = (".json", *MSGPACK_SUFFIXES)
+_CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".msgpack")
 _SUFFIXES = (*_CONFIG_SUFFIXES, *CHECKPOINT_SUFFIXES, *weight_files.SUFFIXES)
 
 
 def convert(
-    source: Path, target: Path, part: str | None, force: bool, dl4j_options: Mapping[str, str], as_json: bool
+    source: Path,
+    target: Path,
+    cls: type | None,
+    part: str | None,
+    force: bool,
+    dl4j_options: Mapping[str, str],
+    as_json: bool,
 ) -> None:
     suffix = target.suffix.lower()
+    if suffix == ".toml":
+        raise BadParameter("confser reads TOML but does not write it; use .yaml or .json", param_hint="OUT")
     if suffix not in _SUFFIXES:
         raise BadParameter(f"it must end in one of {', '.join(_SUFFIXES)}", param_hint="OUT")
     if part is not None and suffix in CHECKPOINT_SUFFIXES:
@@ -36,9 +46,11 @@ def convert(
         imported = importing.findings(run.config)
 
     if suffix in _CONFIG_SUFFIXES:
-        config = _config_in(source, part) if run is None else run.blueprint()
-        content = f"{serial.to_json(config)}\n".encode() if suffix == ".json" else serial.to_msgpack(config)
-        sources.write_bytes(target, content)
+        config = _config_in(source, cls, part) if run is None else run.blueprint()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        serial.write_config(target, config)
+        if secrets := secrets_in(config):
+            tell(f"warning: secrets are never written, so {target} lacks {listing(secrets)}")
         what = "the config"
     elif suffix in CHECKPOINT_SUFFIXES:
         _write_checkpoint(source, run, target)
@@ -57,11 +69,11 @@ def convert(
         say(f"wrote {what} to {target}")
 
 
-def _config_in(source: Path, part: str | None) -> Any:
+def _config_in(source: Path, cls: type | None, part: str | None) -> Any:
     if sources.kind_of(source).is_config:
         if part is not None:
             raise BadParameter("a config is written whole", param_hint="--part")
-        return sources.read_config(source, opaque=True)
+        return ConfigFile(source, cls).load(opaque=True)
     configs = checkpoint.read_index(sources.checkpoint_of(source)).configs
     place = sources.main_config(source, configs) if part is None else part
     if place not in configs:
@@ -74,7 +86,7 @@ def _write_checkpoint(source: Path, run: Trainer | None, target: Path) -> None:
     if run is not None:
         run.save(target)
     elif sources.kind_of(source).is_config:
-        config = sources.read_trainer_config(source)
+        config = read_trainer_config(source)
         Trainer(config.model, config.training).save(target)
     else:
         checkpoint.consolidate(sources.checkpoint_of(source), target)

@@ -41,7 +41,7 @@ class _Frame:
 
 
 def _saved_names(run: Trainer, field: str) -> Sequence[str]:
-    return list(run._columns().get(column_key(field, 0), ()))
+    return list(run.column_names.get(column_key(field, 0), ()))
 
 
 def saved_labels(run: Trainer) -> Labels:

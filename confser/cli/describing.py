@@ -8,7 +8,7 @@ import numpy as np
 from confser import serial
 from confser.serial import ABSENT, Config, Opaque
 from confser.serial.config import schema_of
-from confser.serial.values import TAG, VERSION, as_code, children, identity
+from confser.serial.values import TAG, VERSION, as_code, children, identity, is_record
 
 _MOST_ITEMS = 8
 # Their fields are sentences, which the import report shows.
@@ -16,7 +16,7 @@ _SHOWN_ELSEWHERE = ("confser.ImportReport", "confser.UnknownSchedule", "confser.
 _SHOWN_EVEN_IF_DEFAULT = ("learning_rate",)
 
 
-def name_of(config: Config) -> str:
+def name_of(config: Any) -> str:
     return serial.tag_of(config).removeprefix("confser.")
 
 
@@ -26,14 +26,14 @@ def as_call(value: Any, without: Collection[str] = ()) -> str:
         return "nothing"
     if isinstance(value, Opaque):
         value = value.node
-    if isinstance(value, Config):
+    if is_record(value):
         defaults = schema_of(type(value)).defaults
         chosen = {
             name: item
             for name, item in children(value)
             if name in _SHOWN_EVEN_IF_DEFAULT or identity(item) != identity(defaults.get(name, ABSENT))
         }
-        value = {TAG: serial.tag_of(value), **chosen}
+        value = {TAG: serial.tag_of(value) if serial.is_config(value) else type(value).__name__, **chosen}
     if isinstance(value, Mapping) and TAG in value:
         hidden = value if value[TAG] in _SHOWN_ELSEWHERE else (TAG, VERSION, *without)
         arguments = [_argument(name, item) for name, item in value.items() if name not in hidden]

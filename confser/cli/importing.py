@@ -9,9 +9,9 @@ from typer import BadParameter
 from confser import serial
 from confser.cli.messages import explain, naming
 from confser.cli.output import Tables
-from confser.cli.overrides import parse_value
 from confser.errors import CheckpointError
 from confser.interop import dl4j
+from confser.serial.changes import parse_value
 from confser.serial.values import children
 from confser.training import Trainer, TrainingConfig
 

@@ -7,23 +7,29 @@ from typing import Any
 from confser import checkpoint
 from confser.checkpoint import CheckpointIndex
 from confser.cli import importing, plotting, sources, summary
+from confser.cli.config_files import ConfigFile
 from confser.cli.messages import explain, naming
 from confser.cli.output import Tables, counted, print_json, show_metrics, show_shape
 from confser.cli.sources import Kind
 from confser.cli.summary import Report
 from confser.errors import CheckpointError
+from confser.serial import MigrationStep
 
 
-def inspect(path: Path, plot: Path | None, force: bool, everything: bool, as_json: bool) -> None:
+def inspect(
+    path: Path, cls: type | None, plot: Path | None, force: bool, everything: bool, as_json: bool
+) -> None:
     if plot is not None:
         plotting.check_target(plot, force)
     kind = sources.kind_of(path)
     report: Report = {"path": path, "kind": kind}
     index = None
     if kind.is_config:
-        config = sources.read_config(path, opaque=True)
+        file = ConfigFile(path, cls)
+        steps: list[MigrationStep] = []
+        config = file.load(steps, opaque=True)
         with naming(path):
-            report |= summary.of_config(config, sources.read_tree(path))
+            report |= summary.of_config(config, file.tree, steps)
     elif kind is Kind.FOLDER:
         report["checkpoints"], report["path"], index = _folder(path)
     else:

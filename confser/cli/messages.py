@@ -22,6 +22,12 @@ _REWORDINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
         r"""convert it with --dl4j 'input_types={"\1": {"@class": "confser.FeedForward", "size": N}}'"""
     ),
     r"(add one with dl4j\.register\(.*\))": r"\1, in a module named by --import",
+    r"dl4j\.read_weights gives the weights of a model that cannot run": (
+        "converting it to .npz or .safetensors still gives its weights"
+    ),
+    r"read_weights gives the other weights": "converting the zip to .npz or .safetensors gives them all",
+    r"add one, or pass the class to load": "add one, or name the file's class with --class",
+    r"write it anew with write_config": "`confser convert` writes it anew, without them",
     r"run\.reconfigure\(loss=\.\.\.\)": "--set loss=...",
     r"; open it with read_\w+": "",
     r"with `part`": "with --part",

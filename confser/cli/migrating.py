@@ -4,28 +4,28 @@ import difflib
 import itertools
 import json
 import os
+import shlex
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgpack
-
 from confser import checkpoint, serial
 from confser.checkpoint import SHARDS_SUFFIX, ForeignFileError
 from confser.cli import importing, sources
+from confser.cli.config_files import ConfigFile
 from confser.cli.messages import explain, naming, tell
 from confser.cli.output import counted, print_json, say
-from confser.cli.retyping import leaves_out, nearest, respelt
+from confser.cli.secrets import masked
 from confser.cli.sources import Kind
+from confser.cli.toml_edits import toml_edits
+from confser.cli.upgrading import rewritten, upgraded_tree
 from confser.errors import CheckpointError, ConfigError, ConfserError
 from confser.serial import MigrationStep
-from confser.serial.formats import SCHEMA_KEY
 from confser.serial.registry import REGISTRY
+from confser.serial.texts import text_of
 from confser.serial.values import TAG
-
-_CONFIG_SUFFIXES = (".json", *sources.MSGPACK_SUFFIXES)
 
 
 class _Plan(NamedTuple):
@@ -35,11 +35,11 @@ class _Plan(NamedTuple):
     """Does all that can fail for what the file holds, calls its argument, and then replaces the file."""
 
 
-def migrate(paths: Sequence[Path], check: bool, dry_run: bool, as_json: bool) -> bool:
+def migrate(paths: Sequence[Path], cls: type | None, check: bool, dry_run: bool, as_json: bool) -> bool:
     """Whether every file could be read, and under `check` whether all are up to date."""
     results = []
-    for path in _files(paths):
-        results.append(result := _migrate_file(path, apply=not (check or dry_run)))
+    for path in _files(paths, cls is not None):
+        results.append(result := _migrate_file(path, cls, apply=not (check or dry_run)))
         if not as_json:
             _show(result, dry_run)
     statuses = [result["status"] for result in results]
@@ -51,31 +51,35 @@ def migrate(paths: Sequence[Path], check: bool, dry_run: bool, as_json: bool) ->
     return "failed" not in statuses and not (check and "out of date" in statuses)
 
 
-def _files(paths: Sequence[Path]) -> list[Path]:
+def _files(paths: Sequence[Path], untagged: bool) -> list[Path]:
     files = []
     for path in paths:
-        found = list(_search(path)) if path.is_dir() else [path]
+        found = list(_search(path, untagged)) if path.is_dir() else [path]
         if not found:
             raise ConfserError(f"the folder {path} holds no config and no checkpoint")
         files += found
     return files
 
 
-def _search(folder: Path) -> Iterator[Path]:
+def _search(folder: Path, untagged: bool) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name.endswith(SHARDS_SUFFIX):
             continue
         if path.is_dir() and not path.is_symlink():
-            yield from _search(path)
-        elif path.is_file() and _is_ours(path):
+            yield from _search(path, untagged)
+        elif path.is_file() and _is_ours(path, untagged):
             yield path
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(path: Path, untagged: bool) -> bool:
     """A folder may also hold data, JSON Schemas and other programs' files. A damaged file counts."""
-    if path.suffix.lower() in _CONFIG_SUFFIXES:
+    if path.suffix.lower() in sources.CONFIG_KINDS:
         content = path.read_bytes().replace(b"\0", b"")
-        return TAG.encode() in content and b'"$defs"' not in content and not importing.is_dl4j(path)
+        return (
+            (untagged or TAG.encode() in content)
+            and b'"$defs"' not in content
+            and not importing.is_dl4j(path)
+        )
     if path.suffix.lower() not in sources.CHECKPOINT_SUFFIXES:
         return False
     try:
@@ -85,13 +89,13 @@ def _is_ours(path: Path) -> bool:
     return True
 
 
-def _migrate_file(path: Path, apply: bool) -> dict[str, Any]:
+def _migrate_file(path: Path, cls: type | None, apply: bool) -> dict[str, Any]:
     result: dict[str, Any] = {"path": path, "status": "up to date", "steps": [], "diff": []}
     try:
         kind = sources.kind_of(path)
         if kind is Kind.DL4J:
             raise ConfserError(f"{path} is a DL4J file; `confser convert` makes a checkpoint of it")
-        plan = _plan_config(path, kind) if kind.is_config else _plan_checkpoint(path)
+        plan = _plan_config(ConfigFile(path, cls)) if kind.is_config else _plan_checkpoint(path)
         if plan.steps:
             result |= {"status": "out of date", "steps": plan.steps, "diff": plan.diff}
             if apply:
@@ -102,52 +106,61 @@ def _migrate_file(path: Path, apply: bool) -> dict[str, Any]:
     return result
 
 
-def _upgrade(tree: Any) -> tuple[Any, list[str]]:
-    """The config, and what is out of date in how it was written: old versions, and former tags."""
-    steps: list[MigrationStep] = []
-    config = serial.from_dict(tree, steps=steps)
+def _outdated(tree: Any, steps: Sequence[MigrationStep]) -> list[str]:
+    """What is out of date in how a config was written: former tags, and old versions."""
     tags = dict.fromkeys(node[TAG] for node in sources.tagged_in(tree))
     renamed = [
         f"{tag} is now {REGISTRY[tag].tag}" for tag in tags if tag in REGISTRY and REGISTRY[tag].tag != tag
     ]
-    return config, [*renamed, *map(str, steps)]
+    return [*renamed, *map(str, steps)]
 
 
-def _plan_config(path: Path, kind: Kind) -> _Plan:
-    sources.read_config(path)
-    old, content = sources.read_tree(path), path.read_bytes()
-    config, steps = _upgrade(old)
-    new = serial.to_dict(config)
-    if isinstance(old, dict) and SCHEMA_KEY in old:
-        new = {SCHEMA_KEY: old[SCHEMA_KEY], **new}
-    # A file that confser wrote goes on having every field.
-    if any(map(leaves_out, sources.tagged_in(old))):
-        with suppress(ConfigError):
-            if serial.from_dict(short := nearest(old, new)) == config:
-                new = short
-    if kind is Kind.JSON:
-        encoding = json.detect_encoding(content)
-        before = content.decode(encoding)
-        after = respelt(before, new)
-        content = after.encode(encoding)
-    else:
-        before, after, content = _as_json(old), _as_json(new), msgpack.packb(new)
+def _plan_config(file: ConfigFile) -> _Plan:
+    steps: list[MigrationStep] = []
+    config = file.load(steps)
+    if not (outdated := _outdated(file.tree, steps)):
+        return _Plan([], [], lambda back_up: None)
+    with naming(file.path):
+        new = upgraded_tree(file, config)
+        before, after = masked(file.tree, config), masked(new, config)
+        if file.kind is Kind.TOML:
+            edits = list(toml_edits(before, after))
+            return _Plan(outdated, edits, lambda back_up: _refuse_toml(file, edits))
+        content = rewritten(file, new)
+        lines = _diff(_as_text(file, before), _as_text(file, after))
 
     def write(back_up: Callable[[], None]) -> None:
         back_up()
-        sources.write_bytes(path, content)
+        with checkpoint.replacing(file.path) as target:
+            target.write(content)
 
-    return _Plan(steps, _diff(before, after), write)
+    return _Plan(outdated, lines, write)
+
+
+def _refuse_toml(file: ConfigFile, edits: Sequence[str]) -> None:
+    command = ["confser", "convert", str(file.path), str(file.path.with_suffix(".yaml"))]
+    raise ConfigError(
+        f"{file.path} is out of date, and confser does not write TOML. It still loads. Either run "
+        f"`{shlex.join(command)}` with the same --import and --class, which leaves out comments and secrets, "
+        "or edit it:" + "".join(f"\n  {edit}" for edit in edits)
+    )
+
+
+def _as_text(file: ConfigFile, tree: Any) -> str:
+    if file.kind is Kind.MSGPACK:
+        return _as_json(tree)
+    return text_of(rewritten(file, tree), "text")
 
 
 def _plan_checkpoint(path: Path) -> _Plan:
     index = checkpoint.read_index(path)
     all_steps, lines = [], []
     for place, tree in index.configs.items():
+        steps: list[MigrationStep] = []
         with naming(f"{path}, at {place!r}" if place else path):
-            config, steps = _upgrade(tree)
-        if steps:
-            all_steps += [f"{place}: {step}" if place else step for step in steps]
+            config = serial.from_dict(tree, steps=steps)
+        if outdated := _outdated(tree, steps):
+            all_steps += [f"{place}: {step}" if place else step for step in outdated]
             lines += _diff(_as_json(tree), serial.to_json(config))
     return _Plan(all_steps, lines, partial(checkpoint.migrate, path))
 
@@ -167,7 +180,11 @@ def _back_up(path: Path) -> Path:
     with checkpoint.replacing(backup) as copy:
         if os.name == "posix":  # Before it has content, in case the original is private.
             os.fchmod(copy.fileno(), path.stat().st_mode & 0o777)
-        sources.copy_whole(path, copy)
+        if sources.kind_of(path) is Kind.CHECKPOINT and checkpoint.read_index(path).shards:
+            checkpoint.consolidate(path, copy)  # So that it stands alone.
+        else:
+            with path.open("rb") as original:
+                shutil.copyfileobj(original, copy)
     return backup
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from typer import BadParameter
 
-from confser.checkpoint import CheckpointIndex
+from confser.checkpoint import CheckpointIndex, replacing
 from confser.cli import sources
 from confser.cli.messages import harmless, tell
 from confser.errors import ConfserError
@@ -80,7 +80,8 @@ def draw(
             axes.set_xlabel("step")
     picture = io.BytesIO()
     figure.savefig(picture, format=target.suffix[1:].lower())
-    sources.write_bytes(target, picture.getvalue())
+    with replacing(target) as file:
+        file.write(picture.getvalue())
     tell(f"wrote {target}")
 
 

@@ -2,43 +2,47 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
-from confser.serial.config import schema_of
-from confser.serial.registry import REGISTRY
-from confser.serial.tree import encode
-from confser.serial.values import TAG, VERSION, children
+from confser.serial.tree import decode
+from confser.serial.values import TAG, VERSION, children, identity
 
 _BEFORE_VALUE = re.compile(r'(\s*)("(?:[^"\\]|\\.)*")(\s*:\s*)|(\s*)')
 _AFTER_VALUE = re.compile(r"\s*,")
 
 
-def leaves_out(node: Mapping[str, Any]) -> bool:
-    """Whether a tagged mapping lacks its version, or a field that its version is known to have."""
-    known = REGISTRY.get(node[TAG])
-    is_current = known is not None and known.version == node.get(VERSION)
-    fields = schema_of(known.cls).fields if known and is_current else {}
-    return not node.keys() >= {VERSION, *fields}
-
-
-def nearest(typed: Any, full: Any) -> Any:
-    """The tree `full`, in the order of `typed` and without the defaults that that leaves out."""
-    if typed == full and isinstance(typed, bool) == isinstance(full, bool):
+def nearest(typed: Any, new: Any) -> Any:
+    """The tree `new`, in the order of `typed` and with its spelling of the values that they share."""
+    if _same(typed, new):
         return typed
-    if isinstance(full, list):
+    if isinstance(new, list):
         before = dict(enumerate(typed)) if isinstance(typed, list) else {}
-        return [nearest(before.get(index), item) for index, item in enumerate(full)]
-    if not isinstance(full, dict):
-        return full
-    typed = typed if isinstance(typed, dict) else {}
-    defaults = {VERSION: 1, **schema_of(REGISTRY[full[TAG]].cls).defaults} if TAG in full else {}
-    kept = [key for key in full if key in typed or key not in defaults or encode(defaults[key]) != full[key]]
-    order = [key for key in typed if key in full]
-    for position, key in enumerate(kept):
-        if key not in typed:
-            order.insert(order.index(kept[position - 1]) + 1 if position else 0, key)
-    return {key: nearest(typed.get(key), full[key]) for key in order}
+        return [nearest(before.get(index), item) for index, item in enumerate(new)]
+    if not (isinstance(new, dict) and isinstance(typed, dict)):
+        return new
+    renamed = _renamed(typed, new)
+    sources = {renamed.get(key, key): key for key in typed if key in new or key in renamed}
+    order, keys = list(sources), list(new)
+    for position, key in enumerate(keys):
+        if key not in sources:
+            order.insert(order.index(keys[position - 1]) + 1 if position else 0, key)
+    return {key: nearest(typed[sources[key]], new[key]) if key in sources else new[key] for key in order}
+
+
+def _same(a: Any, b: Any) -> bool:
+    return identity(decode(a)) == identity(decode(b))
+
+
+def _renamed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    """The key that takes the place of each one that is gone: one with its value, or else the next new one."""
+    added = [key for key in new if key not in old and key not in (TAG, VERSION)]
+    gone = [key for key in old if key not in new]
+    renamed = {}
+    for key in gone:
+        if twins := [other for other in added if _same(old[key], new[other])]:
+            renamed[key] = twins[0]
+            added.remove(twins[0])
+    return renamed | dict(zip((key for key in gone if key not in renamed), added, strict=False))
 
 
 def respelt(text: str, tree: Any) -> str:

@@ -1,25 +1,28 @@
 """`confser schema`."""
 
-from typer import BadParameter
+from pathlib import Path
 
 from confser import serial
+from confser.cli import sources
+from confser.cli.classes import class_named, lineage
+from confser.cli.config_files import ConfigFile
 from confser.cli.output import Tables, print_json
+from confser.errors import ConfigError
 from confser.serial import Config
-from confser.serial.problems import suggest
 from confser.serial.registry import REGISTRY
 
 
 def print_schema(name: str) -> None:
-    print_json(serial.json_schema(_class_named(name)))
+    print_json(serial.json_schema(_class_of(name)))
 
 
-def list_tags(name: str, as_json: bool) -> None:
-    base = _class_named(name)
+def list_tags(name: str | None, as_json: bool) -> None:
+    base = object if name is None else _class_of(name)
     tags = [
         {
             "tag": tag,
             "version": serial.version_of(cls),
-            "family": _family(cls),
+            "family": lineage(cls)[-1].__name__,
             "aliases": REGISTRY[tag].aliases,
         }
         for tag, cls in serial.registered_classes().items()
@@ -32,26 +35,13 @@ def list_tags(name: str, as_json: bool) -> None:
         Tables(everything=True).show("Registered classes", rows, ("tag", "version", "family"))
 
 
-def _lineage(cls: type[Config]) -> list[type[Config]]:
-    return [base for base in cls.__mro__ if issubclass(base, Config)]
-
-
-def _family(cls: type[Config]) -> str:
-    """The name of the most general base below `Config`."""
-    return _lineage(cls)[-2].__name__
-
-
-def _class_named(name: str) -> type[Config]:
-    tagged = serial.registered_classes()
-    if name in REGISTRY:
-        return REGISTRY[name].cls
-    bases = {base for cls in tagged.values() for base in _lineage(cls)}
-    matches = [base for base in bases if base.__name__ == name]
-    if len(matches) > 1:
-        raise BadParameter(f"{len(matches)} classes are named {name!r}; give a whole tag", param_hint="NAME")
-    if not matches:
-        hint = suggest(name.rpartition(".")[2], sorted(base.__name__ for base in bases))
-        raise BadParameter(
-            f"no class is named {name!r}{hint or '; see --list and --import'}", param_hint="NAME"
-        )
-    return matches[0]
+def _class_of(name: str) -> type:
+    """The class of that name, or that of the config in that file."""
+    if name == "Config":
+        return Config
+    if sources.named_kind(Path(name)) is None:
+        return class_named(name, "NAME")
+    file = ConfigFile(Path(name))
+    if not file.is_tagged:
+        raise ConfigError(f"{name} does not say which class it is; give the class's name in its place")
+    return type(file.load())

@@ -1,27 +1,22 @@
 """Tells what a path holds, and opens it."""
 
 import io
-import shutil
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import msgpack
-
-from confser import checkpoint, serial
-from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join, replacing
+from confser import checkpoint
+from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join
 from confser.cli import importing
-from confser.cli.messages import naming
-from confser.errors import CheckpointError, ConfigError, ConfserError
+from confser.errors import CheckpointError, ConfserError
 from confser.optim.plan import listing
-from confser.serial.formats import parse_json
 from confser.serial.values import TAG, children
-from confser.training import Mpi, Trainer, TrainerConfig
+from confser.training import Mpi, Trainer
 
 CHECKPOINT_SUFFIXES = (".h5", ".hdf5")
-MSGPACK_SUFFIXES = (".msgpack", ".mpk")
 TRAINER_TAG = "confser.TrainerConfig"
 
 # Byte order marks, white space, and the zeros of UTF-16 and UTF-32.
@@ -31,13 +26,30 @@ _BEFORE_JSON = b"\xef\xbb\xbf\xfe\xff \t\r\n\0"
 class Kind(StrEnum):
     JSON = "JSON config"
     MSGPACK = "msgpack config"
+    YAML = "YAML config"
+    TOML = "TOML config"
     CHECKPOINT = "checkpoint"
     FOLDER = "folder of checkpoints"
     DL4J = "DL4J model"
 
     @property
     def is_config(self) -> bool:
-        return self in (Kind.JSON, Kind.MSGPACK)
+        return self in CONFIG_KINDS.values()
+
+
+CONFIG_KINDS = {
+    ".json": Kind.JSON,
+    ".yaml": Kind.YAML,
+    ".yml": Kind.YAML,
+    ".toml": Kind.TOML,
+    ".msgpack": Kind.MSGPACK,
+    ".mpk": Kind.MSGPACK,
+}
+
+
+def named_kind(path: Path) -> Kind | None:
+    """The kind of config that the name says, be it a backup's."""
+    return CONFIG_KINDS.get(Path(re.sub(r"\.bak\d*$", "", path.name)).suffix.lower())
 
 
 def kind_of(path: Path) -> Kind:
@@ -54,34 +66,8 @@ def kind_of(path: Path) -> Kind:
         return Kind.CHECKPOINT
     if b"\xa6@class" in start:
         return Kind.MSGPACK
-    if path.suffix.lower() == ".json" or start.lstrip(_BEFORE_JSON).startswith((b"{", b"[")):
-        return Kind.JSON
-    return Kind.MSGPACK if path.suffix.lower() in MSGPACK_SUFFIXES else Kind.CHECKPOINT
-
-
-def read_config(path: Path, **options: Any) -> Any:
-    read = serial.from_json if kind_of(path) is Kind.JSON else serial.from_msgpack
-    with naming(path):
-        config = read(path.read_bytes(), **options)
-        if not any(serial.walk(config)):
-            raise ConfigError(f'it holds no config; each has a tag, such as "{TAG}": "{TRAINER_TAG}"')
-    return config
-
-
-def read_trainer_config(path: Path) -> TrainerConfig:
-    config = read_config(path)
-    if not isinstance(config, TrainerConfig):
-        raise ConfigError(
-            f"{path} holds a {type(config).__name__}, but training needs "
-            f'{{"@class": "{TRAINER_TAG}", "model": ..., "training": ...}}'
-        )
-    return config
-
-
-def read_tree(path: Path) -> Any:
-    """A config that `read_config` has accepted, as it was written."""
-    content = path.read_bytes()
-    return parse_json(content) if kind_of(path) is Kind.JSON else msgpack.unpackb(content)
+    looks_like = Kind.JSON if start.lstrip(_BEFORE_JSON).startswith((b"{", b"[")) else Kind.CHECKPOINT
+    return named_kind(path) or looks_like
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
@@ -175,17 +161,3 @@ def is_under(path: str, parent: str) -> bool:
 def require_free(path: Path, force: bool) -> None:
     if path.exists() and not force:
         raise ConfserError(f"{path} exists; add --force to overwrite it")
-
-
-def copy_whole(path: Path, copy: IO[bytes]) -> None:
-    """Copy a file. The copy of a sharded checkpoint takes in the shards, so that it stands alone."""
-    if kind_of(path) is Kind.CHECKPOINT and checkpoint.read_index(path).shards:
-        checkpoint.consolidate(path, copy)
-    else:
-        with path.open("rb") as original:
-            shutil.copyfileobj(original, copy)
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)

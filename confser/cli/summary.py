@@ -19,7 +19,7 @@ from confser.nn.network import Network
 from confser.optim import OptimizerConfig, Parameter, Rule, Selector
 from confser.optim.plan import Settings
 from confser.optim.selectors import usual_role_and_layer
-from confser.serial import Config, Opaque
+from confser.serial import Config, MigrationStep, Opaque
 from confser.serial.registry import REGISTRY
 from confser.serial.values import TAG, VERSION, children
 from confser.training import TrainerConfig
@@ -28,8 +28,9 @@ from confser.training.plan import optimizer_settings
 Report = dict[str, Any]
 
 
-def of_config(config: Any, written: Any) -> Report:
-    report: Report = {"runs": [], "optimizers": [], "configs": {}, "versions": _versions([written])}
+def of_config(config: Any, written: Any, steps: Sequence[MigrationStep]) -> Report:
+    versions = _versions([written, _implied_headers(config, written, steps)])
+    report: Report = {"runs": [], "optimizers": [], "configs": {}, "versions": versions}
     model = config.model if isinstance(config, TrainerConfig) else config
     if not isinstance(model, Sequential | Graph):
         return report | {"configs": {"": as_call(config)}}
@@ -217,6 +218,21 @@ def _rule(rule: Rule, number: int) -> tuple[Selector | None, Report]:
     return rule.selector, {
         name: {"value": as_call(each), "from": origin} for name, each in rule.given().items()
     }
+
+
+def _implied_headers(config: Any, written: Any, steps: Sequence[MigrationStep]) -> list[Report]:
+    """The tags and versions of the classes that only annotations name."""
+    found = {
+        serial.tag_of(part): serial.version_of(part)
+        for _, part in serial.walk(config)
+        if serial.is_config(part)
+    }
+    found |= {step.tag: step.from_version for step in reversed(steps)}
+    named = {
+        REGISTRY[tag].tag if (tag := node[TAG]) in REGISTRY else tag for node in sources.tagged_in(written)
+    }
+    named |= {step.new_tag for step in steps}
+    return [{TAG: tag, VERSION: version} for tag, version in found.items() if tag not in named]
 
 
 def _versions(trees: Iterable[Any]) -> list[Report]:

@@ -12,6 +12,7 @@ from typing import Any
 from confser import serial
 from confser.checkpoint import Alone, Checkpoints
 from confser.cli import sources
+from confser.cli.config_files import read_trainer_config
 from confser.cli.messages import naming, tell
 from confser.cli.output import print_json, say, show_metrics
 from confser.cli.overrides import overridden
@@ -41,7 +42,7 @@ def open_run(
     """The run in `out` if there is one, and else the one that `start` defines or holds."""
     ranks = launched()
     given = None if sources.kind_of(start).is_config else sources.load_run(start, dl4j_options, ranks)
-    wanted = overridden(sources.read_trainer_config(start) if given is None else given.blueprint(), settings)
+    wanted = overridden(read_trainer_config(start) if given is None else given.blueprint(), settings)
     if (ranks or Alone()).together("listing checkpoints", Checkpoints(out).steps)[0]:
         run = given if given is not None and start.samefile(out) else sources.load_run(out, {}, ranks)
         if given is not None and given.step > run.step:

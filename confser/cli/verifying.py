@@ -7,18 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from confser import checkpoint
-from confser.checkpoint import DamageError
+from confser.checkpoint import DamageError, EditedError
 from confser.cli import importing, sources
+from confser.cli.config_files import ConfigFile
 from confser.cli.messages import explain, tell
 from confser.cli.output import print_json, say
 from confser.cli.sources import Kind
 from confser.errors import ConfserError
 
+_EDITED = (
+    "was changed with an HDF5 tool, or damaged where only such tools read. It still loads, exactly as it "
+    "was saved; `confser convert` to another .h5 makes a sound copy, without the change"
+)
 
-def verify(paths: Sequence[Path], as_json: bool) -> bool:
+
+def verify(paths: Sequence[Path], cls: type | None, as_json: bool) -> bool:
     """Whether all the files are sound."""
     results = []
-    for result in _results(paths):
+    for result in _results(paths, cls):
         results.append(result)
         if not as_json:
             if result["sound"]:
@@ -31,23 +37,26 @@ def verify(paths: Sequence[Path], as_json: bool) -> bool:
     return sound
 
 
-def _results(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
+def _results(paths: Sequence[Path], cls: type | None) -> Iterator[dict[str, Any]]:
     for path in paths:
+        result = {"path": path, "sound": False, "edited": False, "problem": None, "arrays": []}
         try:
             if path.is_dir():
-                yield from _results(list(sources.checkpoints_in(path).values()))
+                yield from _results(list(sources.checkpoints_in(path).values()), cls)
             else:
-                _check(path)
-                yield {"path": path, "sound": True, "problem": None, "arrays": []}
+                _check(path, cls)
+                yield result | {"sound": True}
+        except EditedError:
+            yield result | {"edited": True, "problem": f"{path} {_EDITED}"}
         except (ConfserError, OSError) as error:
             arrays = error.arrays if isinstance(error, DamageError) else []
-            yield {"path": path, "sound": False, "problem": explain(error), "arrays": arrays}
+            yield result | {"problem": explain(error), "arrays": arrays}
 
 
-def _check(path: Path) -> None:
+def _check(path: Path, cls: type | None) -> None:
     kind = sources.kind_of(path)
     if kind.is_config:
-        sources.read_config(path)
+        ConfigFile(path, cls).load()
     elif kind is Kind.DL4J:
         importing.load(path, {})
         if zipfile.is_zipfile(path):

@@ -193,6 +193,11 @@ class Trainer(Stateful):
         return tuple(self._learner.normalizing.features), tuple(self._learner.normalizing.labels)
 
     @property
+    def column_names(self) -> dict[str, Sequence[str]]:
+        """Those of the tables that the run has learnt from, under "features[0]", "labels[0]" and so on."""
+        return self._learner.normalizing.columns(self.network, self._progress.columns)
+
+    @property
     def history(self) -> State:
         """The columns that the `History` listener keeps, under "steps" and "epochs"."""
         return {key: self.listener_state(History)[key] for key in ("steps", "epochs")}
@@ -233,7 +238,7 @@ class Trainer(Stateful):
         So is a folder that is ahead, but went on from other parameters than were given to this run or edited.
         """
         limits = limits_of(epochs, until_step)
-        names = {**saved_columns(checkpoints, self.step), **self._columns()}
+        names = {**saved_columns(checkpoints, self.step), **self.column_names}
         training, held_out = Dataset(self.network, names, x, y, features_mask, labels_mask), None
         sets = {"training": (data := Identity(training))}
         if validation is not None:
@@ -270,7 +275,7 @@ class Trainer(Stateful):
         if y is None:
             raise DataError("the labels are missing")
         ranks, learner = self._join_ranks(), self._learner
-        names = {} if type(x) is type(y) is np.ndarray else self._columns()
+        names = {} if type(x) is type(y) is np.ndarray else self.column_names
         raw = whole_batch(learner.network, names, x, y, features_mask, labels_mask)
         if ranks:
             learner.align_ranks(data=digest_of(chain(*raw)))
@@ -302,7 +307,7 @@ class Trainer(Stateful):
         each, steps_left = limits_of(epochs, until_step)
         if not self.network.pretrainable:
             raise ConfigError("the model has no layer that can be pretrained, such as an AutoEncoder")
-        data = Dataset(self.network, self._columns(), x, None, features_mask, labelled=False)
+        data = Dataset(self.network, self.column_names, x, None, features_mask, labelled=False)
         self._join_ranks()
         with self._taking({"pretraining": Identity(data)}, new_data):
             for layer in self.network.pretrainable:
@@ -317,7 +322,7 @@ class Trainer(Stateful):
 
     def predict(self, x: Any, features_mask: Any = None) -> Any:
         """The model's output, through the loss's `activation` if it has one."""
-        data = Dataset(self.network, self._columns(), x, None, features_mask, labelled=False)
+        data = Dataset(self.network, self.column_names, x, None, features_mask, labelled=False)
         outputs = Inference(self._learner).predict(data, self._audience(Operation.INFERENCE))
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -331,7 +336,7 @@ class Trainer(Stateful):
         evaluators: Sequence[Evaluator] | None = None,
     ) -> dict[str, Any]:
         """The "loss" per example, without penalties, and the results of these or the run's evaluators."""
-        data = Dataset(self.network, self._columns(), x, y, features_mask, labels_mask)
+        data = Dataset(self.network, self.column_names, x, y, features_mask, labels_mask)
         evaluators = (
             self.config.evaluators if evaluators is None else listed(evaluators, Evaluator, "evaluators")
         )
@@ -386,9 +391,6 @@ class Trainer(Stateful):
 
     def _audience(self, operation: Operation) -> Audience:
         return Audience(self._listening(), Event(self, operation))
-
-    def _columns(self) -> dict[str, Sequence[str]]:
-        return self._learner.normalizing.columns(self.network, self._progress.columns)
 
     def _place(self) -> Any:
         pretrained = sum(optimizer.iteration for optimizer in self._pretraining.values())

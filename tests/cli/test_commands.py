@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import h5py
 import jsonschema
 import numpy as np
 import pytest
@@ -93,3 +94,13 @@ def test_schema(confser, config):
     assert updaters.is_valid(cs.to_dict(cs.Adam())) and not updaters.is_valid(cs.to_dict(cs.L1(1)))
     adam = {"tag": "confser.Adam", "version": 1, "family": "Updater", "aliases": []}
     assert adam in confser("schema --list --json").json
+
+
+def test_verify_says_that_an_edited_file_still_loads(confser, trained):
+    with h5py.File("run.h5", "r+") as file:
+        file.attrs["note"] = "mine"
+    outcome = confser("verify run.h5")
+    assert outcome.status == 1 and "changed with an HDF5 tool" in outcome.err and "still loads" in outcome.err
+    assert confser("verify run.h5 --json").json["files"][0]["edited"]
+    assert confser("convert run.h5 clean.h5").status == confser("verify clean.h5").status == 0
+    assert cs.differences(cs.load("clean.h5"), trained) == []

@@ -11,6 +11,7 @@ def test_the_commands_in_the_guide_run(confser):
     pytest.importorskip("matplotlib")
     text = GUIDE.read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
+    Path("typed.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines()
     assert len(lines) > 10
     for line in lines:

@@ -48,6 +48,9 @@ def test_a_terminated_run_saves_and_resumes(confser, config, data):
         ("model.layers[0].units=5", "model.layers[0].units", 5),
         ("layers[-1].name=top", "model.layers[2].name", "top"),
         ("layers.1.rate=0", "model.layers[1].rate", 0.0),
+        ("layers[-1].name=2024", "model.layers[2].name", "2024"),
+        ("updater={'@class': confser.Lion}", "training.updater", cs.to_dict(cs.Lion())),
+        ("devices=2", "training.devices[1]", cs.to_dict(cs.cpus(2)[1])),
         ("shuffle=false", "training.shuffle", False),
         ("dtype=float64", "training.dtype", "float64"),
         ('updater={"@class": "confser.Lion"}', "training.updater", cs.to_dict(cs.Lion())),
@@ -71,8 +74,10 @@ def test_an_override_changes_just_its_path(config, setting, path, value):
         ("updater.beta1=1.5", 1, "training.updater.beta1: 1.5 is not below 1"),
         ("layers[7].units=1", 1, "a list of 3"),
         ("layers[0].training.dtype=float64", 1, "set it whole"),
-        ("updater={oops}", 1, "not valid JSON"),
-        ("a..b=1", 1, "a path looks like"),
+        ("updater={oops", 1, "not valid YAML"),
+        ("a..b=1", 1, "is not a setting such as"),
+        ("layrs[0].units=1", 1, "did you mean 'layers'"),
+        ("devices=0", 1, "--set: "),
         ("seed", 2, "NAME=VALUE"),
     ],
 )
@@ -163,7 +168,7 @@ def test_several_inputs_outputs_and_masks(confser):
         (lambda: np.savez("data.npz", x=np.ones((3, 5)), y=[0, 0, 0]), "5"),
         (lambda: Path("data.npz").unlink(), "data.npz: No such file"),
         (lambda: Path("run.json").write_text(cs.to_json(cs.Adam())), "confser.TrainerConfig"),
-        (lambda: Path("run.json").write_text("{}"), "holds no config"),
+        (lambda: Path("run.json").write_text("[]"), "is not a TrainerConfig"),
     ],
 )
 def test_bad_files_get_one_line(confser, config, data, write, message):

@@ -1,0 +1,60 @@
+"""A config file, as it was written and as it loads."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from confser import serial
+from confser.cli.messages import naming
+from confser.cli.sources import TRAINER_TAG, Kind, kind_of
+from confser.errors import ConfigError
+from confser.serial.formats import Steps, load_tree, parse_json, parse_msgpack
+from confser.serial.problems import Locate, with_article
+from confser.serial.texts import check_size
+from confser.serial.toml_text import parse_located_toml
+from confser.serial.tree import decode, is_tagged
+from confser.serial.values import TAG
+from confser.serial.yaml_text import parse_located_yaml
+from confser.training import TrainerConfig
+
+# `serial.read_config` goes by the extension, which a backup and a file yet to be written lack.
+_PARSERS: dict[Kind, Callable[[bytes], tuple[Any, Locate | None]]] = {
+    Kind.JSON: lambda content: (parse_json(content), None),
+    Kind.MSGPACK: lambda content: (parse_msgpack(content), None),
+    Kind.YAML: parse_located_yaml,
+    Kind.TOML: parse_located_toml,
+}
+
+
+class ConfigFile:
+    """`cls` is its class if it has no tag at the top. `content` stands in for what is on disk."""
+
+    def __init__(self, path: Path, cls: type | None = None, content: bytes | None = None) -> None:
+        self.path, self.kind = path, kind_of(path)
+        with naming(path):
+            if not self.kind.is_config:
+                raise ConfigError("it is not a config file")
+            check_size(path.stat().st_size, "any format")
+            self.content = path.read_bytes() if content is None else content
+            self.tree, self._locate = _PARSERS[self.kind](self.content)
+        self.is_tagged = is_tagged(self.tree)
+        self.cls = None if self.is_tagged else cls
+
+    def load(self, steps: Steps = None, opaque: bool = False) -> Any:
+        with naming(self.path):
+            config = load_tree(decode(self.tree), self.cls, steps, opaque, self._locate)
+            if not any(serial.walk(config)):
+                raise ConfigError(
+                    f'it holds no config; add a tag, such as "{TAG}": "{TRAINER_TAG}", or use --class'
+                )
+        return config
+
+
+def read_trainer_config(path: Path) -> TrainerConfig:
+    config = ConfigFile(path, TrainerConfig).load()
+    if not isinstance(config, TrainerConfig):
+        raise ConfigError(
+            f"{path} holds {with_article(type(config).__name__)}, but training needs "
+            f'{{"{TAG}": "{TRAINER_TAG}", "model": ..., "training": ...}}'
+        )
+    return config
