@@ -50,9 +50,9 @@ def class_named(name: str, option: str) -> type[Any]:
 
 def lineage(cls: type) -> list[type]:
     """The class and its bases, without those that all configs of its kind have."""
-    return [base for base in cls.__mro__ if base is cls or not _is_general(base)]
+    from confser.serial import Config
 
-
-def _is_general(base: type) -> bool:
-    library = base.__module__.partition(".")[0] in ("builtins", "abc", "typing", "pydantic")
-    return library or base.__module__.startswith("confser.serial.")
+    if issubclass(cls, Config):
+        return [base for base in cls.__mro__ if issubclass(base, Config) and base is not Config]
+    general = ("builtins", "abc", "typing", "pydantic")
+    return [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in general or base is cls]

@@ -103,6 +103,8 @@ def _migrate_file(path: Path, cls: type | None, apply: bool) -> dict[str, Any]:
                 result["status"] = "migrated"
     except (ConfserError, OSError) as error:
         result |= {"status": "failed", "problem": explain(error)}
+    except MemoryError:
+        result |= {"status": "failed", "problem": f"{path}: the state to migrate does not fit in memory"}
     return result
 
 

@@ -2,9 +2,10 @@
 
 import json
 import re
+from datetime import date, time
 from typing import Any
 
-from confser.serial.tree import decode
+from confser.serial.tree import decode, encode
 from confser.serial.values import TAG, VERSION, children, identity
 
 _BEFORE_VALUE = re.compile(r'(\s*)("(?:[^"\\]|\\.)*")(\s*:\s*)|(\s*)')
@@ -13,14 +14,14 @@ _AFTER_VALUE = re.compile(r"\s*,")
 
 def nearest(typed: Any, new: Any) -> Any:
     """The tree `new`, in the order of `typed` and with its spelling of the values that they share."""
-    if _same(typed, new):
+    if same(typed, new):
         return typed
     if isinstance(new, list):
         before = dict(enumerate(typed)) if isinstance(typed, list) else {}
         return [nearest(before.get(index), item) for index, item in enumerate(new)]
     if not (isinstance(new, dict) and isinstance(typed, dict)):
         return new
-    renamed = _renamed(typed, new)
+    renamed = renamed_keys(typed, new)
     sources = {renamed.get(key, key): key for key in typed if key in new or key in renamed}
     order, keys = list(sources), list(new)
     for position, key in enumerate(keys):
@@ -29,17 +30,19 @@ def nearest(typed: Any, new: Any) -> Any:
     return {key: nearest(typed[sources[key]], new[key]) if key in sources else new[key] for key in order}
 
 
-def _same(a: Any, b: Any) -> bool:
-    return identity(decode(a)) == identity(decode(b))
+def same(typed: Any, new: Any) -> bool:
+    if isinstance(typed, date | time) and encode(typed) == new:  # TOML has these itself.
+        return True
+    return identity(decode(typed)) == identity(decode(new))
 
 
-def _renamed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+def renamed_keys(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
     """The key that takes the place of each one that is gone: one with its value, or else the next new one."""
     added = [key for key in new if key not in old and key not in (TAG, VERSION)]
     gone = [key for key in old if key not in new]
     renamed = {}
     for key in gone:
-        if twins := [other for other in added if _same(old[key], new[other])]:
+        if twins := [other for other in added if same(old[key], new[other])]:
             renamed[key] = twins[0]
             added.remove(twins[0])
     return renamed | dict(zip((key for key in gone if key not in renamed), added, strict=False))

@@ -9,6 +9,7 @@ from confser.cli.config_files import ConfigFile
 from confser.cli.output import Tables, print_json
 from confser.errors import ConfigError
 from confser.serial import Config
+from confser.serial.layouts import layout_of
 from confser.serial.registry import REGISTRY
 
 
@@ -22,7 +23,7 @@ def list_tags(name: str | None, as_json: bool) -> None:
         {
             "tag": tag,
             "version": serial.version_of(cls),
-            "family": lineage(cls)[-1].__name__,
+            "family": _family(cls),
             "aliases": REGISTRY[tag].aliases,
         }
         for tag, cls in serial.registered_classes().items()
@@ -33,6 +34,11 @@ def list_tags(name: str | None, as_json: bool) -> None:
     else:
         rows = [(each["tag"], each["version"], each["family"]) for each in tags]
         Tables(everything=True).show("Registered classes", rows, ("tag", "version", "family"))
+
+
+def _family(cls: type) -> str:
+    """The name of the most general base that is a config class too, and no mere mixin."""
+    return [base for base in lineage(cls) if issubclass(base, Config) or layout_of(base)][-1].__name__
 
 
 def _class_of(name: str) -> type:

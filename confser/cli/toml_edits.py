@@ -5,17 +5,21 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from confser.serial.tree import decode
-from confser.serial.values import children, identity
+from confser.cli.retyping import renamed_keys, same
+from confser.serial.values import children
 
 
 def toml_edits(old: Any, new: Any, table: str = "") -> Iterator[str]:
-    """One line for each key to set or remove, in TOML's own spelling."""
+    """One line for each key to rename, set or remove, in TOML's own spelling."""
     before, after = dict(children(old)), dict(children(new))
     place = f"in {table}: " if table else "at the top: "
+    for key, name in renamed_keys(before, after).items():
+        if same(before[key], after[name]):
+            yield f"{place}rename {_key(key)} to {_key(name)}"
+            del before[key], after[name]
     for key in before | after:
         was, now = before.get(key), after.get(key)
-        if key in before and key in after and identity(decode(was)) == identity(decode(now)):
+        if key in before and key in after and same(was, now):
             continue
         if _has_tables(was, now):
             inner = f"{table}[{key}]" if isinstance(old, list) else ".".join(filter(None, (table, _key(key))))

@@ -1,8 +1,8 @@
 """YAML and TOML, adopted classes, and files with no tag, through every command."""
 
 import dataclasses
+import datetime
 import json
-import tomllib
 import uuid
 from pathlib import Path
 
@@ -174,29 +174,58 @@ def test_the_toml_edits_bring_a_file_up_to_date(confser, shop):
     outcome = confser("migrate job.toml --class Job")
     assert outcome.status == 1 and "`confser convert job.toml job.yaml`" in outcome.err
     assert list(Path().iterdir()) == [Path("job.toml")] and Path("job.toml").read_text() == text
-    assert "hunter2" not in outcome.err
+    assert outcome.err.splitlines()[1:] == [
+        "  at the top: rename lr to rate",
+        "  at the top: rename key to token",
+        "  in net: rename size to width",
+        '  in net: set "@version" = 2',
+        '  at the top: set "@version" = 2',
+    ]
+    Path("edited.toml").write_text(
+        '"@version" = 2\nrate = 0.5\noutput = "a"\ntoken = "hunter2"\n[net]\n"@version" = 2\nwidth = 4\n'
+    )
+    assert confser("migrate edited.toml --class Job").out == "1 file: 1 up to date\n"
+    assert confser("diff job.toml edited.toml --class Job").status == 0
 
-    tree = tomllib.loads(text)
-    for edit in outcome.err.splitlines()[1:]:
-        place, verb, rest = edit.partition(": ")[0].split()[-1], *edit.partition(": ")[2].split(" ", 1)
-        table = tree if place == "top" else tree[place]
-        table.update(tomllib.loads(rest)) if verb == "set" else table.pop(rest)
-    steps = []
-    assert cs.diff(cs.from_dict(tree, shop, steps=steps), cs.read_config("job.toml", shop)) == steps == []
+
+def test_the_toml_edits_leave_out_what_stays(confser, registry):
+    def migration(old):
+        return {"days": old["days"], "rates": {"top": 2 * old["rate"]}}
+
+    @cs.register("shop.Job", version=2, migrations={1: migration})
+    @dataclasses.dataclass
+    class Job:
+        days: list[datetime.date]
+        rates: dict[str, float]
+
+    Path("job.toml").write_text('"@class" = "shop.Job"\ndays = [2024-03-01]\nrate = 0.5')
+    assert confser("migrate . --json").json["files"][0]["diff"] == [
+        "at the top: remove rate",
+        'at the top: set "@version" = 2',
+        "at the top: set rates = {top = 1.0}",
+    ]
 
 
 def test_adopted_classes_go_through_every_command(confser, shop):
     Path("job.yaml").write_text(JOB, encoding="utf-8")
     job = cs.read_config("job.yaml", shop)
-    cs.save("job.h5", {"job": job})
+
+    @cs.register("shop.Plan")
+    class Plan(cs.Config):
+        job: shop
+
+    cs.save("job.h5", {"plan": Plan(job)})
     report = confser("inspect job.yaml --class Job --json").json
     assert report["configs"][""].startswith("shop.Job(rate=0.001, net=shop.Net(width=16, depth=3), output=")
     assert report["versions"] == [
         {"tag": f"shop.{name}", "version": 1, "installed": 2} for name in ("Job", "Net")
     ]
-    assert confser("inspect job.h5 --json").json["configs"] == {"job": report["configs"][""]}
+    assert confser("inspect job.h5 --json").json["configs"] == {
+        "plan": f"shop.Plan(job={report['configs']['']})"
+    }
     assert "hunter2" not in str(report)
-    assert confser("diff job.yaml job.h5").status == confser("migrate job.h5 --check").status == 0
+    cs.write_config("plan.yaml", Plan(job))
+    assert confser("diff plan.yaml job.h5").status == confser("migrate job.h5 --check").status == 0
 
     assert "lacks 'token'" in confser("convert job.yaml job.json --class Job").err
     assert "hunter2" not in Path("job.json").read_text(encoding="utf-8")

@@ -70,6 +70,8 @@ def test_a_zip_that_is_cut_short(confser, old):
 def test_weights_of_a_model_with_a_custom_layer(confser, corpus):
     shutil.copy(corpus / "regression_testing/100b6/CustomLayerExample_100b6_float.bin", "model.bin")
     assert "--import" in confser("convert model.bin run.h5").err
+    refusal = confser("convert model.bin run.h5").err
+    assert "converting it to .npz or .safetensors" in refusal and "read_weights" not in refusal
     assert confser("convert model.bin w.npz").status == 0
     with np.load("w.npz") as weights:
         assert "layer0/weight" in weights
