@@ -21,7 +21,7 @@ import torch
 import confser as cs
 from confser.checkpoint.arrays.flat import unpack_table
 from confser.checkpoint.format.structure import build_structure
-from tests.benchmarks.harness import SETTLE_SECONDS, race, report
+from tests.benchmarks.harness import SETTLE_SECONDS, race, report, synced
 
 TINY = "--tiny" in sys.argv
 ROUNDS = 1 if TINY else 9
@@ -41,17 +41,6 @@ def adam(megabytes, slices):
 
 def separate_arrays(optimizer):
     return {path.replace("/", "."): array.copy() for path, array in cs.walk_arrays(optimizer)}
-
-
-def synced(save, path):
-    def run():
-        save(path)
-        for each in [path, *path.rglob("*")]:
-            descriptor = os.open(each, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
-
-    return run
 
 
 def peers(arrays, folder, names):

@@ -1,5 +1,6 @@
 """Times confser beside its peers: in one run, alternating, as medians."""
 
+import os
 import statistics
 import time
 
@@ -20,6 +21,17 @@ def race(contenders, rounds=7, calls=1):
                 function()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def synced(save, path):
+    def run():
+        save(path)
+        for each in [path, *path.rglob("*")]:
+            descriptor = os.open(each, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+
+    return run
 
 
 def report(work, times, targets=None):
