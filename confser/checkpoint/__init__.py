@@ -5,7 +5,9 @@ so that `import *` does not hide the built-in.
 """
 
 from confser.checkpoint.arrays.boxes import Box
+from confser.checkpoint.arrays.copying import Transfer as Transfer
 from confser.checkpoint.arrays.copying import load_arrays as load_arrays
+from confser.checkpoint.arrays.copying import read_bytes as read_bytes
 from confser.checkpoint.arrays.flat import FlatViews
 from confser.checkpoint.arrays.flat import Order as Order
 from confser.checkpoint.arrays.flat import SliceTable as SliceTable
@@ -32,8 +34,15 @@ from confser.checkpoint.format.manifest import SHARDS_SUFFIX as SHARDS_SUFFIX
 from confser.checkpoint.read.index import ArrayInfo, CheckpointIndex, read_index, verify
 from confser.checkpoint.read.loading import load
 from confser.checkpoint.read.loading import load_sharded as load_sharded
+from confser.checkpoint.read.matching import Matcher as Matcher
+from confser.checkpoint.read.matching import PlanningAdapter as PlanningAdapter
 from confser.checkpoint.read.parts import CheckpointFile, StoredArray
 from confser.checkpoint.read.restoring import restore
+from confser.checkpoint.read.snapshots import LoadStateDict as LoadStateDict
+from confser.checkpoint.read.snapshots import Snapshot as Snapshot
+from confser.checkpoint.read.steps import Fill as Fill
+from confser.checkpoint.read.steps import Restoration as Restoration
+from confser.checkpoint.read.steps import Step as Step
 from confser.checkpoint.storage.locating import File as File
 from confser.checkpoint.storage.locating import replacing as replacing
 from confser.checkpoint.storage.packing import pack as pack
@@ -43,10 +52,13 @@ from confser.checkpoint.tree import nodes as nodes
 from confser.checkpoint.tree.adapters import Adapter, register_adapter
 from confser.checkpoint.tree.adapters import Peers as Peers
 from confser.checkpoint.tree.building import BLUEPRINT_KEY as BLUEPRINT_KEY
+from confser.checkpoint.tree.building import outline as outline
 from confser.checkpoint.tree.compare import Difference, differences
 from confser.checkpoint.tree.compare import compare as compare
+from confser.checkpoint.tree.describing import TreePeers as TreePeers
 from confser.checkpoint.tree.describing import describe as describe
 from confser.checkpoint.tree.describing import has_own_state as has_own_state
+from confser.checkpoint.tree.describing import note_as_built as note_as_built
 from confser.checkpoint.tree.describing import walk_arrays
 from confser.checkpoint.tree.nodes import join as join
 from confser.checkpoint.tree.protocol import Blueprint, Stateful, Varying

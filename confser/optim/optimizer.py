@@ -23,7 +23,7 @@ from confser.errors import ConfigError, DataError
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
 from confser.optim.gradients import GivenGradients, Places, Sources, non_finite, places_in, surely_finite
-from confser.optim.interrupts import HalfStep, Uninterrupted, Writes
+from confser.optim.interrupts import HalfStep, Writes
 from confser.optim.normalization import GradientNormalization
 from confser.optim.plan import Rule, Settings, listing, resolve
 from confser.optim.regularization import Regularization
@@ -34,6 +34,7 @@ from confser.optim.transfer import StateReport
 from confser.optim.updater import Updater
 from confser.optim.updaters import Adam
 from confser.serial import register, replace
+from confser.signals import Uninterrupted
 
 _NONE: frozenset[str] = frozenset()
 

@@ -13,10 +13,10 @@ from confser.checkpoint import Order
 from confser.errors import ConfigError, DataError
 from confser.optim import engine
 from confser.optim.engine import Elementwise
-from confser.optim.interrupts import Uninterrupted
 from confser.optim.regularization import Regularization
 from confser.optim.schedules import field_at, value_at
 from confser.serial import Config
+from confser.signals import Uninterrupted
 
 _COUNTERS = frozenset({"t", "iteration", "epoch"})
 

@@ -260,6 +260,12 @@ def _with_fields(like: Any, plain: dict[str, Any]) -> Any:
     return new
 
 
+def is_refillable(target: Any) -> bool:
+    """Whether `refill` changes it in place."""
+    converter, layout = converter_for(type(target)), layout_of(type(target))
+    return converter is not None and converter.fill is not None and not (layout and layout.is_frozen)
+
+
 def refill(target: Any, new: Any) -> Any:
     """Make `target` equal to `new` in place and return it; or, if it cannot change, return a new value.
 

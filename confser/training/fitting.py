@@ -11,7 +11,7 @@ import numpy as np
 
 from confser.checkpoint import Preemption, State
 from confser.errors import ConfigError, DataError
-from confser.optim.interrupts import Uninterrupted
+from confser.signals import Uninterrupted
 from confser.training.batch import Array
 from confser.training.config import TrainingConfig
 from confser.training.data import Dataset

@@ -9,8 +9,8 @@ import numpy as np
 
 from confser.checkpoint import State
 from confser.nn.network import Trace
-from confser.optim.interrupts import Uninterrupted
 from confser.preprocessors import Workspace
+from confser.signals import Uninterrupted
 from confser.training.batch import Array, Batch
 from confser.training.data import Dataset
 from confser.training.evaluators import Evaluator

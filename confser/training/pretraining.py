@@ -7,8 +7,8 @@ import numpy as np
 
 from confser.checkpoint import Preemption
 from confser.optim import Optimizer, OptimizerConfig, Rule
-from confser.optim.interrupts import Uninterrupted
 from confser.preprocessors import Workspace
+from confser.signals import Uninterrupted
 from confser.training.data import Dataset
 from confser.training.fitting import epoch_order, rows_at
 from confser.training.learner import Learner, require_finite

@@ -29,10 +29,10 @@ from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError
 from confser.nn.model import Model
 from confser.nn.network import Network
 from confser.optim import Optimizer, StateReport
-from confser.optim.interrupts import Uninterrupted
 from confser.optim.plan import listing
 from confser.preprocessors import Normalizer
 from confser.serial import register, replace
+from confser.signals import Uninterrupted
 from confser.training import pretraining
 from confser.training.config import TrainingConfig
 from confser.training.data import Dataset, whole_batch

@@ -33,7 +33,9 @@ CONFIGS = {
         hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512
     ),
     # Nothing was tuned to these two.
-    "ALBERT": lambda: transformers.AlbertConfig(hidden_size=768, num_attention_heads=12, intermediate_size=3072),
+    "ALBERT": lambda: transformers.AlbertConfig(
+        hidden_size=768, num_attention_heads=12, intermediate_size=3072
+    ),
     "Swin-T": lambda: transformers.SwinConfig(),
 }
 FIRST_LOAD = """
@@ -77,7 +79,9 @@ class Contenders:
         paths, size = self.paths, sum(tensor.nbytes for tensor in self.flat().values())
         return {
             "confser": lambda: cs.save(paths["confser"], self.state),
-            "safetensors": synced(lambda path: safetensors.torch.save_file(self.flat(), path), paths["safetensors"]),
+            "safetensors": synced(
+                lambda path: safetensors.torch.save_file(self.flat(), path), paths["safetensors"]
+            ),
             "torch": synced(
                 lambda path: torch.save({key: each.state_dict() for key, each in self.state.items()}, path),
                 paths["torch"],
@@ -105,7 +109,10 @@ class Contenders:
         def from_dcp():
             dcp.load(state := self.nested(), checkpoint_id=self.paths["DCP"])
             set_state_dict(
-                self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+                self.model,
+                self.optimizer,
+                model_state_dict=state["model"],
+                optim_state_dict=state["optimizer"],
             )
 
         groups = self.optimizer.state_dict()["param_groups"]
@@ -120,7 +127,8 @@ class Contenders:
         return {
             "confser": lambda: cs.load(self.paths["confser"]),
             "safetensors": lambda: {
-                key: tensor.clone() for key, tensor in safetensors.torch.load_file(self.paths["safetensors"]).items()
+                key: tensor.clone()
+                for key, tensor in safetensors.torch.load_file(self.paths["safetensors"]).items()
             },
             "torch": lambda: torch.load(self.paths["torch"]),
         }

@@ -205,7 +205,7 @@ def cycle():
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({1, 2}, "'deep/1' is of type set"),
+        (object(), "'deep/1' is of type object"),
         (lambda: 0, "'deep/1' is of type function"),
         (np.array([None]), "'deep/1' has dtype object"),
         (np.zeros(2, "i4,f4"), "'deep/1' has dtype"),

@@ -1,3 +1,4 @@
+import io
 import json
 
 import jsonschema
@@ -16,7 +17,11 @@ def twins(config):
     """What comes back through each format, once what is written is seen to fit the class's JSON Schema."""
     schema = json.loads(json.dumps(cs.json_schema(type(config)), allow_nan=False))
     jsonschema.Draft202012Validator(schema).validate(cs.to_dict(config))
-    return [load(dump(config), type(config)) for dump, load in ROUTES]
+    returned = [load(dump(config), type(config)) for dump, load in ROUTES]
+    if cs.is_config(config):
+        cs.save(file := io.BytesIO(), config)
+        assert cs.diff(cs.load(file), returned[0]) == [] and type(cs.load(file)) is type(config)
+    return returned
 
 
 def assert_comes_back(config):

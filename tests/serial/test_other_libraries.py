@@ -297,3 +297,26 @@ Frozen(0.1).rate = 0.2  # type: ignore[misc]
     command = [sys.executable, "-m", "mypy", *options, f"--cache-dir={tmp_path}", str(tmp_path / "user.py")]
     finished = subprocess.run(command, cwd=Path(cs.__file__).parents[1], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout
+
+
+def test_unregistered_configs_are_restored_in_place_and_keep_their_secrets(tmp_path):
+    transformers, omegaconf = map(pytest.importorskip, ("transformers", "omegaconf"))
+
+    class Login(pydantic.BaseModel):
+        tries: int
+        password: pydantic.SecretStr
+
+    def state(n):
+        return {
+            "model": transformers.GPT2Config(n_layer=n, id2label={0: "a", 1: str(n)}),
+            "hydra": omegaconf.OmegaConf.create({"rate": n, "steps": [n] * n}),
+            "login": Login(tries=n, password=f"password {n}"),
+        }
+
+    cs.save(tmp_path / "a.h5", saved := state(2))
+    before = dict(target := state(1))
+    cs.restore(tmp_path / "a.h5", target)
+    assert all(target[key] is before[key] for key in before)
+    assert (target["model"], target["hydra"]) == (saved["model"], saved["hydra"])
+    assert target["login"] == Login(tries=2, password="password 1")
+    assert b"password 2" not in (tmp_path / "a.h5").read_bytes()

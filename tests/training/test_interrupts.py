@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import confser as cs
-from confser.optim.interrupts import Uninterrupted
+from confser.signals import Uninterrupted
 from tests.training.cases import dense
 
 G = np.arange(6, dtype=np.float32)

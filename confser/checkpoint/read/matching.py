@@ -1,18 +1,31 @@
 """Walks a saved tree and a live one together, to plan a restore. It changes nothing."""
 
-from collections import Counter, OrderedDict, defaultdict
+from abc import abstractmethod
 from collections.abc import Mapping
-from copy import copy
-from typing import Any
+from typing import Any, Literal
 
 from confser.checkpoint.arrays.flat import FlatViews
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import in_host
-from confser.checkpoint.read.plan import Adapt, Fill, Plan, Replace, SetState, Step, Unwrap, Update
+from confser.checkpoint.read.plan import Plan
+from confser.checkpoint.read.rebuilding import Rebuilder
+from confser.checkpoint.read.snapshots import LoadStateDict
+from confser.checkpoint.read.steps import (
+    Adapt,
+    Convert,
+    Fill,
+    Refill,
+    Replace,
+    Restoration,
+    SetState,
+    Step,
+    Unwrap,
+    Update,
+)
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
-from confser.checkpoint.tree.building import Builder, changes_state, loaded, outline, read_config, upgraded
+from confser.checkpoint.tree.building import changes_state, outline, read_config, upgraded
 from confser.checkpoint.tree.compare import compare, same_type
 from confser.checkpoint.tree.describing import (
     ARRAY,
@@ -26,19 +39,23 @@ from confser.checkpoint.tree.describing import (
     OBJECT,
     SOURCE,
     TUPLE,
+    TYPED_VALUE,
     VARYING,
+    WITH_STATE_DICT,
     Kind,
     TreePeers,
     classify,
     describe,
     flat_buffers,
     items_of,
+    plain_form,
     too_deep,
     unsupported,
 )
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
     PRIMITIVES,
+    TYPED,
     Adapted,
     DictNode,
     Flat,
@@ -58,7 +75,7 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.tree.protocol import Stateful
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import ConfserError
+from confser.errors import CheckpointMismatchError, ConfigError, ConfserError, CorruptCheckpointError
 from confser.serial import diff, to_dict
 
 _SEQUENCES = (ListNode, TupleNode, Values, Selected)
@@ -71,123 +88,205 @@ _FITTING: dict[object, tuple[type, ...]] = {
 }
 
 
-def plan_restore(saved: Node, target: Any, source_name: str, selection: Selection) -> Plan:
-    matcher = _Matcher(Plan(TreePeers(target)), source_name, selection)
-    matcher.plan.root = matcher.match(saved, target, "", 0)
-    if not matcher.plan.problems:
-        matcher.plan.drop_overlaps()
+# A copy of such an object's state cannot reach the object.
+_STATE_DICTS = {
+    "an optimizer": {"state", "param_groups"},
+    "a scheduler": {"last_epoch", "_last_lr"},
+    "a gradient scaler": {"scale", "_growth_tracker"},
+}
+_WITH_FIELDS = {TYPED + tag for tag in ("fields", "argparse.Namespace", "types.SimpleNamespace")}
+
+Settings = Literal["saved", "new"] | None
+
+
+class PlanningAdapter(Adapter):
+    """Plans its own restore, from the saved nodes. `restore_target` then serves only a restore of a part."""
+
+    @abstractmethod
+    def plan(self, value: Any, saved: Node, path: str, matcher: "Matcher") -> Step:
+        """Change nothing. Raise a `ConfserError`, or note problems, to refuse."""
+
+
+def plan_restore(
+    saved: Node, target: Any, source_name: str, selection: Selection, settings: Settings
+) -> Plan:
+    matcher = Matcher(Plan(source_name, peers := TreePeers(target)), peers, selection, settings)
+    matcher.plan.root = matcher.match(saved, target, "")
     return matcher.plan
 
 
-class _Matcher:
-    def __init__(self, plan: Plan, source_name: str, selection: Selection) -> None:
-        self.plan = plan
-        self._source_name, self._selection = source_name, selection
+class Matcher:
+    def __init__(self, plan: Plan, peers: TreePeers, selection: Selection, settings: Settings) -> None:
+        self.plan, self.peers, self.settings = plan, peers, settings
+        self.devices: dict[str, str] = {}
+        """Where the arrays that were saved from a device are in the target."""
+        self._selection = selection
         # By id. Keeping an object keeps its id from being reused.
-        self._objects: dict[int, tuple[Any, Node, str, Step]] = {}
+        self._seen: dict[int, tuple[Any, Node, str, Step]] = {}
         self._reordered: list[str] = []
+        # Within an object's state, plain data is replaced: the object decides what to do with it.
+        self._objects_entered = 0
 
-    def match(self, saved: Node, target: Any, path: str, depth: int) -> Step:
-        if depth > MAX_DEPTH:
-            raise too_deep(path)
+    def match(self, saved: Node, target: Any, path: str) -> Step:
         kind = classify(target)
         if kind is ARRAY or kind is SOURCE:
-            return self._array(saved, in_host(target) if kind is ARRAY else target, target, path)
-        if kind is OBJECT or type(kind) is not Kind:
-            if kind is None:
-                raise unsupported(target, path)
-            return self._once(saved, target, kind, path, depth)
-        if type(saved) is Selected:
-            if kind is VARYING:
-                return Unwrap(self.match(saved, target.value, path, depth + 1))
-        elif kind in (LEAF, CONFIG, VARYING) or (depth and _is_plain(target, path, depth)):
-            old = target.value if kind is VARYING else target
-            return Replace(_in_classes_of(old, self._build(saved, path)))
+            return self.fill(saved, in_host(target) if kind is ARRAY else target, path)
+        if kind is None:
+            raise unsupported(target, path)
+        if type(kind) is not Kind or kind is OBJECT or kind is WITH_STATE_DICT:
+            return self._once(saved, target, kind, path)
+        if kind is VARYING:
+            inner = self.match if type(saved) is Selected else self._replace
+            return Unwrap(inner(saved, target.value, path))
+        if kind is DICT and not self._objects_entered and (what := _whose_state_dict(target)):
+            return self.problem(
+                path,
+                f"the target is the state dict of {what}, which is only a copy; put the object itself there",
+            )
+        if type(saved) is not Selected and (
+            kind is LEAF or kind is CONFIG or (path and _is_plain(target, path, 0))
+        ):
+            return self._replace(saved, target, path)
+        if kind is TYPED_VALUE:
+            return self._typed(saved, target, path)
         saved = unwrap(saved)
         if not isinstance(saved, _FITTING.get(kind, ())):
             return self._wrong_kind(saved, target, path)
         if kind is FLAT:
-            return self._flat(saved, target, path, depth)
-        return self._container(saved, items_of(target, kind), kind, path, depth)
+            return self._flat(saved, target, path)
+        return self._once(saved, target, kind, path)
 
-    def _build(self, saved: Node, path: str) -> Any:
+    def build(self, saved: Node, like: Any, path: str) -> Any:
+        """The saved value in new memory, on its device, and in the classes of `like`."""
         if type(saved) is Leaf:
             return saved.value
-        if type(saved) is Values:
+        if type(saved) is Values and type(like) in (list, type(None)):
             return list(saved.items)
-        return Builder(loaded(saved), self._source_name, self.plan.migrations).build(saved, path)
+        try:
+            return Rebuilder(saved, self.plan.source_name, self.plan.migrations, self.devices).like(
+                saved, like, path
+            )
+        except CheckpointMismatchError as error:
+            self.plan.problems.append(str(error))
+            return like
 
-    def _array(self, saved: Node, sink: ArraySource, target: Any, path: str) -> Step:
-        if not isinstance(saved, ArraySource) and not isinstance(saved := unwrap(saved), ArraySource):
+    def match_nested(self, saved: Node, target: Any, path: str) -> None:
+        """For an object with its own state, which a restoration's object holds."""
+        self.plan.nested.append((self.match(saved, target, path), target))
+
+    def add(self, restoration: Restoration) -> Restoration:
+        self.plan.restorations.append(restoration)
+        return restoration
+
+    def _replace(self, saved: Node, target: Any, path: str) -> Step:
+        value = self.build(saved, target, path)
+        return Replace(value) if self._objects_entered else Refill(value)
+
+    def _typed(self, saved: Node, target: Any, path: str) -> Step:
+        name, plain = plain_form(target, TYPED_VALUE)
+        # The length of a set or a deque is state, so only fields are matched one by one.
+        if name not in _WITH_FIELDS and not isinstance(saved, Selected):
+            return self._replace(saved, target, path)
+        if not isinstance(unwrap(saved), _FITTING[DICT]) or not isinstance(plain, dict):
             return self._wrong_kind(saved, target, path)
+        problems_before = len(self.plan.problems)
+        step = Convert(name.removeprefix(TYPED), plain, self._container(unwrap(saved), plain, DICT, path))
+        if len(self.plan.problems) == problems_before:
+            try:
+                self.plan.preview(step, target)
+            except ConfigError as error:
+                self.problem(path, str(error))
+        return step
+
+    def fill(self, saved: Node, sink: ArraySource, path: str) -> Step:
+        if not isinstance(saved, ArraySource) and not isinstance(saved := unwrap(saved), ArraySource):
+            return self.problem(path, f"the checkpoint has {noun(saved)}, the target an array")
         if not same_type(saved, sink):
             theirs, ours = (f"{array.dtype} of shape {array.shape}" for array in (saved, sink))
-            return self._problem(path, f"the checkpoint has {theirs}, the target {ours}")
+            return self.problem(path, f"the checkpoint has {theirs}, the target {ours}")
         if not (isinstance(sink, ArraySink) and sink.writeable):
-            return self._problem(path, "the target is read-only")
+            return self.problem(path, "the target is read-only")
         if sink.nbytes:
             self.plan.fills.append(Fill(path, saved, sink))
+            self.devices[saved.device] = sink.device
         return None
 
-    def _flat(self, saved: Node, target: FlatViews | ShardedViews, path: str, depth: int) -> Step:
+    def _flat(self, saved: Node, target: FlatViews | ShardedViews, path: str) -> Step:
         ours = Flat(target.table, flat_buffers(target, own=False))
         if isinstance(saved, Flat):
             shapes = [{name: buffer.shape for name, buffer in each.buffers.items()} for each in (saved, ours)]
             # With equal tables, matching by name comes to copying the buffers.
             if saved.table.packed == ours.table.packed and shapes[0] == shapes[1]:
                 for name, buffer in ours.buffers.items():
-                    self._array(saved.buffers[name], buffer, target, path)
+                    self.fill(saved.buffers[name], buffer, path)
                 return None
             theirs = dict(zip(saved.table.names, saved.table.orders, strict=True))
             orders = zip(ours.table.names, ours.table.orders, strict=True)
             self._reordered += [name for name, order in orders if theirs.get(name, order) != order]
-        return self._container(saved, outline(ours), DICT, path, depth)
+        return self._container(saved, outline(ours), DICT, path)
 
-    def _container(self, saved: Node, ours: Mapping[Any, Any], kind: Kind, path: str, depth: int) -> Step:
+    def _container(self, saved: Node, ours: Mapping[Any, Any], kind: Kind, path: str) -> Step:
         theirs, prefix = children_of(saved), f"{path}/" if path else ""
         steps: dict[Any, Step] = {}
         absent = 0
         for key, value in ours.items():
             if key in theirs:
-                step = self.match(theirs[key], value, f"{prefix}{key}", depth + 1)
+                step = self.match(theirs[key], value, f"{prefix}{key}")
             else:
                 absent += 1
-                step = self._absent(saved, value, f"{prefix}{key}", depth + 1)
+                step = self._absent(saved, value, f"{prefix}{key}")
             if step is not None:
                 steps[key] = step
         if len(ours) - absent < len(theirs):
             for key in theirs:
                 if key not in ours:
-                    self._problem(join(path, key), "missing from the target")
+                    self.problem(join(path, key), "missing from the target")
         return Update(kind, steps) if steps else None
 
-    def _absent(self, parent: Node, value: Any, path: str, depth: int) -> Step:
+    def _absent(self, parent: Node, value: Any, path: str) -> Step:
         if not isinstance(parent, Selected):
-            return self._problem(path, "missing from the checkpoint")
-        for selected in self._selection.within(value, path, self.plan.peers, depth):
-            self._problem(selected, "missing from the checkpoint")
+            return self.problem(path, "missing from the checkpoint")
+        for selected in self._selection.within(value, path, self.peers, 0):
+            self.problem(selected, "missing from the checkpoint")
         return _without_marks(value)
 
-    def _once(self, saved: Node, target: Any, kind: Kind | Adapter, path: str, depth: int) -> Step:
-        if seen := self._objects.get(id(target)):
+    def _once(self, saved: Node, target: Any, kind: Kind | Adapter, path: str) -> Step:
+        is_container = kind in CONTAINERS
+        if seen := self._seen.get(id(target)):
             _, first, first_path, step = seen
-            if first is saved:
+            # The plan sees to arrays, and each part that is selected takes its own step.
+            is_whole = not any(isinstance(unwrap(node), ArraySource | Selected) for node in (first, saved))
+            if first is saved or (is_whole and not any(compare(first, saved))):
                 return step
-            # One object cannot take two saved states. The plan sees to that for arrays.
-            whole = not any(isinstance(unwrap(node), ArraySource | Selected) for node in (first, saved))
-            if whole and any(compare(first, saved)):
-                self._problem(
+            if is_whole and not is_container and not (isinstance(kind, Adapter) and kind.replaces(target)):
+                return self.problem(
                     path, f"it is the same object as {place(first_path)}, but the saved ones differ"
                 )
-        if isinstance(kind, Kind):
-            step = self._object(saved, target, path, depth)
+        if is_container:
+            step = self._container(saved, items_of(target, kind), kind, path)  # type: ignore[arg-type]
+            if seen and isinstance(step, Update) and not isinstance(saved, Selected):
+                step.in_a_copy = True
         else:
-            step = self._adapted(saved, target, kind, path, depth)
+            self._objects_entered += 1
+            if isinstance(kind, Adapter):
+                step = self._adapted(saved, target, kind, path)
+            else:
+                step = (self._object if kind is OBJECT else self._with_state_dict)(saved, target, path)
+            self._objects_entered -= 1
         if not seen:
-            self._objects[id(target)] = target, saved, path, step
+            self._seen[id(target)] = target, saved, path, step
         return step
 
-    def _object(self, saved: Node, target: Stateful, path: str, depth: int) -> Step:
+    def _with_state_dict(self, saved: Node, target: Any, path: str) -> Step:
+        if isinstance(saved, Selected) and saved.whole is None:
+            return self.problem(path, "an object that loads its own state dict can only be restored whole")
+        own = target.state_dict()
+        state = unwrap(getattr(saved, "whole", saved))
+        if isinstance(own, Mapping) and not isinstance(state, _FITTING[DICT]):
+            return self._wrong_kind(saved, target, path)
+        return self.add(LoadStateDict(target, self.build(state, own, path), own))
+
+    def _object(self, saved: Node, target: Stateful, path: str) -> Step:
         if not isinstance(saved, ObjectNode | Selected) or saved.packed is None:
             return self._wrong_kind(saved, target, path)
         problems_before, reordered_before = len(self.plan.problems), len(self._reordered)
@@ -195,54 +294,60 @@ class _Matcher:
         if pack(ours) != saved.packed:
             saved = self._reconcile(saved, saved.packed, ours, path)
         state = dict(target.get_state())
-        step = self._container(saved, state, DICT, path, depth)
+        step = self._container(saved, state, DICT, path)
         if len(self.plan.problems) == problems_before:
             try:
                 target.check_state(self.plan.preview(step, state))
                 target.check_orders(dict.fromkeys(self._reordered[reordered_before:]))
             except ConfserError as error:
-                self._problem(path, str(error))
+                self.problem(path, str(error))
         return SetState(state, step)
 
     def _reconcile(self, saved: ObjectNode | Selected, packed: bytes, ours: Any, path: str) -> Node:
         """Migrate a saved object whose blueprint is not the target's as it stands, and compare them then."""
-        blueprint, steps = read_config(packed, path, self._source_name, self.plan.migrations)
+        blueprint, steps = read_config(packed, path, self.plan.source_name, self.plan.migrations)
         changes = diff(blueprint, ours)
         for change in changes:
-            self._problem(path, f"the checkpoint's config differs from the target's: {change}")
+            self.problem(path, f"the checkpoint's config differs from the target's: {change}")
         if changes or not changes_state(steps):
             return saved
         if isinstance(saved, Selected):
-            self._problem(path, "its state needs a migration, so it can only be restored whole")
+            self.problem(path, "its state needs a migration, so it can only be restored whole")
             return saved
-        return describe(upgraded(blueprint, steps, self._build(DictNode(saved.children), path)))
+        return describe(upgraded(blueprint, steps, self.build(DictNode(saved.children), None, path)))
 
-    def _adapted(self, saved: Node, target: Any, adapter: Adapter, path: str, depth: int) -> Step:
+    def _adapted(self, saved: Node, target: Any, adapter: Adapter, path: str) -> Step:
+        if type(saved) is Selected and saved.whole is not None:
+            saved = saved.whole
         if type(saved) is Adapted:
             if saved.adapter != adapter.name and not isinstance(unwrap(saved), ArraySource):
-                return self._problem(
+                return self.problem(
                     path, f"the checkpoint has a {saved.adapter!r}, the target a {adapter.name!r}"
                 )
             saved = unwrap(saved)
         try:
             if type(saved) is Selected:
-                state = adapter.get_state(target, self.plan.peers)
+                state = adapter.get_state(target, self.peers)
+            elif isinstance(adapter, PlanningAdapter):
+                return adapter.plan(target, saved, path, self)
             else:
-                state = adapter.restore_target(target, outline(saved), self.plan.peers)
+                state = adapter.restore_target(target, outline(saved), self.peers)
+        except CorruptCheckpointError:
+            raise
         except ConfserError as error:
-            return self._problem(path, str(error))
+            return self.problem(path, str(error))
         if isinstance(state, ArraySource):
-            return Adapt(adapter, state, self._array(saved, state, target, path))
+            return Adapt(adapter, state, self.fill(saved, state, path))
         if isinstance(state, Mapping) and not isinstance(saved, _FITTING[DICT]):
             return self._wrong_kind(saved, target, path)
-        return Adapt(adapter, state, self.match(saved, state, path, depth + 1))
+        return Adapt(adapter, state, self.match(saved, state, path))
 
     def _wrong_kind(self, saved: Node, target: Any, path: str) -> Step:
-        return self._problem(
+        return self.problem(
             path, f"the checkpoint has {noun(saved)}, the target a value of type {type(target).__name__}"
         )
 
-    def _problem(self, path: str, text: str) -> Step:
+    def problem(self, path: str, text: str) -> Step:
         self.plan.problems.append(f"{place(path)}: {text}")
         return None
 
@@ -252,6 +357,9 @@ def _is_plain(value: Any, path: str, depth: int) -> bool:
     if depth > MAX_DEPTH:
         raise too_deep(path)
     kind = classify(value)
+    if kind is TYPED_VALUE:
+        name, plain = plain_form(value, kind)
+        return name not in _WITH_FIELDS or _is_plain(plain, path, depth + 1)
     # A named tuple is matched field by field, so that it keeps its class.
     if kind is not DICT and kind is not LIST and kind is not TUPLE:
         return kind is LEAF or kind is CONFIG
@@ -261,20 +369,11 @@ def _is_plain(value: Any, path: str, depth: int) -> bool:
     )
 
 
-def _in_classes_of(old: Any, new: Any) -> Any:
-    """The loaded value, with each dict in the class of the one that it replaces, such as `Counter`."""
-    if type(new) in (list, tuple) and isinstance(old, list | tuple):
-        return type(new)([*map(_in_classes_of, old, new), *new[len(old) :]])
-    if type(new) is not dict or not isinstance(old, dict):
-        return new
-    result: dict[Any, Any] = copy(old) if isinstance(old, Counter | OrderedDict | defaultdict) else {}
-    result.clear()
-    for key, value in new.items():
-        if key not in old and type(value) is dict and isinstance(old, defaultdict) and old.default_factory:
-            result[key] = _in_classes_of(old.default_factory(), value)
-        else:
-            result[key] = _in_classes_of(old.get(key), value)
-    return result
+def _whose_state_dict(target: Mapping[Any, Any]) -> str | None:
+    # What `load` gave for one is a tree like any other.
+    return next(
+        (what for what, keys in _STATE_DICTS.items() if keys <= target.keys() and "@kind" not in target), None
+    )
 
 
 def _without_marks(value: Any) -> Step:

@@ -1,188 +1,164 @@
 """What a restore will do, as data that can be listed and checked before any of it happens."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views, overlapping
 from confser.checkpoint.arrays.boxed import Boxed
-from confser.checkpoint.arrays.boxes import whole
+from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.copying import Transfer, load_arrays, same_bits
 from confser.checkpoint.arrays.memory import HOST
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
-from confser.checkpoint.arrays.strided import Strided, in_host
-from confser.checkpoint.tree.adapters import Adapter, Peers
-from confser.checkpoint.tree.describing import DICT, NAMED_TUPLE, Kind, items_of
+from confser.checkpoint.arrays.strided import Strided, by_space, in_host
+from confser.checkpoint.read.steps import Fill, Restoration, Step, Walker
+from confser.checkpoint.tree.adapters import Peers
 from confser.checkpoint.tree.nodes import place
-from confser.checkpoint.tree.protocol import Stateful
-from confser.errors import CheckpointError, CorruptCheckpointError
+from confser.errors import CheckpointError, CheckpointMismatchError, CorruptCheckpointError
 from confser.serial import MigrationStep
-
-Step: TypeAlias = "Replace | Unwrap | Update | SetState | Adapt | None"
-"""What becomes of one part of the target once its arrays are filled. None leaves it as it then is."""
+from confser.signals import Uninterrupted
 
 # Up to this size, all values are verified in memory before the first is written, and read only once.
 _STAGED_BYTES = 16 << 20
 
 
-@dataclass(slots=True, eq=False)
-class Replace:
-    value: Any
-
-
-@dataclass(slots=True, eq=False)
-class Unwrap:
-    """Of a `Varying` whose value is not replaced whole."""
-
-    step: Step
-
-
-@dataclass(slots=True, eq=False)
-class Update:
-    """Of a container, some of whose items have steps."""
-
-    kind: Kind
-    steps: dict[Any, Step]
-
-
-@dataclass(slots=True, eq=False)
-class SetState:
-    """Of a `Stateful`."""
-
-    state: dict[str, Any]
-    step: Step
-
-
-@dataclass(slots=True, eq=False)
-class Adapt:
-    """Of an object whose adapter gave `state` as its `restore_target`."""
-
-    adapter: Adapter
-    state: Any
-    step: Step
-
-
-class Fill(NamedTuple):
-    path: str
-    source: ArraySource
-    sink: ArraySink
-
-
 @dataclass
 class Plan:
+    source_name: str
     peers: Peers
     root: Step = None
     fills: list[Fill] = field(default_factory=list)
+    restorations: list[Restoration] = field(default_factory=list)
+    nested: list[tuple[Step, Any]] = field(default_factory=list)
+    """The steps of objects that are reached only through a restoration, each with its object."""
     problems: list[str] = field(default_factory=list)
     migrations: list[MigrationStep] = field(default_factory=list)
-    _applied: dict[Step, Any] = field(default_factory=dict)
 
-    def drop_overlaps(self) -> None:
-        """Write memory that targets share just once. It is a problem if the checkpoint disagrees there."""
-        views = find_views([fill.sink for fill in self.fills])
-        for view, owner in views.items():
-            fill, first = self.fills[view], self.fills[owner]
-            if not _agree(fill, first):
-                self.problems.append(
-                    f"{place(fill.path)} shares memory with {place(first.path)}, but not its saved values"
-                )
-        if views:
-            self.fills = [fill for index, fill in enumerate(self.fills) if index not in views]
+    def require_no_problems(self) -> None:
+        if self.problems:
+            lines = "".join(f"\n  {problem}" for problem in self.problems)
+            raise CheckpointMismatchError(
+                f"{self.source_name} does not fit the target, which is unchanged:{lines}"
+            )
 
-    def fill(self, source_name: str) -> None:
-        """Verify all the saved arrays, and only then write the targets."""
-        sources = [fill.source for fill in self.fills]
-        sinks = [fill.sink for fill in self.fills]
-        staged = list(self._to_stage(sources, sinks))
+    def preview(self, step: Step, target: Any) -> Any:
+        return Walker(self.peers, applying=False).take(step, target)
+
+    def run(self, target: Any) -> None:
+        """First all that can fail or be taken back, and only then what changes the target for good."""
+        begun = []
+        try:
+            for restoration in self.restorations:
+                begun.append(restoration)
+                self.fills += restoration.begin()
+            transfer = self._verified_transfer()
+        except BaseException:
+            with Uninterrupted():
+                for restoration in reversed(begun):
+                    restoration.undo()
+            raise
+        with Uninterrupted():
+            try:
+                transfer.run()
+            except CorruptCheckpointError as error:
+                raise CheckpointError(
+                    f"{self.source_name} changed after it was verified, so the target is only partly "
+                    f"restored: {error}"
+                ) from error
+            for restoration in self.restorations:
+                restoration.finish()
+            walker = Walker(self.peers, applying=True)
+            for step, part in (*self.nested, (self.root, target)):
+                walker.take(step, part)
+
+    def _verified_transfer(self) -> Transfer:
+        fills = self._without_overlaps()
+        self.require_no_problems()
+        sources, sinks = [fill.source for fill in fills], [fill.sink for fill in fills]
+        staged = _to_stage(sources, sinks)
         for index, values in zip(staged, load_arrays([sources[index] for index in staged]), strict=True):
             sources[index] = in_host(values)
         transfer = Transfer(zip(sources, sinks, strict=True))
         transfer.verify()
-        try:
-            transfer.run()
-        except CorruptCheckpointError as error:
-            raise CheckpointError(
-                f"{source_name} changed after it was verified, so the target is only partly restored: {error}"
-            ) from error
+        return transfer
 
-    def preview(self, step: Step, target: Any) -> Any:
-        """What a part of the target will become, but for the arrays and objects that are filled in place."""
-        if step is None or isinstance(step, SetState):
-            return target
-        if isinstance(step, Replace):
-            return step.value
-        if isinstance(step, Unwrap):
-            return self.preview(step.step, target.value)
-        if isinstance(step, Adapt):
-            return self.preview(step.step, step.state) if step.adapter.replaces(target) else target
-        ours = items_of(target, step.kind)
-        changed = {
-            key: new
-            for key, each in step.steps.items()
-            if (new := self.preview(each, ours[key])) is not ours[key]
-        }
-        if changed and isinstance(target, MutableMapping | list):
-            return {**ours, **changed} if step.kind is DICT else list({**ours, **changed}.values())
-        return _like(target, step.kind, {**ours, **changed}) if changed else target
+    def _without_overlaps(self) -> list[Fill]:
+        """Memory that targets share is written once. It is a problem if the checkpoint disagrees there."""
+        fills = self.fills
+        sinks = [fill.sink for fill in fills]
+        views = find_views(sinks)
+        pairs = [(fills[view], fills[owner]) for view, owner in views.items()]
+        clashes = [pair for pair in pairs if not _agree(*pair)]
+        if views:
+            fills = [fill for index, fill in enumerate(fills) if index not in views]
+            sinks = [fill.sink for fill in fills]
+        for indices, arrays in by_space(sinks).values():
+            clashes += _crossing([fills[indices[at]] for at in overlapping(arrays)])
+        for fill, other in clashes:
+            self.problems.append(
+                f"{place(fill.path)} shares memory with {place(other.path)}, but not its saved values"
+            )
+        for fill in fills:
+            if (
+                isinstance(fill.sink, Strided)
+                and 0 in (fill.sink.strides or ())
+                and not _repeats_like_its_sink(fill)
+            ):
+                self.problems.append(
+                    f"{place(fill.path)} repeats its elements in the target, but not in the checkpoint"
+                )
+        return fills
 
-    def apply(self, step: Step, target: Any) -> Any:
-        """Take a step, and return what then stands in the target's place."""
-        if step is None:
-            return target
-        if isinstance(step, Replace):
-            return step.value
-        if isinstance(step, Unwrap):
-            return self.apply(step.step, target.value)
-        if isinstance(step, Update):
-            return self._update(step, target)
-        # An object that occurs twice is restored once.
-        if step not in self._applied:
-            state = self.apply(step.step, step.state)
-            if isinstance(step, Adapt):
-                self._applied[step] = step.adapter.set_state(target, state, self.peers)
-            else:
-                assert isinstance(target, Stateful)
-                target.set_state(state)
-                self._applied[step] = target
-        return self._applied[step]
 
-    def _update(self, step: Update, target: Any) -> Any:
-        ours = items_of(target, step.kind)
-        changed = {
-            key: new
-            for key, each in step.steps.items()
-            if (new := self.apply(each, old := ours[key])) is not old
-        }
-        if not isinstance(target, MutableMapping | list):
-            return _like(target, step.kind, {**ours, **changed}) if changed else target
-        for key, value in changed.items():
-            target[key] = value
-        return target
+def _to_stage(sources: list[ArraySource], sinks: list[ArraySink]) -> list[int]:
+    """The sources to copy first: all if they are small, or else those in memory that a target may overlap."""
+    if sum([source.nbytes for source in sources]) <= _STAGED_BYTES and Boxed not in map(type, sinks):
+        return list(range(len(sources)))
+    if HOST not in {getattr(source, "space", None) for source in sources}:
+        return []
+    indices, arrays = by_space([*sources, *sinks])[HOST]
+    touching = [indices[at] for at in overlapping(arrays)]
+    return (
+        [index for index in touching if index < len(sources)]
+        if max(touching, default=0) >= len(sources)
+        else []
+    )
 
-    @staticmethod
-    def _to_stage(sources: list[ArraySource], sinks: list[ArraySink]) -> Iterator[int]:
-        """The sources to copy first: all if they are small, or else those that a target overlaps."""
-        if sum(source.nbytes for source in sources) <= _STAGED_BYTES and all(
-            type(sink) is not Boxed for sink in sinks
-        ):
-            yield from range(len(sources))
-            return
-        arrays: list[Any] = [*sources, *sinks]
-        hosted = [
-            index for index, array in enumerate(arrays) if type(array) is Strided and array.space is HOST
+
+def _repeats_like_its_sink(fill: Fill) -> bool:
+    assert isinstance(fill.sink, Strided)
+    shape = tuple(
+        length if step else 1 for length, step in zip(fill.sink.shape, fill.sink.steps, strict=True)
+    )
+    once = fill.source.read(Box((0,) * len(shape), shape))
+    return same_bits(in_host(np.broadcast_to(once, fill.sink.shape)), fill.source)
+
+
+def _crossing(fills: list[Fill]) -> Iterator[tuple[Fill, Fill]]:
+    """Of targets whose bounds meet, though neither lies within the other: those that would spoil another."""
+    groups: list[list[tuple[Fill, Strided]]] = []
+    end = 0
+    for fill, sink in sorted(((fill, fill.sink) for fill in fills), key=lambda pair: pair[1].bounds):  # type: ignore[attr-defined]
+        assert isinstance(sink, Strided)
+        if sink.bounds[0] >= end:
+            groups.append([])
+        groups[-1].append((fill, sink))
+        end = max(end, sink.bounds[1])
+    for group in groups:
+        # A rehearsal in memory of their own, of which only the pages that they touch cost anything.
+        start = group[0][1].bounds[0]
+        memory = np.empty(max(sink.bounds[1] for _, sink in group) - start, np.uint8)
+        copies = [
+            in_host(np.ndarray(sink.shape, sink.dtype, memory, sink.address - start, sink.strides))
+            for _, sink in group
         ]
-        if hosted and hosted[0] < len(sources):
-            touching = {hosted[at] for at in overlapping([arrays[index] for index in hosted])}
-            if max(touching, default=0) >= len(sources):
-                yield from (index for index in touching if index < len(sources))
-
-
-def _like(target: Any, kind: Kind, values: Mapping[Any, Any]) -> Any:
-    if kind is NAMED_TUPLE:
-        return type(target)(*values.values())
-    return type(target)(values if kind is DICT else values.values())
+        for (fill, _), copy in zip(group, copies, strict=True):
+            Transfer([(fill.source, copy)]).run()
+        for index, (fill, _) in enumerate(group[:-1]):
+            if not same_bits(copies[index], fill.source):
+                yield fill, group[index + 1][0]
 
 
 def _agree(view: Fill, owner: Fill) -> bool:
@@ -197,8 +173,4 @@ def _agree(view: Fill, owner: Fill) -> bool:
             return True
     if (offset, sink.dtype, sink.shape, sink.strides) == (0, outer.dtype, outer.shape, outer.strides):
         return view.source is owner.source or same_bits(view.source, owner.source)
-    memory = np.empty(outer.nbytes, np.uint8)
-    np.ndarray(outer.shape, owner.source.dtype, memory, 0, outer.strides)[...] = owner.source.read(
-        whole(outer.shape)
-    )
-    return same_bits(in_host(np.ndarray(sink.shape, sink.dtype, memory, offset, sink.strides)), view.source)
+    return not any(_crossing([view, owner]))

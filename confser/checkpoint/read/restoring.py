@@ -6,14 +6,16 @@ from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
 from confser.checkpoint.read.loading import tree_for
-from confser.checkpoint.read.matching import plan_restore
+from confser.checkpoint.read.matching import Settings, plan_restore
+from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import CheckpointError, CheckpointMismatchError
+from confser.errors import CheckpointError
 from confser.serial import MigrationStep
+from confser.serial.everyday import is_refillable
 
 
 def restore(
@@ -24,6 +26,7 @@ def restore(
     steps: list[MigrationStep] | None = None,
     ranks: Ranks | None = None,
     rank: int | None = None,
+    settings: Settings = None,
 ) -> None:
     """Fill the arrays and objects of `target` in place, and replace its plain data, such as a step count.
 
@@ -31,9 +34,14 @@ def restore(
     target in keys, shapes, dtypes and blueprints, or with `only` in what those patterns select. If it does
     not, or is damaged, the target is left as it was.
 
+    A setting that the script has changed, such as a rate, is an error until `settings` says which to take:
+    "saved" or "new".
+
     Where the ranks that saved it had their own values, each of as many `ranks` gets its own, unless `rank`
     says whose to take. By default `ranks` is the group that this process belongs to.
     """
+    if settings not in (None, "saved", "new"):
+        raise CheckpointError(f'settings is "saved" or "new", not {settings!r}')
     selection = None if only is None else Selection(only)
     if (
         isinstance(file, str | os.PathLike | Location)
@@ -42,23 +50,27 @@ def restore(
     ):
         with Reader(file) as reader:
             saved = tree_for(reader, selection, ranks or current_ranks(), rank)
-            migrations = restore_nodes(saved, target, reader.name, selection)
+            migrations = _restore(saved, target, reader.name, selection, settings)
     else:
         saved = selection.select(describe(file)) if selection else describe(file)
-        migrations = restore_nodes(saved, target, "the source", selection)
+        migrations = _restore(saved, target, "the source", selection, settings)
     if steps is not None:
         steps += migrations
 
 
-def restore_nodes(saved: Node, target: Any, name: str, selection: Selection | None) -> list[MigrationStep]:
-    plan = plan_restore(saved, target, name, selection or Selection(()))
-    if plan.problems:
-        lines = "".join(f"\n  {problem}" for problem in plan.problems)
-        raise CheckpointMismatchError(f"{name} does not fit the target, which is unchanged:{lines}")
-    if not isinstance(target, MutableMapping | list) and plan.preview(plan.root, target) is not target:
+def _restore(
+    saved: Node, target: Any, name: str, selection: Selection | None, settings: Settings
+) -> list[MigrationStep]:
+    plan = plan_restore(saved, target, name, selection or Selection(()), settings)
+    plan.require_no_problems()
+    if not isinstance(target, MutableMapping | list) and not _changes_in_place(plan, target):
         raise CheckpointError(
             f"a {type(target).__name__} cannot be changed in place; save and restore it inside a dict"
         )
-    plan.fill(name)
-    plan.apply(plan.root, target)
+    plan.run(target)
     return plan.migrations
+
+
+def _changes_in_place(plan: Plan, target: Any) -> bool:
+    new = plan.preview(plan.root, target)
+    return new is target or (type(new) is type(target) and is_refillable(target))

@@ -38,6 +38,13 @@ class Adapter(ABC):
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
         """Take the filled `restore_target`. Return `value`, or the object that replaces it in its parent."""
 
+    def note(self, value: Any, peers: Peers) -> None:  # noqa: B027
+        """Called in place of a restore when a run starts afresh, while all is as the script built it."""
+
+    def moved(self, value: Any, device: str) -> Any:
+        """An array that `build` made, on the device that it was saved from, if there is such a device."""
+        return value
+
     def replaces(self, value: Any) -> bool:
         """Whether `set_state` returns a new object, because `value` cannot change."""
         return False

@@ -11,6 +11,7 @@ from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.tree.adapters import adapter_named
 from confser.checkpoint.tree.nodes import (
+    TYPED,
     Adapted,
     Branch,
     ConfigNode,
@@ -29,7 +30,7 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.tree.protocol import Blueprint, State
 from confser.errors import CheckpointError, ConfigError, ConfserError
-from confser.serial import MigrationStep, from_dict, upgrade_state
+from confser.serial import MigrationStep, from_dict, from_plain, upgrade_state
 
 BLUEPRINT_KEY = "@blueprint"
 
@@ -72,7 +73,7 @@ class RawBuilder:
             return self._made.setdefault(node, self._object(node, path))
         children = self.children(node, path)
         if isinstance(node, NamedTupleNode):
-            return _named_tuple(node.name, tuple(children))(*children.values())
+            return named_tuple(node.name, tuple(children))(*children.values())
         if isinstance(node, ListNode | TupleNode):
             return (list if isinstance(node, ListNode) else tuple)(children.values())
         return children
@@ -142,8 +143,10 @@ class Builder(RawBuilder):
     def _adapt(self, name: str, state: Any) -> Any:
         adapter = self._adapter_named(name)
         try:
-            return adapter.build(state) if adapter else state
-        except ConfserError:
+            if adapter:
+                return adapter.build(state)
+            return from_plain(name.removeprefix(TYPED), state) if name.startswith(TYPED) else state
+        except CheckpointError:
             raise
         except _UNFIT as error:
             raise self._unfit(f"a {name}", error) from error
@@ -177,7 +180,7 @@ def upgraded(blueprint: Blueprint, steps: list[MigrationStep], state: State) -> 
 
 
 @lru_cache(maxsize=256)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     """A class with the saved name and fields. The original is never imported."""
     try:
         return namedtuple(name, fields, rename=True)

@@ -15,6 +15,8 @@ from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import (
+    ATTRIBUTES,
+    NOTES,
     ConfigNode,
     Flat,
     Leaf,
@@ -109,6 +111,8 @@ def _compare(a: Node, b: Node, path: str, configs: bool) -> Iterator[Difference 
                 yield Difference(path, f"config {change}")
         first, second = children_of(a), children_of(b)
         for key in {**first, **second}:
+            if key == NOTES or (key == ATTRIBUTES and (key in first) != (key in second)):
+                continue
             if key in first and key in second:
                 yield from _compare(first[key], second[key], join(path, key), configs)
             else:

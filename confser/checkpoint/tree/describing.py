@@ -14,7 +14,7 @@ from confser.checkpoint.arrays.flat import FlatViews, SliceTable
 from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import Array, ArraySource
-from confser.checkpoint.arrays.strided import in_host
+from confser.checkpoint.arrays.strided import Strided, in_host
 from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree import generators
@@ -22,6 +22,8 @@ from confser.checkpoint.tree.adapters import Adapter, adapter_for, register_adap
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
     PRIMITIVES,
+    STATE_DICT,
+    TYPED,
     Adapted,
     ConfigNode,
     DictNode,
@@ -40,7 +42,8 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.tree.protocol import Stateful, Varying
 from confser.errors import CheckpointError, ConfserError
-from confser.serial import Config, to_dict
+from confser.serial import Config, is_config, to_dict, to_plain
+from confser.serial.everyday import converter_for
 
 for _adapter in generators.ADAPTERS:
     register_adapter(_adapter)
@@ -60,10 +63,27 @@ class Kind(Enum):
     LIST = auto()
     TUPLE = auto()
     NAMED_TUPLE = auto()
+    TYPED_VALUE = auto()
+    """Of an everyday type, such as a set or a dataclass, or of a registered one."""
+    WITH_STATE_DICT = auto()
 
 
 # A global is found several times as fast as a member of an enum.
-LEAF, CONFIG, ARRAY, SOURCE, FLAT, OBJECT, VARYING, DICT, LIST, TUPLE, NAMED_TUPLE = Kind
+(
+    LEAF,
+    CONFIG,
+    ARRAY,
+    SOURCE,
+    FLAT,
+    OBJECT,
+    VARYING,
+    DICT,
+    LIST,
+    TUPLE,
+    NAMED_TUPLE,
+    TYPED_VALUE,
+    WITH_STATE_DICT,
+) = Kind
 CONTAINERS = (DICT, LIST, TUPLE, NAMED_TUPLE)
 
 _KIND_OF_TYPE = {
@@ -89,6 +109,14 @@ def classify(value: Any) -> Kind | Adapter | None:
     """None if a checkpoint cannot hold the value."""
     if kind := _kind_of_class(type(value)) or adapter_for(value):  # type: ignore[arg-type]
         return kind
+    if is_config(value):
+        return CONFIG
+    if all(
+        callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict")
+    ) and not isinstance(value, Mapping):
+        return WITH_STATE_DICT
+    if converter_for(type(value)):
+        return TYPED_VALUE
     if isinstance(value, Mapping):
         return DICT
     if isinstance(value, tuple):
@@ -104,8 +132,16 @@ def _kind_of_class(cls: type) -> Kind | None:
 
 
 def has_own_state(value: Any) -> bool:
-    """Whether the value is a `Stateful` or has an adapter."""
-    return (kind := classify(value)) is OBJECT or isinstance(kind, Adapter)
+    """Whether the value is an object that a restore fills, rather than plain data."""
+    return (kind := classify(value)) in (OBJECT, WITH_STATE_DICT) or isinstance(kind, Adapter)
+
+
+def plain_form(value: Any, kind: object) -> tuple[str, Any]:
+    """The adapter's name and the state, of a typed value or an object with a state dict."""
+    if kind is WITH_STATE_DICT:
+        return STATE_DICT, value.state_dict()
+    tag, plain = to_plain(value) or ("", None)
+    return TYPED + tag, plain
 
 
 def items_of(container: Any, kind: object) -> Mapping[Any, Any]:
@@ -123,7 +159,8 @@ def too_deep(path: str) -> CheckpointError:
 def unsupported(value: Any, path: str) -> CheckpointError:
     return CheckpointError(
         f"{place(path)} is of type {type(value).__qualname__}, which a checkpoint cannot hold. Use arrays, "
-        "numbers, text, mappings, lists, tuples and configs, or make the class a confser.Stateful"
+        "numbers, text, containers and dataclasses; give the class state_dict and load_state_dict; or use "
+        "confser.register_type on it, or confser.register on the config class that holds it"
     )
 
 
@@ -132,6 +169,8 @@ class TreePeers:
 
     def __init__(self, tree: Any) -> None:
         self._tree = tree
+        self.memo: dict[Any, Any] = {}
+        """For what several adapters work out alike. It lasts for one save or restore."""
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self._found)
@@ -148,7 +187,10 @@ class TreePeers:
             yield from self._search(value.value if kind is VARYING else value.get_state(), path, depth + 1)
         elif kind in CONTAINERS:
             for key, child in items_of(value, kind).items():
-                yield from self._search(child, join(path, key), depth + 1)
+                if type(child) not in PRIMITIVES:
+                    yield from self._search(child, join(path, key), depth + 1)
+        elif kind is TYPED_VALUE:
+            yield from self._search(plain_form(value, kind)[1], path, depth + 1)
         elif isinstance(kind, Adapter):
             yield path, value
 
@@ -182,7 +224,7 @@ class Description:
             if isinstance(value, np.generic) and value.itemsize and dtype_name(value.dtype) is None:
                 raise _unsupported_dtype(value.dtype, path)
             return Leaf(value)
-        if kind is OBJECT or type(kind) is not Kind:
+        if type(kind) is not Kind or kind in (OBJECT, TYPED_VALUE, WITH_STATE_DICT):
             if kind is None:
                 raise unsupported(value, path)
             if id(value) not in self._objects:
@@ -206,8 +248,12 @@ class Description:
 
     def _children(self, items: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Node]:
         prefix = f"{path}/" if path else ""
+        if not {str}.issuperset(map(type, items)):
+            items = {_key(key, path): child for key, child in items.items()}
+        if depth == MAX_DEPTH and items:
+            raise too_deep(path)
         return {
-            key if type(key) is str else _key(key, path): self._node(child, f"{prefix}{key}", depth + 1)
+            key: Leaf(child) if type(child) in PRIMITIVES else self._node(child, f"{prefix}{key}", depth + 1)
             for key, child in items.items()
         }
 
@@ -234,19 +280,30 @@ class Description:
         return Flat(views.table, buffers)
 
     def _object(self, value: Any, adapter: Adapter | Kind, path: str, depth: int) -> Node:
-        if isinstance(adapter, Kind):
+        if adapter is OBJECT:
             children = self._children(value.get_state(), path, depth)
             return ObjectNode(children, _packed(value.blueprint(), path), value.replicated)
+        if isinstance(adapter, Kind):
+            name, state = plain_form(value, adapter)
+            return Adapted(name, self._node(state, path, depth + 1))
         self.adapters.add(adapter.name)
         try:
             state = adapter.get_state(value, self._peers)
         except ConfserError as error:
             raise CheckpointError(f"{place(path)}: {error}") from error
-        node = self._node(state, path, depth + 1)
+        node = self._array(state, path) if type(state) is Strided else self._node(state, path, depth + 1)
         if not isinstance(node, ArraySource) or node.adapter is not None:
             return Adapted(adapter.name, node)
         node.adapter = adapter.name
         return node
+
+
+def note_as_built(tree: Any) -> None:
+    """Let adapters note what a script has built, so that a restore can tell state from settings."""
+    peers = TreePeers(tree)
+    for _, value in peers:
+        if isinstance(adapter := classify(value), Adapter):
+            adapter.note(value, peers)
 
 
 def describe(tree: Any) -> Node:

@@ -13,6 +13,15 @@ from confser.checkpoint.arrays.strided import in_host
 MAX_DEPTH = 100
 PRIMITIVES = frozenset({type(None), bool, int, float, str, bytes})
 
+TYPED = "@"
+"""Before the tag of an everyday or registered type, it makes the name of an `Adapted` node's adapter."""
+STATE_DICT = "confser.StateDict"
+"""The adapter's name for any object with `state_dict` and `load_state_dict`."""
+NOTES = "@notes"
+"""The key of what an adapter notes for a later restore. It is no state, and so makes no difference."""
+ATTRIBUTES = "@attributes"
+"""The key of an object's plain attributes. Format 1 lacks them, which makes no difference either."""
+
 Node: TypeAlias = "ArraySource | Leaf | Values | Flat | ConfigNode | Adapted | Branch"
 
 
@@ -94,6 +103,8 @@ class Selected(Branch):
     """Some of a node's children, and its blueprint if it is an object."""
 
     packed: bytes | None = None
+    whole: "Node | None" = None
+    """The node itself, if nothing of it was left out."""
 
 
 _NOUNS = {

@@ -7,9 +7,20 @@ from typing import Any
 
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.tree.adapters import Adapter, Peers
-from confser.checkpoint.tree.describing import CONTAINERS, FLAT, OBJECT, classify, items_of, too_deep
+from confser.checkpoint.tree.describing import (
+    CONTAINERS,
+    FLAT,
+    OBJECT,
+    TYPED_VALUE,
+    WITH_STATE_DICT,
+    classify,
+    items_of,
+    plain_form,
+    too_deep,
+)
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
+    Branch,
     DictNode,
     Node,
     ObjectNode,
@@ -62,7 +73,13 @@ class Selection:
                 kept = {key: part for key, part in pruned if part is not None}
             if matching:
                 return node
-            return Selected(kept, state.packed if isinstance(state, ObjectNode) else None) if kept else None
+            if not kept:
+                return None
+            parts = {key: getattr(part, "whole", part) for key, part in kept.items()}
+            is_whole = isinstance(state, Branch) and parts == state.children
+            return Selected(
+                kept, state.packed if isinstance(state, ObjectNode) else None, node if is_whole else None
+            )
 
         selected = prune(root, "")
         if unused or selected is None:
@@ -112,6 +129,8 @@ def _live_children(value: Any, peers: Peers) -> Mapping[Any, Any]:
     if kind is FLAT:
         rows = zip(value.table.names, value.table.slots, strict=True)
         return {name if slot is None else join(name, slot): None for name, slot in rows}
+    if kind is TYPED_VALUE or kind is WITH_STATE_DICT:
+        return _live_children(plain_form(value, kind)[1], peers)
     if kind is OBJECT:
         return dict(value.get_state())
     return items_of(value, kind) if kind in CONTAINERS else {}

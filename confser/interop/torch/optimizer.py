@@ -18,8 +18,9 @@ from confser.optim import (
     Settings,
     Updater,
 )
-from confser.optim.interrupts import Uninterrupted, Writes
+from confser.optim.interrupts import Writes
 from confser.serial import to_dict
+from confser.signals import Uninterrupted
 
 
 class FlatOptimizer(torch.optim.Optimizer):

@@ -12,7 +12,7 @@ import numpy as np
 
 from confser.errors import ConfigError
 from confser.optim.engine.tracing import INPUT, Operation, where
-from confser.optim.interrupts import Uninterrupted
+from confser.signals import Uninterrupted
 
 Kernel = Callable[..., Any]
 

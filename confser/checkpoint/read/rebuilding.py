@@ -1,0 +1,94 @@
+"""Builds the saved values that take the place of a target's, in the target's classes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.read.steps import like
+from confser.checkpoint.tree.adapters import adapter_named
+from confser.checkpoint.tree.building import Builder, loaded, named_tuple
+from confser.checkpoint.tree.describing import TYPED_VALUE, classify, plain_form
+from confser.checkpoint.tree.nodes import (
+    TYPED,
+    Adapted,
+    DictNode,
+    ListNode,
+    NamedTupleNode,
+    Node,
+    TupleNode,
+    Values,
+    join,
+    place,
+)
+from confser.errors import CheckpointMismatchError, ConfigError
+from confser.serial import MigrationStep, from_plain
+
+# Their tags do not say which class they were of.
+_NAMELESS = {"fields": "a dataclass or the like", "enum": "a member of an enum"}
+
+
+class Rebuilder(Builder):
+    def __init__(self, root: Node, source_name: str, steps: list[MigrationStep], devices: Mapping[str, str]):
+        """`devices` says where arrays from a saved device go, if not back to it."""
+        super().__init__(loaded(root), source_name, steps)
+        for node in self._made:
+            if (
+                isinstance(node, ArraySource)
+                and node.device != "cpu"
+                and (adapter := adapter_named(node.adapter or ""))
+            ):
+                self._made[node] = adapter.moved(self._made[node], devices.get(node.device, node.device))
+
+    def like(self, node: Node, old: Any, path: str) -> Any:
+        if isinstance(node, Adapted) and node.adapter.startswith(TYPED):
+            return self._typed(node, old, path)
+        if isinstance(node, DictNode | ListNode | Values) and classify(old) is TYPED_VALUE:
+            # Saved as plain data, such as the dict that a config was in an earlier version of the script.
+            name, plain = plain_form(old, TYPED_VALUE)
+            if isinstance(plain, dict if isinstance(node, DictNode) else list):
+                return self._typed(Adapted(name, node), old, path)
+        if isinstance(node, DictNode):
+            olds = old if isinstance(old, Mapping) else {}
+            fallback = (
+                old.default_factory()
+                if isinstance(old, defaultdict) and old.default_factory
+                else _example(olds.values())
+            )
+            children = node.children.items()
+            return like(
+                old,
+                {key: self.like(child, olds.get(key, fallback), join(path, key)) for key, child in children},
+            )
+        if isinstance(node, ListNode | TupleNode | NamedTupleNode):
+            olds = dict(enumerate(old)) if isinstance(old, list | tuple) else {}
+            fallback = _example(olds.values())
+            items = [
+                self.like(child, olds.get(index, fallback), join(path, key))
+                for index, (key, child) in enumerate(node.children.items())
+            ]
+            if not isinstance(node, NamedTupleNode):
+                return items if isinstance(node, ListNode) else tuple(items)
+            is_same = getattr(old, "_fields", None) == tuple(node.children)
+            return (type(old) if is_same else named_tuple(node.name, tuple(node.children)))(*items)
+        return self.build(node, path)
+
+    def _typed(self, node: Adapted, old: Any, path: str) -> Any:
+        tag = node.adapter.removeprefix(TYPED)
+        name, plain = plain_form(old, TYPED_VALUE) if classify(old) is TYPED_VALUE else (None, old)
+        if name != node.adapter and tag in _NAMELESS:
+            raise CheckpointMismatchError(
+                f"{place(path)}: the checkpoint has {_NAMELESS[tag]}, and the target nothing that tells its "
+                "class; put any value of that class there, or in a list as its one item"
+            )
+        if tag == "secret" and name != node.adapter:
+            return old
+        try:
+            return from_plain(tag, self.like(node.state, plain, path), old)
+        except ConfigError as error:
+            raise CheckpointMismatchError(f"{place(path)}: {error}") from error
+
+
+def _example(olds: Any) -> Any:
+    """Tells the classes of the items that a container has gained."""
+    return next(iter(olds), None)
