@@ -1,5 +1,6 @@
 """Save a training run and get exactly that run back."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from confser.serial import *  # noqa: F403
     from confser.training import *  # noqa: F403
 else:
+    if "torch.optim" in sys.modules:
+        import_module("confser.interop.torch_steps")
+
     # Loaded on first use, in this order, so that a program pays only for the part that it needs.
     _EXPORTING = ("errors", "serial", "checkpoint", "optim", "preprocessors", "nn", "training")
 

@@ -40,6 +40,7 @@ from confser.checkpoint.read.parts import CheckpointFile, StoredArray
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.read.snapshots import LoadStateDict as LoadStateDict
 from confser.checkpoint.read.snapshots import Snapshot as Snapshot
+from confser.checkpoint.read.steps import Adapt as Adapt
 from confser.checkpoint.read.steps import Fill as Fill
 from confser.checkpoint.read.steps import Restoration as Restoration
 from confser.checkpoint.read.steps import Step as Step
@@ -51,11 +52,11 @@ from confser.checkpoint.tree import generators as generators
 from confser.checkpoint.tree import nodes as nodes
 from confser.checkpoint.tree.adapters import Adapter, register_adapter
 from confser.checkpoint.tree.adapters import Peers as Peers
+from confser.checkpoint.tree.adapters import memo_of as memo_of
 from confser.checkpoint.tree.building import BLUEPRINT_KEY as BLUEPRINT_KEY
 from confser.checkpoint.tree.building import outline as outline
 from confser.checkpoint.tree.compare import Difference, differences
 from confser.checkpoint.tree.compare import compare as compare
-from confser.checkpoint.tree.describing import TreePeers as TreePeers
 from confser.checkpoint.tree.describing import describe as describe
 from confser.checkpoint.tree.describing import has_own_state as has_own_state
 from confser.checkpoint.tree.describing import note_as_built as note_as_built

@@ -199,9 +199,9 @@ def _entries(target: Any) -> Any:
     if isinstance(target, Trainer | Optimizer):
         return target.params
     if (torch := sys.modules.get("torch")) and isinstance(target, torch.nn.Module):
-        from confser.interop.torch.modules import plain_state_dict
+        from confser.interop.torch.module_table import table_of
 
-        return plain_state_dict(target)
+        return table_of(target).state_dict()
     if not isinstance(target, Mapping | list):
         raise CheckpointError(f"cannot load weights into a {type(target).__name__}")
     return target

@@ -73,7 +73,7 @@ def assert_resumes(
         raise ValueError(f"stop_at needs one or more stops from 0 to steps - 1 = {steps - 1}, not {stops}")
     with tempfile.TemporaryDirectory() as folder:
         saved = [Path(folder, f"{done}.h5") for done in range(steps + 1)]
-        state = make()
+        checkpoint.note_as_built(state := make())  # As a folder's first `restore` does.
         checkpoint.save(saved[0], state)
         for path in saved[1:]:
             state = _advance(step, state)

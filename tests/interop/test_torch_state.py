@@ -108,7 +108,7 @@ def test_a_module_comes_back_whole():
     model.history = [torch.ones(2), "text"]
     model.norm.eval().requires_grad_(False)
     cs.restore(saved(model), other)
-    assert [difference.path for difference in cs.differences(model, other)] == ["@runtime/buffers/cache"]
+    assert cs.differences(model, other) == []
     assert other.head.weight is other.embed.weight
     assert torch.equal(other.noise, model.noise)
     assert torch.equal(other.graph.to_dense(), model.graph.to_dense())

@@ -174,8 +174,8 @@ class Matcher:
         """For an object with its own state, which a restoration's object holds."""
         self.plan.nested.append((self.match(saved, target, path), target))
 
-    def add(self, restoration: Restoration) -> Restoration:
-        self.plan.restorations.append(restoration)
+    def add(self, restoration: Restoration, *, around_others: bool = False) -> Restoration:
+        (self.plan.outer if around_others else self.plan.restorations).append(restoration)
         return restoration
 
     def _replace(self, saved: Node, target: Any, path: str) -> Step:

@@ -31,6 +31,8 @@ class Plan:
     root: Step = None
     fills: list[Fill] = field(default_factory=list)
     restorations: list[Restoration] = field(default_factory=list)
+    outer: list[Restoration] = field(default_factory=list)
+    """Those that begin before all others, and finish after every step."""
     nested: list[tuple[Step, Any]] = field(default_factory=list)
     """The steps of objects that are reached only through a restoration, each with its object."""
     problems: list[str] = field(default_factory=list)
@@ -50,7 +52,7 @@ class Plan:
         """First all that can fail or be taken back, and only then what changes the target for good."""
         begun = []
         try:
-            for restoration in self.restorations:
+            for restoration in (*self.outer, *self.restorations):
                 begun.append(restoration)
                 self.fills += restoration.begin()
             transfer = self._verified_transfer()
@@ -72,6 +74,8 @@ class Plan:
             walker = Walker(self.peers, applying=True)
             for step, part in (*self.nested, (self.root, target)):
                 walker.take(step, part)
+            for restoration in self.outer:
+                restoration.finish()
 
     def _verified_transfer(self) -> Transfer:
         fills = self._without_overlaps()

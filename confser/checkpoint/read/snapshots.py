@@ -75,8 +75,11 @@ class LoadStateDict(Restoration):
 
     def begin(self) -> Iterator[Fill]:
         self._snapshot = Snapshot(self.target, self.own)
-        self.target.load_state_dict(self.state)
+        self.load()
         return iter(())
+
+    def load(self) -> None:
+        self.target.load_state_dict(self.state)
 
     def undo(self) -> None:
         if self._snapshot:

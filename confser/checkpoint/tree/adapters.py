@@ -10,6 +10,11 @@ Peers = Iterable[tuple[str, Any]]
 """The adapted objects in the tree that is being saved or restored, each with its path."""
 
 
+def memo_of(peers: Peers) -> dict[Any, Any]:
+    """For what several adapters work out alike. It lasts for one save or restore."""
+    return getattr(peers, "memo", {})
+
+
 class Adapter(ABC):
     """Turns one kind of foreign object into something that can be saved, and back."""
 

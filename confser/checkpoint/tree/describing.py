@@ -170,7 +170,6 @@ class TreePeers:
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         self.memo: dict[Any, Any] = {}
-        """For what several adapters work out alike. It lasts for one save or restore."""
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self._found)

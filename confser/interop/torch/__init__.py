@@ -2,11 +2,13 @@
 
 from confser.checkpoint import register_adapter
 from confser.interop.torch.distributed import TorchRanks
+from confser.interop.torch.gradients import Gradients, GradientsAdapter
 from confser.interop.torch.loader import LoaderAdapter, PlainLoaderAdapter, ResumableLoader
-from confser.interop.torch.modules import Gradients, GradientsAdapter, ModuleAdapter, StateDictAdapter
+from confser.interop.torch.modules import ModuleAdapter, StateDictAdapter
 from confser.interop.torch.optimizer import FlatOptimizer
-from confser.interop.torch.optimizer_state import OptimizerAdapter, ScalerAdapter, SchedulerAdapter
+from confser.interop.torch.optimizer_state import OptimizerAdapter
 from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
+from confser.interop.torch.schedulers import ScalerAdapter, SchedulerAdapter
 from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
 from confser.interop.torch.translation import convert_optimizer
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from confser.checkpoint import Ranks, generators, pack, register_ranks, unpack
 from confser.errors import CheckpointError, ConfserWarning
+from confser.interop.torch.internals import default_store
 
 _PATIENCE = timedelta(seconds=60)
 _REMEDY = "all ranks must save a tree with generators or a loader; to save on one, pass ranks=confser.Alone()"
@@ -35,8 +36,7 @@ class TorchRanks(Ranks):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # torchrun's store outlives the workers that it restarts, and still has what they left in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        c10d = dist.distributed_c10d  # Absent from builds of torch without distributed training.
-        self._store: Any = c10d.PrefixStore(f"confser/{attempt}", c10d._get_default_store())
+        self._store = default_store(f"confser/{attempt}")
 
     def exchange(self, value: Any) -> list[Any]:
         store = self._store

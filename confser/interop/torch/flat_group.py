@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from confser.errors import ConfigError, DataError
+from confser.interop.torch.internals import copy_each
 from confser.interop.torch.tensors import to_array, to_tensor
 from confser.optim import L2, Optimizer, Schedule, Settings, Updater, WeightDecay
 from confser.optim.gradients import LARGE
@@ -161,7 +162,7 @@ class FlatGroup:
                     views.append(self._grads[at])
                     sources.append(grad)
             if views:
-                torch._foreach_copy_(views, sources)
+                copy_each(views, sources)
         settings = self._current[1]
         self.flat.epoch = epoch
         return partial(self._step, self.flat.prepare_adjusted(lambda _: settings, elsewhere, skip), skip)

@@ -301,6 +301,9 @@ class PlainLoaderAdapter(LoaderAdapter):
     name = "torch.DataLoader"
     types = (DataLoader,)
 
+    def handles(self, value: Any) -> bool:
+        return isinstance(value, DataLoader) and not hasattr(value, "load_state_dict")
+
     def get_state(self, value: Any, peers: Peers) -> Any:
         raise CheckpointError(
             "a DataLoader does not know its place; wrap it in confser.interop.torch.ResumableLoader"

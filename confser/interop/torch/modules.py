@@ -1,76 +1,34 @@
 """Modules: their state dict under plain names, and what a state dict leaves out."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
-from confser.checkpoint import Adapter, Peers, Varying
+from confser.checkpoint import (
+    Adapter,
+    Matcher,
+    Peers,
+    PlanningAdapter,
+    Restoration,
+    Step,
+    Varying,
+    nodes,
+    outline,
+)
 from confser.errors import CheckpointError
-from confser.interop.torch.tensors import fits, room_for
+from confser.interop.torch import internals
+from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner
+from confser.interop.torch.buckets import bucket_state, set_bucket_state
+from confser.interop.torch.gradients import gradients_of, plan_gradients
+from confser.interop.torch.module_table import ModuleTable, table_of
+from confser.interop.torch.module_tensors import plan_tensors
+from confser.interop.torch.settings import Judge
+from confser.interop.torch.tensors import fits
 
 RUNTIME = "@runtime"
-# Where torch.compile and activation checkpointing keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-
-
-def plain_namer(module: nn.Module) -> Callable[[str], str]:
-    """A function that gives a name within `module` as it would be without torch's wrappers."""
-
-    def parts_of(name: str) -> list[str]:
-        return [part for part in name.split(".") if part and part not in _WRAPPED]
-
-    children = module.named_modules(remove_duplicate=False)
-    parallel = [[*parts_of(name), "module"] for name, child in children if isinstance(child, _PARALLEL)]
-
-    def plain(name: str) -> str:
-        parts = parts_of(name)
-        return ".".join(part for at, part in enumerate(parts) if parts[: at + 1] not in parallel)
-
-    return plain
-
-
-def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    plain = plain_namer(module)
-    return {plain(name): parameter for name, parameter in module.named_parameters()}
-
-
-def plain_state_dict(module: nn.Module) -> dict[str, Any]:
-    plain = plain_namer(module)
-    return {plain(name): value for name, value in module.state_dict(keep_vars=True).items()}
-
-
-def load_plain_state_dict(module: nn.Module, state: dict[str, Any]) -> None:
-    """Runs the module's hooks and `set_extra_state`. A tensor that is already its own is not copied."""
-    plain, entries = plain_namer(module), module.state_dict(keep_vars=True)
-    for name in entries:
-        entries[name] = state[plain(name)]
-    module.load_state_dict(entries)
-
-
-def _transient_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    plain = plain_namer(module)
-    return {
-        plain(f"{path}.{name}"): buffer
-        for path, child in module.named_modules()
-        for name, buffer in child.named_buffers(recurse=False)
-        if name in child._non_persistent_buffers_set and buffer.layout == torch.strided and not buffer.is_meta
-    }
-
-
-def _resizable_buffers(module: nn.Module) -> set[str]:
-    """The observers of quantization-aware training take their shapes from the state that they load."""
-    plain = plain_namer(module)
-    return {
-        plain(f"{path}.{name}")
-        for path, child in module.named_modules()
-        if hasattr(child, "calculate_qparams")
-        for name, _ in child.named_buffers(recurse=False)
-    }
 
 
 class StateDict(OrderedDict[str, Any]):
@@ -80,12 +38,14 @@ class StateDict(OrderedDict[str, Any]):
 
     def __reduce__(self) -> Any:
         # So that torch.save writes a file that torch.load accepts.
-        return OrderedDict(self).__reduce__()
+        plain = OrderedDict(self)
+        vars(plain).update({key: value for key, value in vars(self).items() if key != "runtime"})
+        return plain.__reduce__()
 
 
 class StateDictAdapter(Adapter):
     name = "torch.Module"
-    types: ClassVar[tuple[type, ...]] = (StateDict,)
+    types = (StateDict,)
 
     def handles(self, value: Any) -> bool:
         return isinstance(value, StateDict) and hasattr(value, "runtime")
@@ -96,85 +56,145 @@ class StateDictAdapter(Adapter):
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
         value.update(state)
         value.runtime = value.pop(RUNTIME)
+        if (versions := value.runtime.get(nodes.NOTES, {}).get("versions")) is not None:
+            paths = {name.rpartition(".")[0] for name in value}
+            internals.set_versions(value, dict.fromkeys(_with_parents(paths), 1) | versions)
         return value
 
     def build(self, state: Any) -> Any:
         return self.set_state(StateDict(), state, ())
 
 
-class ModuleAdapter(StateDictAdapter):
+class ModuleAdapter(PlanningAdapter):
+    name = "torch.Module"
     types = (nn.Module,)
 
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, nn.Module)
-
     def get_state(self, value: Any, peers: Peers) -> Any:
-        plain = plain_namer(value)
-        training = {plain(name): child.training for name, child in value.named_modules()}
-        parameters = named_parameters(value)
+        table = table_of(value, peers)
+        gradients, zeroed = gradients_of(table.parameters, peers)
+        notes = table.as_built(is_exact=False).notes(table.attributes | table.buffers)
+        notes |= {"versions": table.versions(), "zeroed": zeroed, "buckets": _buckets(table)}
         runtime = {
-            "eval": [name for name, mode in training.items() if not mode],
-            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-            "buffers": _transient_buffers(value),
+            **table.switches,
+            "buffers": table.buffers,
+            nodes.ATTRIBUTES: Varying(table.attributes),
+            nodes.NOTES: notes,
         }
-        return {**plain_state_dict(value), RUNTIME: runtime}
+        return {**table.state_dict(), RUNTIME: runtime | ({"gradients": gradients} if gradients else {})}
 
-    def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
-        if not isinstance(saved, dict):
-            raise CheckpointError("the checkpoint has no module here")
-        target, resizable = plain_state_dict(value), _resizable_buffers(value)
-        for name, entry in target.items():
-            if is_lazy(entry) or name in resizable:
-                target[name] = Varying(None)
-            elif name.endswith("_extra_state") or not isinstance(entry, torch.Tensor):
-                target[name] = room_for(saved.get(name), entry)
+    def note(self, value: Any, peers: Peers) -> None:
+        table_of(value, peers).as_built(is_exact=True)
+
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+        if not isinstance(saved, nodes.DictNode | nodes.Flat):
+            raise CheckpointError(f"the checkpoint has {nodes.noun(saved)}, the target a module")
+        table, entries = table_of(value, matcher.peers), dict(nodes.children_of(saved))
+        built = table.as_built(is_exact=True)
         # A bare state dict has no such part.
-        if RUNTIME in saved:
-            ours = _transient_buffers(value)
-            # One that has another shape by now is a cache, which its module knows how to fill.
-            buffers = {
-                name: ours[name] if fits(ours.get(name), outline) else Varying(None)
-                for name, outline in saved[RUNTIME]["buffers"].items()
+        runtime = nodes.children_of(entries.pop(RUNTIME)) if RUNTIME in entries else {}
+        notes = outline(runtime[nodes.NOTES]) if nodes.NOTES in runtime else {}
+        assignments = Assignments(matcher)
+        plan_tensors(table, entries, notes.get("versions"), path, assignments)
+        if notes:
+            gradients = nodes.children_of(runtime["gradients"]) if "gradients" in runtime else {}
+            plan_gradients(table.parameters, gradients, notes["zeroed"], path, matcher)
+        if runtime:
+            judge = Judge(built, notes, matcher, path)
+            _plan_attributes(
+                table,
+                runtime,
+                notes,
+                AttributePlanner(table.modules, table.attributes | table.buffers, judge, assignments, path),
+                built.extras,
+            )
+            switches = {
+                key: _switched(key, outline(runtime[key]), notes, built.extras, matcher)
+                for key in table.switches
             }
-            target[RUNTIME] = {"eval": [], "frozen": [], "buffers": buffers}
-        return target
+            matcher.add(_SetRuntime(table, switches, notes.get("buckets", {})))
+        saved_buffers = nodes.children_of(runtime["buffers"]) if runtime else {}
+        for name, buffer in table.transient.items():
+            if buffer is not None and buffer.is_meta and name not in saved_buffers:
+                matcher.problem(
+                    path, f"the buffer {name!r} is on the meta device, and the checkpoint lacks it"
+                )
+        return None
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        load_plain_state_dict(value, state)
-        if RUNTIME in state:
-            plain = plain_namer(value)
-            in_eval, frozen = set(state[RUNTIME]["eval"]), set(state[RUNTIME]["frozen"])
-            for name, child in value.named_modules():
-                child.training = plain(name) not in in_eval
-            for name, parameter in named_parameters(value).items():
-                parameter.requires_grad_(name not in frozen)
+        """After a restore of a part."""
+        table = table_of(value, peers)
+        runtime = state.pop(RUNTIME)
+        if not table.is_ordinary:
+            value.load_state_dict(table.for_torch(state, None))
+        _SetRuntime(table, {key: set(runtime[key]) for key in table.switches}, {}).finish()
         return value
 
     def build(self, state: Any) -> Any:
         return StateDictAdapter().build(state)
 
 
-class Gradients:
-    """Stands in a checkpoint for a module's gradients, for a loop that saves while it accumulates them."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+def _with_parents(paths: set[str]) -> set[str]:
+    parents = {path.rpartition(".")[0] for path in paths} - paths
+    return paths | _with_parents(parents) if parents else paths
 
 
-class GradientsAdapter(Adapter):
-    name = "torch.Gradients"
-    types = (Gradients,)
+def _plan_attributes(
+    table: ModuleTable,
+    runtime: Mapping[str, nodes.Node],
+    notes: Mapping[str, Any],
+    planner: AttributePlanner,
+    built: Mapping[str, Any],
+) -> None:
+    buffers = nodes.children_of(runtime["buffers"])
+    if nodes.ATTRIBUTES not in runtime:
+        # Format 1 lacks the attributes and configs that a cache follows from, so its module fills it anew.
+        planner.reconfigured |= built["configs"].keys()
+        planner.plan(
+            {name: node for name, node in buffers.items() if fits(table.transient.get(name), node)}, buffers
+        )
+        return
+    planner.reconfigured |= {
+        path for path, each in built["configs"].items() if notes["configs"].get(path, each) != each
+    }
+    planner.is_seeded = notes["sample"] == built["sample"]
+    planner.plan({**nodes.children_of(runtime[nodes.ATTRIBUTES]), **buffers}, buffers)
 
-    def get_state(self, value: Any, peers: Peers) -> Any:
-        return {name: parameter.grad for name, parameter in named_parameters(value.module).items()}
 
-    def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
-        return {
-            name: torch.empty_like(parameter) if hasattr(saved.get(name), "shape") else Varying(None)
-            for name, parameter in named_parameters(value.module).items()
-        }
+def _switched(
+    key: str, saved: list[str], notes: Mapping[str, Any], built: Mapping[str, Any], matcher: Matcher
+) -> set[str]:
+    """The names that are in eval mode, or frozen. Where the script has changed one, it has its way."""
+    if notes.get("exact") is not True or matcher.settings == "saved":
+        return set(saved)
+    ours = set(built[key])
+    changed_by_script = ours.symmetric_difference(notes[key])
+    return set(saved).difference(changed_by_script) | (ours & changed_by_script)
 
-    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        for name, parameter in named_parameters(value.module).items():
-            parameter.grad = None if state[name] is None else state[name].to(parameter.device)
-        return value
+
+def _buckets(table: ModuleTable) -> dict[str, Any]:
+    parallel = nn.parallel.DistributedDataParallel
+    return {path: bucket_state(each) for path, each in table.wrappers if isinstance(each, parallel)}
+
+
+@dataclass(eq=False)
+class _SetRuntime(Restoration):
+    table: ModuleTable
+    switches: dict[str, set[str]]
+    buckets: Mapping[str, Any]
+
+    def finish(self) -> None:
+        in_eval, frozen = self.switches["eval"], self.switches["frozen"]
+        for path, module in (*self.table.modules.items(), *self.table.wrappers):
+            if module.training == (path in in_eval):
+                module.training = path not in in_eval
+        for name, parameter in self.table.parameters.items():
+            if parameter.requires_grad == (name in frozen) and (
+                parameter.is_floating_point() or parameter.is_complex()
+            ):
+                parameter.requires_grad = name not in frozen
+        for path, wrapper in self.table.wrappers:
+            if (
+                isinstance(wrapper, nn.parallel.DistributedDataParallel)
+                and self.buckets.get(path) is not None
+            ):
+                set_bucket_state(wrapper, self.buckets[path])

@@ -7,7 +7,7 @@ import torch
 
 from confser.errors import CheckpointMismatchError, ConfigError
 from confser.interop.torch.flat_group import FlatGroup, options_of
-from confser.interop.torch.modules import named_parameters
+from confser.interop.torch.module_table import table_of
 from confser.interop.torch.versions import STEPS, Upgrade, check_group, upgraded
 from confser.optim import (
     ClipGlobalNorm,
@@ -48,7 +48,7 @@ class FlatOptimizer(torch.optim.Optimizer):
         self._writes = Writes()
         self.iteration = self.epoch = 0
         if isinstance(params, torch.nn.Module):
-            params = named_parameters(params).items()
+            params = table_of(params).parameters.items()
         super().__init__(params, options_of(updater))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

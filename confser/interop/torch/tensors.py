@@ -1,7 +1,8 @@
 """Tensors as arrays, and back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -13,17 +14,25 @@ from torch.nn.parameter import is_lazy
 
 from confser.checkpoint import (
     HOST,
+    Adapt,
     Adapter,
     ArraySink,
     Box,
+    Fill,
+    Matcher,
     Peers,
+    PlanningAdapter,
+    Restoration,
+    Step,
     Strided,
     Varying,
     dtype_name,
     dtype_named,
     has_own_state,
+    nodes,
 )
 from confser.errors import CheckpointError
+from confser.interop.torch.internals import sparse_parts
 
 # Carry the bits of the dtypes that torch and numpy cannot pass to each other.
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
@@ -41,6 +50,10 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
             raise CheckpointError(f"a checkpoint cannot hold {dtype}") from None
 
 
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return to_tensor(np.empty(0, dtype)).dtype
+
+
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     """A view of the tensor's memory if it `is_viewable`, or else a copy on the host."""
     _require_values(tensor)
@@ -53,8 +66,8 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
     """A view of the array's memory."""
-    name = dtype_name(array.dtype)
-    if name is None or name == array.dtype.str:
+    name = None if array.dtype.kind in "biuc" or array.dtype.char in "efd" else dtype_name(array.dtype)
+    if name is None:
         return torch.from_numpy(array)
     bits = array.view(numpy_dtype(_INTEGER_OF_SIZE[array.itemsize]))
     dtype: torch.dtype = getattr(torch, name)
@@ -84,6 +97,10 @@ class _TensorElsewhere(ArraySink):
         self._tensor = tensor.detach()
         self.dtype, self.shape, self.nbytes = numpy_dtype(tensor.dtype), tuple(tensor.shape), tensor.nbytes
         self.device = str(tensor.device)
+        # torch copies into no tensor that repeats its elements.
+        self.writeable = all(
+            step or length < 2 for step, length in zip(tensor.stride(), self.shape, strict=True)
+        )
 
     def read(self, box: Box) -> NDArray[Any]:
         return to_array(self._tensor[box.slices])
@@ -93,11 +110,22 @@ class _TensorElsewhere(ArraySink):
             self._tensor[box.slices].copy_(to_tensor(np.array(values)))
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether a checkpoint can hold it."""
+    try:
+        numpy_dtype(tensor.dtype)
+        if not tensor.is_sparse:
+            _require_values(tensor)
+    except CheckpointError:
+        return False
+    return True
+
+
 def _require_values(tensor: torch.Tensor) -> None:
     if is_lazy(tensor):
         raise CheckpointError("this lazy tensor has no values yet; run the model once first")
     if tensor.is_meta:
-        raise CheckpointError("a tensor on the meta device has no memory; call to_empty(device=...) first")
+        raise CheckpointError("a tensor on the meta device has no values to save")
     if tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
         raise CheckpointError("only dense and sparse COO tensors fit in a checkpoint; convert this one first")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -131,7 +159,48 @@ def room_for(saved: Any, ours: Any) -> Any:
     return Varying(None)
 
 
-class TensorAdapter(Adapter):
+def usable_device(name: str) -> torch.device:
+    """The device of that name if this machine has it, or else the CPU."""
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, ImportError):  # Which one depends on how torch was built.
+        return torch.device("cpu")
+    return torch.device(name)
+
+
+@dataclass(eq=False)
+class Materialize(Restoration):
+    """Gives a tensor on the meta device memory. It stays the same object, so ties and optimizers hold."""
+
+    tensor: torch.Tensor
+    other: torch.Tensor
+    _swapped: bool = False
+
+    def begin(self) -> Iterator[Fill]:
+        vars(self.other).update(vars(self.tensor))
+        torch.utils.swap_tensors(self.tensor, self.other)  # type: ignore[no-untyped-call]
+        self._swapped = True
+        return iter(())
+
+    def undo(self) -> None:
+        if self._swapped:
+            torch.utils.swap_tensors(self.tensor, self.other)  # type: ignore[no-untyped-call]
+
+
+def with_memory(tensor: torch.Tensor, saved: nodes.Node, matcher: Matcher) -> torch.Tensor:
+    """What a tensor on the meta device will be once the restore has begun."""
+    key = Materialize, id(tensor)
+    if key not in matcher.peers.memo:
+        memory = torch.empty_like(tensor, device=usable_device(getattr(saved, "device", "cpu")))
+        if isinstance(tensor, torch.nn.Parameter):
+            memory = torch.nn.Parameter(memory, tensor.requires_grad)
+        # The sink must not refer to the object, which the swap gives the meta tensor's insides.
+        matcher.peers.memo[key] = memory.data
+        matcher.add(Materialize(tensor, memory.requires_grad_(tensor.requires_grad)))
+    return matcher.peers.memo[key]  # type: ignore[no-any-return]
+
+
+class TensorAdapter(PlanningAdapter):
     name = "torch.Tensor"
     types = (torch.Tensor,)
 
@@ -141,8 +210,9 @@ class TensorAdapter(Adapter):
     def get_state(self, value: Any, peers: Peers) -> Any:
         return as_sink(value)
 
-    def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:
-        return as_sink(value)
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+        sink = as_sink(with_memory(value, saved, matcher) if value.is_meta else value)
+        return Adapt(self, sink, matcher.fill(saved, sink, path))
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
         # Lets autograd refuse a backward pass through the values that were there before.
@@ -151,6 +221,9 @@ class TensorAdapter(Adapter):
 
     def build(self, state: Any) -> Any:
         return to_tensor(state)
+
+    def moved(self, value: Any, device: str) -> Any:
+        return value.to(usable_device(device))
 
 
 class SparseAdapter(Adapter):
@@ -161,8 +234,7 @@ class SparseAdapter(Adapter):
         return isinstance(value, torch.Tensor) and value.is_sparse
 
     def get_state(self, value: Any, peers: Peers) -> Any:
-        # Coalescing would change the order of later sums.
-        parts = {"indices": value._indices(), "values": value._values()}
+        parts = sparse_parts(value)
         return Varying({**parts, "size": list(value.shape), "is_coalesced": value.is_coalesced()})
 
     def restore_target(self, value: Any, saved: Any, peers: Peers) -> Any:

@@ -1,0 +1,137 @@
+"""Runs a module's own `load_state_dict`, hooks and all, before any of its tensors is overwritten.
+
+The saved tensors are stand-ins with no values yet, and copying one into a parameter is only noted. Whatever a
+hook really uses is read at that moment, and whatever it overwrites is kept so that it can be put back. So
+hooks see what they would under torch's own loading, at the cost in memory of only what they touch.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from confser.checkpoint import ArraySource, Fill, Transfer
+from confser.interop.torch.internals import is_in_use
+from confser.interop.torch.tensors import as_sink, has_values, torch_dtype
+
+# What needs no values. `data` and `detach` give another tensor in the same storage, which is what counts.
+_HARMLESS = frozenset(
+    {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "device", "layout", "requires_grad"}
+    | {
+        "data",
+        "detach",
+        "grad",
+        "element_size",
+        "empty_like",
+        "zeros_like",
+        "ones_like",
+        "__hash__",
+        "__len__",
+    }
+)
+_IN_PLACE_OPERATORS = frozenset(
+    {
+        "__setitem__",
+        *(
+            f"__i{name}__"
+            for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+        ),
+    }
+)
+
+
+class LoadingOnUse(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # Each by the storage that it is for.
+        self._stand_ins: dict[torch.UntypedStorage, Fill] = {}
+        self._copies: dict[torch.UntypedStorage, list[tuple[Fill, torch.Tensor]]] = defaultdict(list)
+        self._changed: list[tuple[torch.Tensor, type[torch.Tensor], torch.Tensor, torch.Tensor | None]] = []
+
+    def stand_in(self, path: str, source: ArraySource) -> torch.Tensor:
+        # Its pages cost nothing until they are written, as `torch.empty` does in deterministic mode.
+        storage = torch.UntypedStorage(source.nbytes, device="cpu")  # type: ignore[no-untyped-call]
+        tensor = (
+            torch.empty(0, dtype=torch_dtype(source.dtype), device="cpu").set_(storage).view(source.shape)
+        )
+        if source.nbytes:
+            self._stand_ins[storage] = Fill(path, source, as_sink(tensor))
+        return tensor
+
+    def remaining(self) -> Iterator[Fill]:
+        """The copies that were only noted, and the values of the stand-ins that a hook has kept."""
+        yield from (fill for storage, fill in self._stand_ins.items() if is_in_use(storage))
+        yield from (fill for copies in self._copies.values() for fill, _ in copies)
+
+    def put_back(self) -> None:
+        for tensor, cls, memory, values in reversed(self._changed):
+            tensor.data, tensor.__class__ = memory, cls
+            if values is not None:
+                memory.copy_(values)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        called = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if called in ("__get__", "__set__") else called  # type: ignore[attr-defined]
+        if called == "__set__" and name == "data":
+            self._keep(args[0], with_values=False)
+        elif name == "copy_" and len(args) == 2 and self._note_copy(*args):
+            return args[0]
+        elif name not in _HARMLESS and not (name.startswith("is_") and not name.endswith("nonzero")):
+            for tensor in _tensors_in([args, kwargs]):
+                self._settle(tensor)
+            in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+            # `nn.init`'s functions pass their tensor by keyword.
+            for tensor in _tensors_in([args[:1] or kwargs if in_place else (), kwargs.get("out")]):
+                self._keep(tensor, with_values=True)
+        return func(*args, **kwargs)
+
+    def _note_copy(self, target: torch.Tensor, given: Any) -> bool:
+        storage, target_storage = _storage_of(given), _storage_of(target)
+        if storage not in self._stand_ins or target_storage is None or target_storage in self._stand_ins:
+            return False
+        path, source, _ = self._stand_ins[storage]
+        sink = as_sink(target)
+        if (sink.shape, sink.dtype) != (source.shape, source.dtype) or not sink.writeable:
+            return False
+        self._copies[target_storage].append((Fill(path, source, sink), target))
+        return True
+
+    def _settle(self, tensor: torch.Tensor) -> None:
+        """Give it the values that it should have by now."""
+        if (storage := _storage_of(tensor)) is not None:
+            fills = [self._stand_ins.pop(storage)] if storage in self._stand_ins else []
+            for fill, target in self._copies.pop(storage, ()):
+                self._keep(target, with_values=True)
+                fills.append(fill)
+            for fill in fills:
+                Transfer([(fill.source, fill.sink)]).run()
+
+    def _keep(self, tensor: torch.Tensor, *, with_values: bool) -> None:
+        if is_lazy(tensor) or has_values(tensor):
+            memory = tensor.data
+            # One that repeats its elements cannot be written, by the hook or by `put_back`.
+            with_values = with_values and (tensor.is_sparse or 0 not in memory.stride())
+            self._changed.append((tensor, type(tensor), memory, memory.clone() if with_values else None))
+
+
+def _storage_of(tensor: Any) -> torch.UntypedStorage | None:
+    is_dense = isinstance(tensor, torch.Tensor) and has_values(tensor) and not tensor.is_sparse
+    return tensor.untyped_storage() if is_dense else None
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)

@@ -1,0 +1,117 @@
+"""What confser knows of torch's private names. The tests hold it against the oldest and the newest torch."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.optim import Optimizer
+
+# Where torch.compile and activation checkpointing keep the module that they wrap. The second leaves no
+# trace in a state dict.
+COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+OPTIMIZER_ATTRIBUTES = frozenset({*vars(torch.optim.SGD([torch.zeros(1)])), "_step_count"})
+# Of torch's own schedulers. Whatever else they hold follows from their constructor.
+SCHEDULER_STATE = frozenset(
+    {"last_epoch", "_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"}
+    | {"T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
+)
+
+_MODULE_METHODS = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "get_extra_state",
+    "set_extra_state",
+)
+# The last two differ from the first only for a state dict of an earlier version.
+_USUAL_LOADERS = tuple(kind._load_from_state_dict for kind in (nn.Module, _NormBase, _InstanceNorm))
+_OPTIMIZER_HOOKS = tuple(
+    f"_optimizer_{call}_{when}_hooks"
+    for call in ("state_dict", "load_state_dict")
+    for when in ("pre", "post")
+)
+
+
+class Members(NamedTuple):
+    """A module's own dicts."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    transient: set[str]
+    """The names of the buffers that are not persistent."""
+    children: dict[str, Any]
+
+
+def members(module: nn.Module) -> Members:
+    return Members(module._parameters, module._buffers, module._non_persistent_buffers_set, module._modules)
+
+
+def version_of(module: nn.Module) -> int:
+    return module._version
+
+
+def set_versions(state_dict: Any, versions: dict[str, int]) -> None:
+    """Tell `load_state_dict` the version of the module at each path."""
+    state_dict._metadata = {path: {"version": version} for path, version in versions.items()}
+
+
+def is_ordinary(module: nn.Module) -> bool:
+    """Whether its state dict is just its own tensors, and loading one just copies them."""
+    own = vars(module)
+    return _is_ordinary_class(type(module)) and not (  # type: ignore[arg-type]
+        module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or "state_dict" in own
+        or "load_state_dict" in own
+        or "_load_from_state_dict" in own
+    )
+
+
+@lru_cache(maxsize=1024)
+def _is_ordinary_class(cls: type[nn.Module]) -> bool:
+    inherits = all(getattr(cls, name) is getattr(nn.Module, name) for name in _MODULE_METHODS)
+    return inherits and cls._load_from_state_dict in _USUAL_LOADERS
+
+
+def is_ordinary_optimizer(optimizer: Optimizer) -> bool:
+    """Whether its state dict is just `state` and `param_groups`, and only torch's code takes one."""
+    cls, own = type(optimizer), vars(optimizer)
+    return (
+        all(
+            getattr(cls, name) is getattr(Optimizer, name) and name not in own for name in _MODULE_METHODS[:2]
+        )
+        and cls.__setstate__.__module__.startswith("torch.optim.")
+        and all(own.get(name) == {} for name in _OPTIMIZER_HOOKS)
+    )
+
+
+def chained(scheduler: Any) -> Iterator[Any]:
+    return iter(getattr(scheduler, "_schedulers", ()))
+
+
+def is_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor lies in it."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
+
+
+def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """As they lie. Coalescing would change the order of later sums."""
+    return {"indices": tensor._indices(), "values": tensor._values()}
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def default_store(prefix: str) -> Any:
+    """The key-value store of the default process group, under a prefix."""
+    c10d = torch.distributed.distributed_c10d  # Absent from builds of torch without distributed training.
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
