@@ -22,6 +22,7 @@ from confser.checkpoint.arrays.strided import Strided as Strided
 from confser.checkpoint.dtypes import dtype_name as dtype_name
 from confser.checkpoint.dtypes import dtype_named as dtype_named
 from confser.checkpoint.folder.checkpoints import Checkpoints
+from confser.checkpoint.folder.lineage import Lineage as Lineage
 from confser.checkpoint.folder.opening import open as open
 from confser.checkpoint.folder.preemption import Preemption
 from confser.checkpoint.folder.retention import Best, Every, Latest, Retention

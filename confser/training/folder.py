@@ -15,6 +15,7 @@ from confser.checkpoint import (
     Alone,
     Checkpoints,
     IsSound,
+    Lineage,
     Ranks,
     Retention,
     SavedStep,
@@ -49,7 +50,7 @@ class _Steps(Retention):
     steps: Sequence[int]
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
-        return [each for each in saved if each.step in self.steps]
+        return [each for each in saved if each.step in self.steps and not each.superseded]
 
 
 class Filing:
@@ -61,7 +62,8 @@ class Filing:
 
     def __init__(self) -> None:
         self.restored_step: int | None = None
-        self._folders: set[Path] = set()
+        self._folders: dict[Path, Lineage] = {}
+        self._metrics: tuple[int, dict[str, float]] | None = None
         self._stage_ends: list[int] = []
         self._last_end: tuple[int, Any] | None = None
 
@@ -108,11 +110,14 @@ class Filing:
         # A run that has just been built may also be behind within a step, by some accumulated batches.
         ahead = [store.path(step) for step in steps if step > run.step or (fresh and step == run.step)]
         latest = store.latest() if ahead or store.folder not in self._folders else None
+        if store.folder in self._folders:
+            store.lineage.take_over(self._folders[store.folder])
         if latest in ahead:
             path = _end_of_stage(ahead[: ahead.index(latest) + 1], run, data, limits) or latest
             rolled_back = self._last_end is None and self.restored_step == run.step and run.step in steps
             _require_same_edits(path, run, edits, rolled_back)
             restore(path, run)
+            self._adopt(store, path)
             if run.epoch > limits[0] or run.step > limits[1]:
                 message = (
                     f"{store.folder} is already past this call's limit: the run is now at step {run.step}"
@@ -120,22 +125,39 @@ class Filing:
                 warnings.warn(message, ConfserWarning, stacklevel=3)
         elif latest and store.folder not in self._folders:
             loaded_from_it = self.restored_step is not None and latest == store.path(self.restored_step)
-            step = next(step for step in steps if store.path(step) == latest)
-            departs = Edits.saved_in(_progress_in(latest) or {}).first_departure(edits, step) is not None
+            departs = (
+                Edits.saved_in(_progress_in(latest) or {}).first_departure(edits, _step_of(latest))
+                is not None
+            )
             if departs or (not loaded_from_it and _outline_if_same(latest, run, data) is None):
                 raise CheckpointMismatchError(
                     f"{store.folder} holds a run with another config, other data or other parameters, "
                     "whose checkpoints would be deleted; use another folder"
                 )
-        self._folders.add(store.folder)
+            self._adopt(store, latest)
+        if latest not in ahead and edits.made and edits.made[-1][0] == run.step:
+            self._metrics = None  # They rated other parameters than those that the caller has put in since.
+        self._folders[store.folder] = store.lineage
 
     def save(self, run: "Trainer", store: Checkpoints, metrics: dict[str, float] | None) -> None:
         if run.step not in self._stage_ends:
             require_finite_state(run.optimizer, store.ranks)
+            # Until the next update the parameters are the same, whatever else has changed.
+            if metrics is None and self._metrics and self._metrics[0] == run.step:
+                metrics = self._metrics[1]
+            self._metrics = run.step, metrics or {}
             store.save(run.step, run, metrics=metrics)
 
     def note_end(self, run: "Trainer", data: Identity) -> None:
         self._last_end = run.step, _stage_of(run, data)
+
+    def _adopt(self, store: Checkpoints, path: Path) -> None:
+        store.adopt(_step_of(path))
+        self._metrics = _step_of(path), read_index(path).metrics
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
 
 
 def _stage_of(run: "Trainer", data: Identity) -> Any:

@@ -60,4 +60,24 @@ print(worker.exitcode)
 """
     result = run_python(script)
     assert result.stdout.strip() == str(status)
-    assert ("a background save failed" in result.stderr) == bool(status)
+    assert ("is not a folder" in result.stderr) == bool(status)
+
+
+@needs_fork
+def test_the_child_of_a_killed_writer_does_not_keep_the_folder_locked(tmp_path):
+    source = """
+        import os, signal, sys
+        import confser as cs
+        from confser.checkpoint.storage.locating import locate_folder
+        reading, writing = os.pipe()
+        if not (writer := os.fork()):
+            with locate_folder(sys.argv[1]).locked():
+                if not os.fork():
+                    os.close(writing)
+                    os.read(reading, 1)
+                os._exit(0)
+        os.waitpid(writer, 0)
+        signal.alarm(20)
+        cs.Checkpoints(sys.argv[1]).save(1, {})
+    """
+    assert run_python(source, tmp_path).returncode == 0

@@ -1,5 +1,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
 
 import pytest
 
@@ -72,3 +73,9 @@ def test_it_is_harmless_off_the_main_thread():
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(work).result() is False
+
+
+def test_an_earlier_handler_that_ends_the_process_waits_for_the_save(tmp_path):
+    source = "import os, signal; signal.signal(signal.SIGTERM, lambda *_: os._exit(7))" + dedent(LOOP)
+    assert run_python(source, tmp_path, "SIGTERM").returncode == 7
+    assert load(Checkpoints(tmp_path).latest()) == {"begun": 3, "done": 3}

@@ -1,13 +1,15 @@
 import os
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
 import pytest
 
-from confser.checkpoint import Best, Checkpoints, Every, Latest, load, read_index, replacing, save, verify
+import confser as cs
+from confser.checkpoint import Best, Checkpoints, Every, Latest, load, migrate, read_index, replacing, save
+from confser.checkpoint.storage import locks
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfserWarning, CorruptCheckpointError
 from confser.serial import from_json, to_json
 from tests.checkpoint.helpers import damage, flip
@@ -81,12 +83,15 @@ def test_a_mismatch_is_no_reason_to_fall_back(tmp_path):
         store.restore(state(0))
 
 
-def test_a_damaged_file_counts_for_nothing(tmp_path):
+def test_a_damaged_file_fills_no_place_but_stays_while_it_would_have_one(tmp_path):
     store = filled(tmp_path, [1, 2, 3, 4], keep=[Latest(2), Best("loss", 2)])
     damage(store.path(1), "w")
     damage(store.path(4), "w")
-    Checkpoints(tmp_path, keep=[Latest(2), Best("loss")]).save(5, state(5), metrics={"loss": 5})
-    assert store.steps() == [2, 3, 5]
+    store = Checkpoints(tmp_path, keep=[Latest(2), Best("loss")])
+    store.save(5, state(5), metrics={"loss": 5})
+    assert store.steps() == [1, 2, 3, 4, 5]
+    store.save(6, state(6), metrics={"loss": 0})
+    assert store.steps() == [5, 6]
 
 
 def test_saving_below_a_sound_step_needs_a_rewind(tmp_path):
@@ -122,26 +127,119 @@ def test_a_child_that_inherits_a_writer_does_not_keep_the_file_locked(tmp_path):
         child.communicate(b"\n")
 
 
-def test_two_writers_and_a_reader_share_a_folder(tmp_path):
-    failures = []
+def test_every_reading_call_copes_with_retention(tmp_path):
+    writer = Checkpoints(tmp_path, keep=[Latest(1), Best("loss")])
+    writer.save(0, state(0), metrics={"loss": 0})
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(
+            lambda: [writer.save(step, state(step), metrics={"loss": -step}) for step in range(1, 150)]
+        )
+        reader, seen = Checkpoints(tmp_path), 0
+        while not writing.done():
+            target = state(-1)
+            assert reader.restore(target) == target["step"] == target["w"][0] >= seen
+            seen = target["step"]
+            assert min(reader.latest(), reader.best("loss")) >= reader.path(seen)
+            with cs.open(tmp_path) as file:
+                assert file["w"][0] >= seen
+            assert reader.read_latest(load)["step"] >= seen
+        writing.result()
+    assert os.listdir(tmp_path) == ["step-00000149.h5"]
 
-    def write(first):
-        store = Checkpoints(tmp_path, keep=Latest(2))
-        for step in range(first, 60, 2):
-            try:
-                store.save(step, state(step))
-            except Exception as error:
-                failures.extend([] if "is below" in str(error) else [error])
 
-    writers = [threading.Thread(target=write, args=(first,)) for first in (0, 1)]
-    reader = Checkpoints(tmp_path)
-    for writer in writers:
-        writer.start()
-    while any(writer.is_alive() for writer in writers):
-        target = state(-1)
-        assert reader.restore(target) in (None, target["step"]) and (target["w"] == target["step"]).all()
-    assert not failures and len(os.listdir(tmp_path)) == 2 and reader.steps()[-1] == 59
-    verify(reader.path(reader.steps()[0]))
+@pytest.mark.parametrize("metrics", [None, {"loss": np.nan}])
+def test_best_deletes_nothing_while_no_file_has_its_metric(tmp_path, metrics):
+    store = Checkpoints(tmp_path, keep=Best("loss"))
+    for step in range(3):
+        store.save(step, state(step), metrics=metrics)
+    assert store.steps() == [0, 1, 2]
+    store.save(3, state(3), metrics={"loss": 1})
+    assert store.steps() == [3]
+
+
+def test_best_follows_the_folders_mode(tmp_path):
+    store = filled(tmp_path, [5, 9, 2], keep=[Best("loss", mode="max"), Latest(9)])
+    assert store.best("loss") == Checkpoints(tmp_path).best("loss") == store.path(2)
+    assert store.best("loss", "min") == store.path(3)
+    plain = Checkpoints(tmp_path, keep=Latest(2))
+    for step in (4, 5):
+        plain.save(step, state(step), metrics={"loss": step})
+        migrate(plain.path(step))
+    assert Checkpoints(tmp_path).best("loss") == store.path(5)
+
+
+def test_a_read_only_checkpoint_is_neither_deleted_nor_replaced(tmp_path):
+    store = filled(tmp_path, [1, 1], keep=Latest(2))
+    store.path(2).chmod(0o444)
+    store.save(2, state(2))
+    for step, rewind in ((2, False), (2, True), (1, True)):
+        with pytest.raises(CheckpointError, match=r"00000002\.h5.* read-only"):
+            store.save(step, "other", rewind=rewind)
+    assert load(store.path(1))["step"] == 1
+    for step in (3, 4, 5):
+        store.save(step, state(step))
+    assert store.steps() == [2, 4, 5] and load(store.path(2))["step"] == 2
+
+
+@pytest.mark.parametrize("below", ["", "a/b"])
+def test_a_folder_out_of_reach_is_not_an_empty_one(tmp_path, below):
+    (tmp_path / "runs").symlink_to(tmp_path / "volume/runs")
+    store = Checkpoints(tmp_path / "runs" / below)
+    for call in (
+        store.steps,
+        store.latest,
+        lambda: store.best("loss"),
+        lambda: store.restore({}),
+        lambda: store.save(1, {}),
+        lambda: save(store.path(1), {}),
+    ):
+        with pytest.raises(CheckpointError, match="mounted"):
+            call()
+    assert os.listdir(tmp_path) == ["runs"]
+    (tmp_path / "volume/runs").mkdir(parents=True)
+    assert store.save(1, {}) == store.latest()
+
+
+def test_a_leftover_stays_if_its_free_lock_proves_nothing(tmp_path, monkeypatch):
+    other_node = tmp_path / f".confser-{'0' * 16}{'f' * 16}.tmp"
+    other_node.touch()
+    with replacing(tmp_path / "in-progress") as file:
+        monkeypatch.setattr("fcntl.flock", lambda *_: None)
+        save(tmp_path / "a.h5", 1)
+        monkeypatch.undo()
+        save(tmp_path / "a.h5", 1)
+        file.write(b"whole")
+    assert (tmp_path / "in-progress").read_bytes() == b"whole" and other_node.exists()
+
+
+@pytest.mark.parametrize(
+    ("mount", "cleared_by_another_node"),
+    [
+        ("nfs4 server:/ rw,local_lock=none", True),
+        ("nfs server:/ rw,nolock,local_lock=all", False),
+        ("lustre mds:/fs rw,flock", True),
+        ("lustre mds:/fs rw,localflock", False),
+        ("fuse.sshfs host: rw", False),
+    ],
+)
+def test_leftovers_are_cleared_as_far_as_locks_reach(tmp_path, monkeypatch, mount, cleared_by_another_node):
+    folder = tmp_path / "shared disk"
+    point = str(folder).replace(" ", r"\040")
+    mounts = f"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:50 / {point} rw shared:1 - {mount}\n"
+
+    def save_on(node):
+        monkeypatch.setattr(locks, "_system_file", lambda path: mounts if "mountinfo" in path else node)
+        locks._scope.cache_clear()
+        save(folder / "a.h5", 1)
+
+    save_on("first")
+    with replacing(folder / "b"):
+        (leftover,) = folder.glob("*.tmp")
+    leftover.touch()
+    save_on("second")
+    assert leftover.exists() != cleared_by_another_node
+    save_on("first")
+    assert not leftover.exists()
 
 
 def test_bad_arguments_are_named(tmp_path):

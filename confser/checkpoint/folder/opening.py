@@ -5,7 +5,6 @@ from typing import cast
 from confser.checkpoint.folder.checkpoints import Checkpoints
 from confser.checkpoint.read.parts import CheckpointFile
 from confser.checkpoint.storage.locating import File, FilePath, is_folder
-from confser.errors import CheckpointError
 
 
 def open(source: File, *, rank: int | None = None) -> CheckpointFile:
@@ -16,7 +15,4 @@ def open(source: File, *, rank: int | None = None) -> CheckpointFile:
     """
     if not is_folder(source):
         return CheckpointFile(source, rank)
-    store = Checkpoints(cast(FilePath, source))
-    if (latest := store.latest()) is None:
-        raise CheckpointError(f"the folder {store.folder} holds no checkpoint")
-    return CheckpointFile(latest, rank)
+    return Checkpoints(cast(FilePath, source)).read_latest(lambda path: CheckpointFile(path, rank))

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, NoReturn, Self
 
 from confser.checkpoint.arrays.ranks import Ranks
+from confser.checkpoint.write.background import finish_saves
 
 
 class Preemption:
@@ -35,6 +36,7 @@ class Preemption:
         if number is not None:
             if self._save:
                 self._save()
+            finish_saves()  # An earlier handler may end the process on the spot.
             self._signal = None
             self._stop(number, None, between_steps=True)
 

@@ -17,6 +17,8 @@ class SavedStep:
     step: int
     path: Path
     metrics: Mapping[str, float]
+    superseded: bool = False
+    """Its step was saved again with other content. It is still here only because of its metrics."""
 
 
 IsSound = Callable[[SavedStep], bool]
@@ -37,7 +39,9 @@ class Latest(Retention):
     count: Annotated[int, Range(min=1)] = 1
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
-        return islice(filter(is_sound, reversed(saved)), self.count)
+        return islice(
+            (each for each in reversed(saved) if not each.superseded and is_sound(each)), self.count
+        )
 
 
 @register("confser.Best")
@@ -49,14 +53,15 @@ class Best(Retention):
     mode: Literal["min", "max"] = "min"
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
-        if not any(self.metric in each.metrics for each in saved):
-            # The name may be misspelt, and then any of these could be the one that was meant.
-            return [each for each in saved if each.metrics]
+        # With none to go by, as when the name is misspelt, any of them could be the one that was meant.
+        return list(islice(filter(is_sound, self.ranked(saved)), self.count)) or saved
+
+    def ranked(self, saved: Sequence[SavedStep]) -> list[SavedStep]:
+        """Those that have the metric, the best first."""
         rated = [
             each for each in saved if self.metric in each.metrics and not isnan(each.metrics[self.metric])
         ]
-        rated.sort(key=lambda each: each.metrics[self.metric], reverse=self.mode == "max")
-        return islice(filter(is_sound, rated), self.count)
+        return sorted(rated, key=lambda each: each.metrics[self.metric], reverse=self.mode == "max")
 
 
 @register("confser.Every")
@@ -66,4 +71,23 @@ class Every(Retention):
     steps: Annotated[int, Range(min=1)]
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
-        return [each for each in saved if each.step % self.steps == 0]
+        return [each for each in saved if each.step % self.steps == 0 and not each.superseded]
+
+
+def modes_of(policies: Sequence[Retention]) -> dict[str, str]:
+    """For each metric, the mode of the first `Best` that goes by it."""
+    return {policy.metric: policy.mode for policy in reversed(policies) if isinstance(policy, Best)}
+
+
+def unwanted(policies: Sequence[Retention], saved: Sequence[SavedStep], is_sound: IsSound) -> list[SavedStep]:
+    """Those that no policy keeps, nor would keep if they were sound."""
+    kept: set[Path] = set()
+
+    def keeping_unsound(each: SavedStep) -> bool:
+        if not (sound := is_sound(each)):
+            kept.add(each.path)
+        return sound
+
+    for policy in policies:
+        kept.update([each.path for each in policy.select(saved, keeping_unsound)])
+    return [each for each in saved if each.path not in kept]

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import re
+import shutil
 import stat
 import sys
 import threading
@@ -13,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
+from confser.checkpoint.storage.locks import delete_if_unlocked, holding_folder, holding_lock, lock_scope
 from confser.checkpoint.storage.store import Download, FolderStore, Status, Upload
 from confser.checkpoint.storage.streams import SeekingDownload
 from confser.errors import CheckpointError
@@ -21,7 +23,7 @@ from confser.threads import usable_cores
 if sys.platform != "win32":
     import fcntl
 
-_TEMPORARY = re.compile(r"\.confser-[0-9a-f]{16}\.tmp")
+_TEMPORARY = re.compile(r"\.confser-[0-9a-f]{16}([0-9a-f]*)\.tmp")  # Chance, then the scope of its lock.
 _SLOW_TO_DELETE_BYTES = 2 << 20
 _MAX_THREADS = 4
 _SYNC_FILE_RANGE_WRITE = 2
@@ -54,6 +56,7 @@ class LocalStore(FolderStore):
         return _FileDownload(open(path, "rb", buffering=0))
 
     def create(self, name: str, size: int) -> "FileUpload":
+        _make_folder(Path(self._folder))  # By the name that was given, whose links are not yet resolved.
         status = self.status(name)
         if status and not status.is_file and os.path.exists(self.address(name)):
             raise CheckpointError(f"{self.label(name)} exists and is not a regular file")
@@ -65,6 +68,7 @@ class LocalStore(FolderStore):
         try:
             return os.listdir(self._folder)
         except FileNotFoundError:
+            _require_reachable(Path(self._folder))
             return []
 
     def status(self, name: str) -> Status | None:
@@ -72,9 +76,10 @@ class LocalStore(FolderStore):
         try:
             found = os.stat(path)
         except FileNotFoundError:
-            return Status(0, None, False, False) if os.path.islink(path) else None
+            return Status(0, None, False, False, 0) if os.path.islink(path) else None
         version = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-        return Status(found.st_size, version, stat.S_ISREG(found.st_mode), not found.st_mode & 0o222)
+        read_only = not found.st_mode & 0o222
+        return Status(found.st_size, version, stat.S_ISREG(found.st_mode), read_only, found.st_mtime)
 
     def delete(self, names: Iterable[str]) -> None:
         if paths := [Path(self._folder, name) for name in names]:
@@ -82,6 +87,18 @@ class LocalStore(FolderStore):
                 with _freeing_later(path):
                     path.unlink(missing_ok=True)
             _sync_folder(Path(self._folder))
+
+    def copy(self, name: str, to: FolderStore, new_name: str) -> None:
+        source, target = self.address(name), Path(to.address(new_name))
+        _make_folder(target.parent)
+        try:
+            os.link(source, target)  # No file is ever changed in place, so they can share their bytes.
+            _sync_folder(target.parent)
+        except OSError:
+            with open(source, "rb") as file, FileUpload(self, target, 0) as upload:
+                with open(upload.file.fileno(), "wb", closefd=False) as copy:
+                    shutil.copyfileobj(file, copy)
+                upload.commit(str(target))
 
     def beside(self, name: str, suffix: str) -> FolderStore:
         return LocalStore(self.address(name) + suffix)
@@ -97,7 +114,7 @@ class LocalStore(FolderStore):
         if sys.platform == "win32":
             yield
             return
-        with _descriptor(Path(self._folder)) as descriptor, _holding_lock(descriptor):
+        with _descriptor(Path(self._folder)) as descriptor, holding_folder(descriptor):
             yield
 
 
@@ -116,7 +133,6 @@ class FileUpload(Upload):
 
     def __init__(self, store: LocalStore, path: Path, size: int) -> None:
         self._store, self._lock = store, threading.Lock()
-        _make_folder(path.parent)
         _clear_leftovers(path.parent)
         with ExitStack() as cleanup:
             self._temporary, self.file = _create_temporary(path.parent, cleanup)
@@ -143,7 +159,7 @@ class FileUpload(Upload):
         if sys.platform == "win32":  # It renames no open file.
             self.file.close()
         with _freeing_later(path):
-            (os.replace if replace else os.link)(self._temporary, path)
+            (os.replace if replace else _place_if_absent)(self._temporary, path)
             self._cleanup.close()
             _sync_folder(path.parent)
 
@@ -158,8 +174,29 @@ class FileUpload(Upload):
             return self.file.write(data)
 
 
+def _place_if_absent(temporary: Path, path: Path) -> None:
+    try:
+        os.link(temporary, path)
+    except OSError:
+        # The name is taken, or the file system has no hard links and so no atomic way to tell.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        os.replace(temporary, path)
+
+
+def _require_reachable(folder: Path) -> None:
+    """A folder behind a link that leads nowhere is not one that has yet to be made."""
+    for place in folder, *folder.parents:
+        if place.is_symlink() and not place.exists():
+            cause = f"{place} is a link to {place.readlink()}, which is not there; is its volume mounted?"
+            raise OSError(errno.ENOENT, cause)
+
+
 def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
+        _require_reachable(folder)
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, f"{folder} is not a folder")
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         _sync_folder(folder.parent)
@@ -206,41 +243,21 @@ def _libc() -> ctypes.CDLL:
 
 def _create_temporary(folder: Path, cleanup: ExitStack) -> tuple[Path, IO[bytes]]:
     while True:
-        temporary = folder / f".confser-{os.urandom(8).hex()}.tmp"
+        temporary = folder / f".confser-{os.urandom(8).hex()}{lock_scope(folder)}.tmp"
         cleanup.callback(temporary.unlink, missing_ok=True)
         file = cleanup.enter_context(temporary.open("xb", buffering=0))
         # The lock marks the file as in use. Until it is held, another writer may take it for a leftover.
-        cleanup.enter_context(_holding_lock(file.fileno()))
+        cleanup.enter_context(holding_lock(file.fileno()))
         if temporary.exists():
             return temporary, file
 
 
 def _clear_leftovers(folder: Path) -> None:
-    for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
-        with suppress(OSError), open(folder / name, "r+b") as file:
-            if _lock(file.fileno(), wait=False):
-                os.unlink(folder / name)
-
-
-@contextmanager
-def _holding_lock(descriptor: int) -> Iterator[None]:
-    locked = _lock(descriptor, wait=True)
-    try:
-        yield
-    finally:
-        if locked:  # Closing is not enough: a child forked meanwhile shares the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-def _lock(descriptor: int, wait: bool) -> bool:
-    """False if another process holds the lock, or the file system has none."""
-    if sys.platform == "win32":
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
+    """A free lock shows that the writer is dead only if this process would see that writer's lock."""
+    for name in [name for name in os.listdir(folder) if name[0] == "."]:
+        if (match := _TEMPORARY.fullmatch(name)) and match[1] == lock_scope(folder):
+            with suppress(OSError):
+                delete_if_unlocked(folder / name)
 
 
 @contextmanager

@@ -12,6 +12,8 @@ class Status(NamedTuple):
     """Changes whenever the content may have."""
     is_file: bool
     read_only: bool
+    modified: float
+    """When its content was written, in seconds by the store's own clock."""
 
 
 class Download(ABC):
@@ -80,7 +82,7 @@ class FolderStore(Store):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Of all its entries; none if the folder has yet to be made."""
+        """Of all its entries; none if the folder has yet to be made, but an error if it is out of reach."""
 
     @abstractmethod
     def status(self, name: str) -> Status | None:
@@ -91,12 +93,16 @@ class FolderStore(Store):
         """Durably. A name that is gone already is no error."""
 
     @abstractmethod
+    def copy(self, name: str, to: "FolderStore", new_name: str) -> None:
+        """Durably and whole, to this folder or one `beside` it. A file that has the new name gives way."""
+
+    @abstractmethod
     def beside(self, name: str, suffix: str) -> "FolderStore":
         """The folder that belongs to a file, and is named after it."""
 
     @abstractmethod
     def tidy(self) -> None:
-        """Drop the uploads of dead writers, and the folder itself if it is then empty."""
+        """Drop the uploads of writers that are surely dead, and the folder itself if it is then empty."""
 
     @abstractmethod
     def locked(self) -> AbstractContextManager[None]:

@@ -1,13 +1,13 @@
 """Saves on another thread, from a copy of the state."""
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from importlib import import_module
 from typing import Any, Self
 
@@ -21,16 +21,18 @@ from confser.checkpoint.write.saving import dispatch, locate_target, unguarded
 _savers: weakref.WeakSet["BackgroundSaver"] = weakref.WeakSet()
 # Those whose save still runs, or has failed and nobody has heard of it.
 _unawaited: set["BackgroundSaver"] = set()
+_forked = False
 
 
 class BackgroundSaver:
     """Copies the state and returns, while a thread writes it. One save runs at a time.
 
-    A failure is raised by the next `save` or `wait`, or else ends the program with an error as it exits.
-    The memory for the copy is kept for the next save, until the saver is dropped.
+    A failure is raised by the next `save`, once that has been tried too, or by `wait`; or else it ends the
+    program with an error as it exits. In a process that may end without waiting for its threads, such as a
+    `Pool` worker, `save` writes before it returns. The memory for the copy is kept for the next save.
     """
 
-    _error: BaseException | None
+    _errors: list[BaseException]
 
     def __init__(self) -> None:
         self._memory: Bytes = np.empty(0, np.uint8)
@@ -49,16 +51,21 @@ class BackgroundSaver:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for the last save, and keep other threads from starting one."""
+        """Wait for the last save, and keep other threads from starting one. Its failure is raised last."""
         with self._lock:
-            self.wait()
+            self._finished.wait()
+            failed = bool(self._errors)
             yield
+            if failed:
+                self.wait()
 
     def start(self, root: Node, finish: Callable[[Node], None]) -> None:
         """Run `finish` on a copy of the tree. The caller holds the `turn`."""
+        if not _waits_for_threads():
+            finish(root)
+            return
         # Imported here, since the thread may run while the interpreter exits or the program forks.
         import_module("confser.checkpoint.format.structure")
-        _report_when_worker_ends(os.getpid())
         arrays = arrays_in(root)
         values = load_arrays(arrays, self._allocate)
         finished = threading.Event()
@@ -66,29 +73,30 @@ class BackgroundSaver:
         def run() -> None:
             try:
                 finish(with_values(root, arrays, values))
-                _unawaited.discard(self)
             except BaseException as error:
-                self._error = error
+                self._errors.append(error)
             finally:
+                if not self._errors:
+                    _unawaited.discard(self)
                 finished.set()
 
-        self._finished = finished
         _unawaited.add(self)
+        self._finished = finished
         try:
             threading.Thread(target=run, name="confser-save", daemon=False).start()
-        except RuntimeError:  # No thread started, so none must be waited for.
-            _unawaited.discard(self)
-            raise
+        except RuntimeError:  # There is no thread to be had.
+            run()
 
     def wait(self) -> None:
-        """Return once the last save is durable, or raise its error."""
+        """Return once the last save is durable, or raise the first failure that nobody has heard of."""
         with self._lock:
-            if self in _unawaited:
-                self._finished.wait()
-                _unawaited.discard(self)
-                error, self._error = self._error, None
-                if error:
-                    raise error
+            self._finished.wait()
+            _unawaited.discard(self)
+            errors, self._errors = self._errors, []
+            for later in errors[1:]:
+                errors[0].add_note(f"The next save failed too: {later}")
+            if errors:
+                raise errors[0]
 
     def __enter__(self) -> Self:
         return self
@@ -99,7 +107,8 @@ class BackgroundSaver:
     def _become_idle(self) -> None:
         self._lock = threading.RLock()
         self._finished = threading.Event()
-        self._error = None
+        self._finished.set()
+        self._errors = []
 
     def _allocate(self, sizes: Column) -> tuple[list[Bytes], Column, Column]:
         """The memory of the last save if it is enough, since its pages are mapped already."""
@@ -111,6 +120,23 @@ class BackgroundSaver:
         return [self._memory], np.zeros_like(sizes), padded.cumsum() - padded
 
 
+def finish_saves() -> None:
+    """Return once no save is running. Failures are left for their savers to raise."""
+    for saver in list(_unawaited):
+        saver._finished.wait()
+
+
+def _waits_for_threads() -> bool:
+    """Whether this process will wait for a thread, and run its exit handlers, when its work is done."""
+    if _forked or not threading.main_thread().is_alive():
+        return False
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or multiprocessing.parent_process() is None:
+        return True
+    # Daemons, such as a pool's workers, are terminated. A forked process leaves through os._exit.
+    return not multiprocessing.current_process().daemon and multiprocessing.get_start_method() == "spawn"
+
+
 @atexit.register
 def _report_failures() -> None:
     failed = False
@@ -120,21 +146,18 @@ def _report_failures() -> None:
         except Exception as error:
             print(f"confser: a background save failed: {error}", file=sys.stderr)
             failed = True
-    if failed:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # An exit handler has no other way to change the exit status.
-
-
-@cache
-def _report_when_worker_ends(pid: int) -> None:
-    """A forked worker of `multiprocessing` runs no exit handlers, but it does run these, the lowest last."""
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
-        import_module("multiprocessing.util").Finalize(None, _report_failures, exitpriority=-1000)
+    if failed and sys.platform != "win32":
+        # Python's exit handlers cannot change the status. Those of C can, and they run, last first, only
+        # after Python has run its own and closed the program's files.
+        libc = ctypes.CDLL(None)
+        for name, argument in ("_exit", 1), ("fflush", None):
+            libc["__cxa_atexit"](libc[name], ctypes.c_void_p(argument), None)
 
 
 def _forget_threads() -> None:
     """No other thread lives on in a child, which must wait neither for a save nor for a lock."""
+    global _forked
+    _forked = True
     _unawaited.clear()
     for saver in _savers:
         saver._become_idle()

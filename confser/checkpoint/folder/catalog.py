@@ -1,0 +1,219 @@
+"""What a folder holds: the names of its checkpoints, what their indexes say, and which are sound."""
+
+import re
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from confser.checkpoint.folder.retention import SavedStep
+from confser.checkpoint.format.header import ForeignFileError
+from confser.checkpoint.format.manifest import SHARDS_SUFFIX
+from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.storage.locating import Location
+from confser.checkpoint.storage.store import FolderStore, Status
+from confser.checkpoint.write.together import clear_shards
+from confser.errors import CheckpointError, CorruptCheckpointError
+
+# A lost first page makes a checkpoint look foreign. A newer format or a failing disk is not damage.
+UNSOUND = (CorruptCheckpointError, ForeignFileError)
+
+_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(-rated-[0-9a-f]{8})?\.h5")
+
+
+def name_of(step: int) -> str:
+    return f"step-{step:08d}.h5"
+
+
+class Listed(NamedTuple):
+    step: int
+    current: bool
+    """False for a checkpoint that was set aside when its step was saved again."""
+    name: str
+
+
+@dataclass(eq=False)
+class Entry:
+    """What was learnt about one version of a file and its shards."""
+
+    listed: Listed
+    status: Status
+    saved: SavedStep | None = None
+    """None unless its index shows it to be a checkpoint. No other file is ever deleted."""
+    foreign: bool = False
+    format_version: int = 0
+    fingerprint: bytes = b""
+    modes: Mapping[str, str] = field(default_factory=dict)
+    shards: Mapping[str, Status | None] = field(default_factory=dict)
+    sound: bool | None = False
+    """None until it is verified."""
+
+
+class Catalog:
+    """It lists the folder when told to, and reads a file again only if that has changed."""
+
+    def __init__(self, store: FolderStore, folder: Path) -> None:
+        self.store, self.folder = store, folder
+        self.files: list[Listed] = []
+        self.surprises = 0
+        """How often a file has turned out to be changed or gone."""
+        self._names: set[str] = set()
+        self._with_shards: set[Listed] = set()
+        self._entries: dict[str, Entry] = {}
+
+    def refresh(self) -> None:
+        with self._looking():
+            names = set(self.store.names())
+        for name in sorted(names ^ self._names):
+            (self._add if name in names else self._remove)(name)
+
+    def steps(self) -> list[int]:
+        self.refresh()
+        return [each.step for each in self.files if each.current]
+
+    def newest_first(self) -> Iterator[Listed]:
+        return (each for each in reversed(self.files.copy()) if each.current)
+
+    def after(self, step: int) -> list[Entry]:
+        later = self.files[bisect_left(self.files, (step + 1,)) :]
+        return [entry for each in later if (entry := self.entry(each.name)) and entry.saved]
+
+    def location(self, name: str) -> Location:
+        return Location(self.store, name)
+
+    def entry(self, name: str) -> Entry | None:
+        """As the file is now; None if there is none."""
+        while True:
+            with self._looking():
+                status, known = self.store.status(name), self._entries.get(name)
+                if known and (known.status, known.shards) == (status, self._statuses(name, known.shards)):
+                    return known
+                if known or (status is None and name in self._names):
+                    self.surprises += 1
+                    self._remove(name)
+                if status is None:
+                    return None
+                self._add(name)
+                try:
+                    entry = self._entries[name] = self._read(name, status)
+                    return entry
+                except CheckpointError:
+                    if self.store.status(name) == status:
+                        raise
+
+    def remembered(self) -> list[SavedStep]:
+        """All checkpoints, as they were when last looked at. One that cannot be read is left out."""
+        entries = self._entries
+        for name in [each.name for each in self.files if each.name not in entries]:
+            try:
+                self.entry(name)
+            except CheckpointError:
+                continue
+        saved = [entry.saved for each in self.files if (entry := entries.get(each.name)) and entry.saved]
+        return [each for each in saved if not (each.superseded and self._is_duplicate(each))]
+
+    def is_sound(self, name: str) -> bool:
+        if (entry := self.entry(name)) is None:
+            return False
+        if entry.sound is None:
+            try:
+                with Reader(self.location(name)) as reader:
+                    reader.verify_contents()
+                entry.sound = True
+            except CheckpointError as error:
+                if self.entry(name) is not entry:
+                    return self.is_sound(name)
+                if not isinstance(error, UNSOUND):
+                    raise
+                entry.sound = False
+        return entry.sound
+
+    def forget(self, name: str) -> None:
+        self._entries.pop(name, None)
+
+    def set_aside(self, entry: Entry) -> None:
+        """Give a checkpoint a second name, under which it outlives the replacement of the first."""
+        name = entry.listed.name
+        aside = f"{name.removesuffix('.h5')}-rated-{entry.fingerprint[:4].hex()}.h5"
+        for shard in entry.shards:
+            self._shards_of(name).copy(shard, self._shards_of(aside), shard)
+        self.store.copy(name, self.store, aside)
+        self._add(aside)
+
+    def delete(self, names: list[str]) -> None:
+        self.store.delete(names)
+        for name in names:
+            self._remove(name)
+            clear_shards(self.location(name))
+
+    def clear_orphans(self, last_step: float) -> None:
+        """The shards of saves that were never finished. Those of a later step may be a live writer's."""
+        for step, _, name in [each for each in self._with_shards if each.name not in self._names]:
+            if step <= last_step and self.store.status(name) is None:
+                clear_shards(self.location(name))
+
+    def _read(self, name: str, status: Status) -> Entry:
+        listed = _parse(name)
+        assert listed
+        if not status.is_file:
+            return Entry(listed, status, foreign=True)
+        try:
+            with Reader(self.location(name)) as reader:
+                manifest = reader.manifest
+                return Entry(
+                    listed,
+                    status,
+                    SavedStep(listed.step, self.folder / name, manifest.metrics, not listed.current),
+                    format_version=reader.header.version,
+                    fingerprint=reader.fingerprint(),
+                    modes=manifest.modes,
+                    shards=self._statuses(name, [shard.name for shard in reader.shard_locations()]),
+                    sound=None,
+                )
+        except UNSOUND as error:
+            return Entry(listed, status, foreign=isinstance(error, ForeignFileError) and status.size > 0)
+
+    def _is_duplicate(self, aside: SavedStep) -> bool:
+        """Its replacement failed, and it must not fill two places among the best."""
+        current = self._entries.get(name_of(aside.step))
+        if current is None or current.saved is None:
+            return False
+        same = current.fingerprint == self._entries[aside.path.name].fingerprint
+        return same and current.saved.metrics.keys() >= aside.metrics.keys()
+
+    def _shards_of(self, name: str) -> FolderStore:
+        return self.store.beside(name, SHARDS_SUFFIX)
+
+    def _statuses(self, name: str, shards: Iterable[str]) -> dict[str, Status | None]:
+        return {shard: self._shards_of(name).status(shard) for shard in shards}
+
+    def _add(self, name: str) -> None:
+        if name not in self._names:
+            self._names.add(name)
+            if listed := _parse(name):
+                insort(self.files, listed)
+            elif listed := _parse(name.removesuffix(SHARDS_SUFFIX)):
+                self._with_shards.add(listed)
+
+    def _remove(self, name: str) -> None:
+        self.forget(name)
+        if name in self._names:
+            self._names.remove(name)
+            if listed := _parse(name):
+                del self.files[bisect_left(self.files, listed)]
+            elif listed := _parse(name.removesuffix(SHARDS_SUFFIX)):
+                self._with_shards.discard(listed)
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"cannot list {self.folder}: {error.strerror or error}") from error
+
+
+def _parse(name: str) -> Listed | None:
+    match = _NAME.fullmatch(name)
+    return Listed(int(match[1]), not match[2], name) if match else None

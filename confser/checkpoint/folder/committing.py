@@ -1,0 +1,138 @@
+"""One save into a folder: whether it may be written, with which metrics, and what is deleted after it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from math import inf
+
+from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry, name_of
+from confser.checkpoint.folder.lineage import Lineage
+from confser.checkpoint.folder.retention import Retention, modes_of, unwanted
+from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.storage.packing import pack
+from confser.checkpoint.tree.compare import compare
+from confser.checkpoint.tree.nodes import Node
+from confser.checkpoint.write.admission import Admission, Admit
+from confser.errors import CheckpointError
+
+
+@dataclass
+class Commit:
+    catalog: Catalog
+    lineage: Lineage
+    keep: Sequence[Retention]
+    step: int
+    metrics: Mapping[str, float]
+    rewind: bool
+    checked: bool = False
+    """Whether this process has looked at the folder; of ranks that save together, only one does."""
+    _writing: bool = False
+    _old: Entry | None = None
+
+    def check(self) -> None:
+        """Raise the refusals that do not depend on the content."""
+        self.checked = True
+        self.catalog.refresh()
+        if self.rewind:
+            for entry in self.catalog.after(self.step):
+                self._require_writable(entry)
+        elif not self.lineage.may_repeat(self.step):
+            self.lineage.require_next(self.step)
+
+    @contextmanager
+    def guard(self) -> Iterator[Admit]:
+        with self.catalog.store.locked():
+            self.check()
+            try:
+                yield self._admit
+                self._note_file()
+            except BaseException:
+                # The file may be in place all the same, and must not pass for another run's.
+                with suppress(CheckpointError):
+                    if self._writing and self.catalog.entry(name_of(self.step)) not in (None, self._old):
+                        self._note_file()
+                raise
+            self._delete_others()
+
+    def _admit(self, root: Node) -> Admission | None:
+        self._writing = False
+        old = self._old = self.catalog.entry(name_of(self.step))
+        metrics = self.metrics
+        if old is None:
+            return self._admission(metrics)
+        had = old.saved.metrics if old.saved else {}
+        loses_metrics = not metrics.keys() >= had.keys()
+        if self._holds(old, root):
+            # A save on pre-emption often repeats the last step, which must still count as the best.
+            metrics = {**had, **metrics}
+            return None if pack(metrics) == pack(had) else self._admission(metrics)
+        if not self.rewind:
+            self.lineage.require_next(self.step)
+            self.lineage.require_replaceable(old)
+            self._require_writable(old)
+            if loses_metrics and self.catalog.is_sound(old.listed.name):
+                self.catalog.set_aside(old)
+                self._old = self.catalog.entry(old.listed.name)
+        return self._admission(metrics)
+
+    def _admission(self, metrics: Mapping[str, float]) -> Admission:
+        modes = {**self._recorded_modes(), **modes_of(self.keep)}
+        self._writing = True
+        # Where locks do not reach another machine, only this keeps two writers of one step apart.
+        return Admission(metrics, modes, replace=self._old is not None)
+
+    def _recorded_modes(self) -> Mapping[str, str]:
+        for listed in self.catalog.newest_first():
+            if (entry := self.catalog.entry(listed.name)) and entry.saved:
+                return entry.modes
+        return {}
+
+    def _holds(self, entry: Entry, root: Node) -> bool:
+        if entry.saved is None:
+            return False
+        with suppress(*UNSOUND), Reader(self.catalog.location(entry.listed.name)) as reader:
+            if next(compare(root, reader.root), None) is None:
+                # What was known of it may be out of date, since bits rot without a trace.
+                reader.verify_contents()
+                entry.sound = True
+                return True
+            return False
+        entry.sound = False
+        return False
+
+    def _require_writable(self, entry: Entry) -> None:
+        if entry.status.read_only:
+            raise CheckpointError(
+                f"saving step {self.step} would remove {self.catalog.folder / entry.listed.name}, "
+                "which is read-only"
+            )
+
+    def _note_file(self) -> None:
+        if self._writing:
+            self.catalog.forget(name_of(self.step))
+        if entry := self.catalog.entry(name_of(self.step)):
+            entry.sound = entry.saved is not None
+        self.lineage.carry_on_from(self.step, entry)
+
+    def _delete_others(self) -> None:
+        catalog = self.catalog
+        if self.rewind:
+            # The highest goes last, so that a kill in between leaves the folder's latest as it was.
+            catalog.delete([entry.listed.name for entry in catalog.after(self.step)])
+        # A rank that lags behind leaves this to the one that wrote the later steps.
+        if self.keep and not any(catalog.is_sound(each.listed.name) for each in catalog.after(self.step)):
+            catalog.delete(self._unwanted())
+        catalog.clear_orphans(inf if self.rewind else self.step)
+
+    def _unwanted(self) -> list[str]:
+        """Each file that the decision rests on is looked at again. If one has changed, it is made anew."""
+        catalog = self.catalog
+        while True:
+            saved, surprises = catalog.remembered(), catalog.surprises
+            names = [
+                each.path.name
+                for each in unwanted(self.keep, saved, lambda each: catalog.is_sound(each.path.name))
+            ]
+            entries = [catalog.entry(name) for name in names if name != name_of(self.step)]
+            if catalog.surprises == surprises:
+                return [entry.listed.name for entry in entries if entry and not entry.status.read_only]

@@ -1,0 +1,99 @@
+"""Finds a folder's latest and best checkpoints, while a writer may be adding and deleting them."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from confser.checkpoint.arrays.ranks import Ranks
+from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry, name_of
+from confser.checkpoint.folder.retention import Best
+from confser.checkpoint.read.reader import Reader
+from confser.errors import CheckpointError, CorruptCheckpointError
+
+T = TypeVar("T")
+
+_LOOKING = "looking for the latest checkpoint"
+
+
+class Found(NamedTuple, Generic[T]):
+    step: int
+    entry: Entry
+    result: T
+    damage: dict[str, str]
+    """What is wrong with each later file, by its name."""
+
+
+def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], verify: bool) -> Found[T] | None:
+    """The highest step on which `read` meets no damage. To `verify` it first, ranks divide its shards."""
+    damage: dict[str, str] = {}
+    steps = list(ranks.together(_LOOKING, catalog.steps)[0])
+    while steps:
+        step = steps.pop()
+        name, entries = name_of(step), list[Entry | None]()
+        ranks.together(_LOOKING, partial(_look_up, catalog, name, entries))
+        (entry,) = entries
+        try:
+            if verify:
+                checks = ranks.together(_LOOKING, partial(_damage_in, catalog, name, entry, ranks))
+            else:
+                checks = [_absence(catalog, name, entry)]
+            if problem := next(filter(None, checks), None):
+                raise CorruptCheckpointError(problem)
+            assert entry
+            return Found(step, entry, read(catalog.folder / name), damage)
+        except CheckpointError as error:
+            if ranks.size > 1 and not isinstance(error, UNSOUND):
+                raise  # Perhaps on this rank alone, which must then wait for no other.
+            if ranks.together(_LOOKING, partial(_has_changed, catalog, name, entry))[0]:
+                damage, steps = {}, list(ranks.together(_LOOKING, catalog.steps)[0])
+            elif isinstance(error, UNSOUND):
+                damage[name] = str(error)
+            else:
+                raise
+    if damage:
+        lines = "".join(f"\n  {message}" for message in damage.values())
+        raise CorruptCheckpointError(
+            f"no checkpoint in {catalog.folder} is sound; to start afresh, move them:{lines}"
+        )
+    return None
+
+
+def find_best(catalog: Catalog, metric: str, mode: str | None) -> Path | None:
+    """With no `mode`, it is the one that the folder's files have last recorded for the metric."""
+    while True:
+        catalog.refresh()
+        surprises = catalog.surprises
+        entries = [entry for each in catalog.files.copy() if (entry := catalog.entry(each.name))]
+        recorded = {name: mode for entry in entries for name, mode in entry.modes.items()}
+        policy = Best(metric, 1, mode or recorded.get(metric, "min"))  # type: ignore[arg-type]
+        ranked = policy.ranked([entry.saved for entry in entries if entry.saved])
+        best = next((each.path for each in ranked if catalog.is_sound(each.path.name)), None)
+        if catalog.surprises == surprises:
+            return best
+
+
+def _look_up(catalog: Catalog, name: str, entries: list[Entry | None]) -> None:
+    entries.append(catalog.entry(name))
+
+
+def _has_changed(catalog: Catalog, name: str, entry: Entry | None) -> bool:
+    """A writer has replaced or deleted the file since it was listed."""
+    return entry is None or catalog.entry(name) is not entry
+
+
+def _absence(catalog: Catalog, name: str, entry: Entry | None) -> str | None:
+    return None if entry and entry.status.is_file else f"{catalog.folder / name} leads to no file"
+
+
+def _damage_in(catalog: Catalog, name: str, entry: Entry | None, ranks: Ranks) -> str | None:
+    if problem := _absence(catalog, name, entry):
+        return problem
+    try:
+        with Reader(catalog.location(name)) as reader:
+            reader.verify_contents(ranks.rank, ranks.size)
+    except CheckpointError as error:
+        if not isinstance(error, UNSOUND) and not _has_changed(catalog, name, entry):
+            raise
+        return str(error)
+    return None
