@@ -229,7 +229,7 @@ def test_leftovers_are_cleared_as_far_as_locks_reach(tmp_path, monkeypatch, moun
 
     def save_on(node):
         monkeypatch.setattr(locks, "_system_file", lambda path: mounts if "mountinfo" in path else node)
-        locks._scope.cache_clear()
+        locks._mount_of.cache_clear()
         save(folder / "a.h5", 1)
 
     save_on("first")

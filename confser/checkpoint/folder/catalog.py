@@ -149,7 +149,7 @@ class Catalog:
             clear_shards(self.location(name))
 
     def clear_orphans(self, last_step: float) -> None:
-        """The shards of saves that were never finished. Those of a later step may be a live writer's."""
+        """The shards of saves that were never finished."""
         for step, _, name in [each for each in self._with_shards if each.name not in self._names]:
             if step <= last_step and self.store.status(name) is None:
                 clear_shards(self.location(name))

@@ -41,7 +41,7 @@ class Commit:
 
     @contextmanager
     def guard(self) -> Iterator[Admit]:
-        with self.catalog.store.locked():
+        with self.catalog.store.locked() as alone:
             self.check()
             try:
                 yield self._admit
@@ -53,6 +53,8 @@ class Commit:
                         self._note_file()
                 raise
             self._delete_others()
+            # Unless the lock is sure, the shards of a later step may be those of a live writer.
+            self.catalog.clear_orphans(inf if alone else self.step)
 
     def _admit(self, root: Node) -> Admission | None:
         self._writing = False
@@ -122,7 +124,6 @@ class Commit:
         # A rank that lags behind leaves this to the one that wrote the later steps.
         if self.keep and not any(catalog.is_sound(each.listed.name) for each in catalog.after(self.step)):
             catalog.delete(self._unwanted())
-        catalog.clear_orphans(inf if self.rewind else self.step)
 
     def _unwanted(self) -> list[str]:
         """Each file that the decision rests on is looked at again. If one has changed, it is made anew."""

@@ -14,7 +14,13 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from confser.checkpoint.storage.locks import delete_if_unlocked, holding_folder, holding_lock, lock_scope
+from confser.checkpoint.storage.locks import (
+    delete_if_unlocked,
+    holding_folder,
+    holding_lock,
+    lock_scope,
+    shuts_out,
+)
 from confser.checkpoint.storage.store import Download, FolderStore, Status, Upload
 from confser.checkpoint.storage.streams import SeekingDownload
 from confser.errors import CheckpointError
@@ -109,13 +115,16 @@ class LocalStore(FolderStore):
             os.rmdir(self._folder)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        _make_folder(Path(self._folder))
+    def locked(self) -> Iterator[bool]:
+        folder = Path(self._folder)
+        _make_folder(folder)
         if sys.platform == "win32":
-            yield
+            yield False
             return
-        with _descriptor(Path(self._folder)) as descriptor, holding_folder(descriptor):
-            yield
+        with _descriptor(folder) as descriptor, holding_folder(descriptor):
+            with _descriptor(folder) as again:
+                sure = shuts_out(folder, again)
+            yield sure
 
 
 class _FileDownload(SeekingDownload):

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import xxhash
@@ -41,6 +41,11 @@ def holding_folder(descriptor: int) -> Iterator[None]:
         _folder_locks.discard(descriptor)
 
 
+def shuts_out(folder: Path, descriptor: int) -> bool:
+    """Whether a lock that is held on a folder stops everyone. On a network, only those on files may."""
+    return _mount_of(*_place(folder))[0] in _ON_ONE_MACHINE and not _lock(descriptor, wait=False)
+
+
 def delete_if_unlocked(path: Path) -> None:
     with open(path, "r+b") as file, open(path, "r+b") as again:
         # Some file systems grant every lock, and then getting one proves nothing.
@@ -50,12 +55,8 @@ def delete_if_unlocked(path: Path) -> None:
 
 def lock_scope(folder: Path) -> str:
     """The same text in processes that see each other's locks here; empty if all that reach the folder do."""
-    return _scope(os.path.realpath(folder), folder.stat().st_dev)
-
-
-@cache
-def _scope(folder: str, device: int) -> str:
-    kind, options = _mount_of(folder)
+    path, device = _place(folder)
+    kind, options = _mount_of(path, device)
     if kind in _ON_ONE_MACHINE or _OPTION_FOR_SHARED_LOCKS.get(kind) in options:
         return ""
     # Containers on one machine share its kernel, and so its locks, whatever their host names.
@@ -63,8 +64,13 @@ def _scope(folder: str, device: int) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(f"{machine} {device}"))
 
 
-def _mount_of(folder: str) -> tuple[str, list[str]]:
-    """The kind of file system and its options, where the system tells."""
+def _place(folder: Path) -> tuple[str, int]:
+    return os.path.realpath(folder), folder.stat().st_dev
+
+
+@lru_cache
+def _mount_of(folder: str, device: int) -> tuple[str, list[str]]:
+    """The kind of file system and its options, where the system tells. A new mount has a new `device`."""
     found: tuple[str, list[str]] = "", []
     depth = 0
     for line in _system_file("/proc/self/mountinfo").split("\n")[:-1]:

@@ -105,5 +105,5 @@ class FolderStore(Store):
         """Drop the uploads of writers that are surely dead, and the folder itself if it is then empty."""
 
     @abstractmethod
-    def locked(self) -> AbstractContextManager[None]:
-        """Keep other writers out, where the store can. The lock dies with its process."""
+    def locked(self) -> AbstractContextManager[bool]:
+        """Keep other writers out, and say whether that is sure of all. The lock dies with its process."""

@@ -54,7 +54,11 @@ def _is_free(owner: Any, key: str) -> bool:
         if key in members.parameters or key in members.children or members.buffers.get(key) is not None:
             return False
     default = getattr(type(owner), key, None)
-    return owner is not None and key not in vars(owner) and not (callable(default) or isinstance(default, property))
+    return (
+        owner is not None
+        and key not in vars(owner)
+        and not (callable(default) or isinstance(default, property))
+    )
 
 
 def _address(array: Any) -> Any:
