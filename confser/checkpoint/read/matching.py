@@ -57,6 +57,7 @@ from confser.checkpoint.tree.nodes import (
     PRIMITIVES,
     TYPED,
     Adapted,
+    ConfigNode,
     DictNode,
     Flat,
     Leaf,
@@ -180,6 +181,8 @@ class Matcher:
 
     def _replace(self, saved: Node, target: Any, path: str) -> Step:
         value = self.build(saved, target, path)
+        if isinstance(saved, ConfigNode) and type(value) is type(target) and not diff(value, target):
+            return None  # It may hold secrets, which no file has.
         return Replace(value) if self._objects_entered else Refill(value)
 
     def _typed(self, saved: Node, target: Any, path: str) -> Step:
