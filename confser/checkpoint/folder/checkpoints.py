@@ -14,8 +14,10 @@ from confser.checkpoint.folder.committing import Commit
 from confser.checkpoint.folder.finding import Found, find_best, find_latest
 from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of
+from confser.checkpoint.read.matching import Settings
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.storage.locating import locate_folder
+from confser.checkpoint.tree.describing import note_as_built
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.background import BackgroundSaver
 from confser.checkpoint.write.saving import check_metrics, dispatch
@@ -125,13 +127,21 @@ class Checkpoints:
         only: str | Iterable[str] | None = None,
         steps: list[MigrationStep] | None = None,
         rank: int | None = None,
+        settings: Settings = None,
     ) -> int | None:
-        """Restore from the latest sound checkpoint and return its step; with none, leave the target alone."""
+        """Restore from the latest sound checkpoint and return its step; with none, leave the target alone.
+
+        Call it on the first start too: it then notes what the script has built, so that a later start can
+        tell what the run changed from what the script did. The options are those of `confser.restore`.
+        """
         patterns = only if only is None or isinstance(only, str) else list(only)
-        read = partial(restore, target=target, only=patterns, steps=steps, ranks=self.ranks, rank=rank)
+        read = partial(
+            restore, target=target, only=patterns, steps=steps, ranks=self.ranks, rank=rank, settings=settings
+        )
         # A rank reads only its part, but must not settle on another step than the others.
         found = self._find_latest(read, verify=(self.ranks or current_ranks()).size > 1)
         if found is None:
+            note_as_built(target)
             self.lineage.note_nothing_to_restore()
             return None
         self.lineage.carry_on_from(found.step, found.entry)
