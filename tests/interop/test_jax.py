@@ -1,5 +1,9 @@
 import dataclasses
 import io
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,3 +95,34 @@ def test_refusals():
     (gone := jnp.ones(1)).delete()
     with pytest.raises(cs.CheckpointError, match="donated"):
         saved(gone)
+    with pytest.raises(cs.CheckpointError, match="cannot be changed in place"):
+        cs.restore(saved(jnp.ones(1)), jnp.zeros(1))
+    with pytest.raises(cs.CheckpointError, match="has no values"):
+        saved(jax.ShapeDtypeStruct((2,), jnp.float32))
+    with pytest.raises(cs.CheckpointMismatchError, match="jax_enable_x64"):
+        cs.restore(saved([np.ones(1)]), [jax.ShapeDtypeStruct((1,), np.float64)])
+
+
+def test_a_target_needs_no_memory():
+    tree, target = tree_of(2), jax.eval_shape(lambda: tree_of(1))
+    file = saved(tree)
+    cs.restore(file, target, only="*/weight")
+    assert isinstance(target["layers"][0].weight, jax.Array)
+    assert isinstance(target["keys"], jax.ShapeDtypeStruct)
+    cs.restore(file, target)
+    assert cs.differences(target, tree) == []
+
+
+def test_a_source_in_memory_is_copied():
+    source, target = [np.ones(64, np.float32)], [jnp.zeros(64)]
+    cs.restore(source, target)
+    source[0][:] = 2
+    assert (target[0] == 1).all()
+
+
+def test_on_four_devices():
+    pytest.importorskip("flax")
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("jax_devices.py")]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

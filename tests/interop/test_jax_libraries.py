@@ -1,0 +1,246 @@
+import dataclasses
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import confser as cs
+from confser.testing import assert_resumes
+from tests.frozen_runs import FOLDER
+
+nnx = pytest.importorskip("flax.nnx")
+eqx = pytest.importorskip("equinox")
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+
+from tests.interop import jax_runs  # noqa: E402
+from tests.interop.jax_runs import RUNS, STEPS, STOP, advanced, nnx_start, plain_values  # noqa: E402
+from tests.interop.test_jax import saved  # noqa: E402
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_resumes_at_every_step(name):
+    assert_resumes(*RUNS[name], steps=3)
+
+
+def test_runs_resume_in_a_new_process_from_targets_with_no_memory(tmp_path):
+    for name in RUNS:
+        cs.Checkpoints(tmp_path / name).save(STOP, advanced(name, STOP))
+    subprocess.run(
+        [sys.executable, "-m", jax_runs.__name__, tmp_path], cwd=Path(__file__).parents[2], check=True
+    )
+    for name in RUNS:
+        resumed = pickle.loads((tmp_path / f"{name}.pickle").read_bytes())
+        assert resumed == plain_values(advanced(name, STEPS)) != plain_values(advanced(name, STOP))
+
+
+def test_what_release_0_1_wrote_restores():
+    target = jax_runs.released_tree(1)
+    model = target["model"]
+    cs.restore(FOLDER / "jax-libraries.h5", target)
+    assert plain_values(target) == plain_values(jax_runs.released_tree(2))
+    assert (target["model"], target["run"].step, target["weak"].weak_type) == (model, 2, True)
+
+
+def test_an_average_that_starts_as_the_parameters_gets_its_own_values():
+    trained, target = advanced("linen", 2), jax_runs.linen_start()
+    cs.restore(saved(trained), target)
+    assert plain_values(target) == plain_values(trained)
+    assert plain_values(target["run"].ema) != plain_values(target["run"].params)
+
+
+def test_nnx_objects_and_variables_keep_their_identity():
+    trained, state = advanced("nnx", 2), nnx_start()
+    held, kernel = dict(state), state["model"].body.layers[0].kernel
+    cs.restore(saved(trained), state)
+    assert all(state[name] is held[name] for name in held)
+    assert kernel is held["model"].heads["tied"].kernel
+    assert plain_values(held) == plain_values(trained)
+    assert held["metrics"].compute()["loss"] == trained["metrics"].compute()["loss"]
+
+
+def test_a_module_its_state_or_a_part_of_it_can_be_the_target():
+    trained = advanced("nnx", 2)["model"]
+    whole, through_state, part = (nnx_start()["model"] for _ in range(3))
+    cs.restore(saved(trained), whole)
+    cs.restore(saved(nnx.state(trained)), nnx.state(through_state))
+    assert plain_values(whole) == plain_values(through_state) == plain_values(trained)
+    cs.restore(saved(trained), part, only="*/mean")
+    assert plain_values(part.body.layers[1].mean) == plain_values(trained.body.layers[1].mean)
+    assert (part.body.layers[1].var[...] == 1).all()
+
+
+@pytest.mark.parametrize(("tied", "message"), [(0, "one variable with"), (1, "the same object as")])
+def test_a_tie_on_one_side_only_is_refused_and_nothing_changes(tied, message):
+    models = [advanced("nnx", 1)["model"], nnx_start()["model"]]
+    models[1 - tied].heads["tied"].kernel = nnx.Param(jnp.ones((3, 3)))
+    before = plain_values(models[1])
+    with pytest.raises(cs.CheckpointMismatchError, match=message):
+        cs.restore(saved(models[0]), models[1])
+    assert plain_values(models[1]) == before
+
+
+def test_a_damaged_file_changes_no_variable():
+    data = saved(nnx.Param(jnp.full(99, 7.0))).getvalue().replace(np.float32(7).tobytes() * 9, bytes(36), 1)
+    (file := saved({})).seek(0)
+    file.write(data)
+    with pytest.raises(cs.CorruptCheckpointError):
+        cs.restore(file, target := nnx.Param(jnp.zeros(99)))
+    assert not target[...].any()
+
+
+class Annealed(nnx.Module):
+    def __init__(self, temperature=1.0, rate=0.1):
+        self.temperature, self.keep, self.calls, self.history = temperature, 1 - rate, 0, []
+        self.dropout = nnx.Dropout(rate, rngs=nnx.Rngs(0))
+        self.generator = np.random.default_rng(0)
+        self.cache = nnx.data(None)
+
+    def run(self):
+        self.calls += 1
+        self.temperature /= 2
+        self.history.append(self.generator.random())
+        self.best = "first"
+        self.eval()
+
+
+def after_a_run(folder):
+    store, state = cs.Checkpoints(folder), {"model": Annealed()}
+    store.restore(state)
+    state["model"].run()
+    store.save(1, state)
+    return store, state["model"]
+
+
+def test_what_the_run_changed_comes_back_and_what_the_script_changed_stays(tmp_path):
+    store, ran = after_a_run(tmp_path)
+    for step in 2, 3:
+        model = Annealed(rate=0.5)
+        history = model.history
+        store.restore({"model": model})
+        assert (model.calls, model.temperature, model.best) == (ran.calls, ran.temperature, "first")
+        assert (model.dropout.deterministic, model.dropout.rate, model.keep) == (True, 0.5, 0.5)
+        assert history == ran.history
+        ran.run(), model.run()
+        assert model.history == ran.history
+        store.save(step, {"model": model})
+    assert nnx.clone(model).best == "first"
+
+
+def test_what_both_changed_is_an_error_until_settings_chooses(tmp_path):
+    path = after_a_run(tmp_path)[0].latest()
+    with pytest.raises(
+        cs.CheckpointMismatchError, match=r"temperature is 0\.5 in the checkpoint and 3\.0 here"
+    ):
+        cs.restore(path, {"model": (model := Annealed(3.0))})
+    assert model.calls == 0
+    for settings, temperature in ("saved", 0.5), ("new", 3.0):
+        cs.restore(path, {"model": (model := Annealed(3.0))}, settings=settings)
+        assert (model.temperature, model.calls) == (temperature, 1)
+
+
+def test_after_a_bare_save_what_the_constructor_takes_is_a_setting():
+    (ran := Annealed()).run()
+    cs.restore(saved(ran), model := Annealed(3.0))
+    assert (model.temperature, model.calls, model.dropout.deterministic) == (3.0, 1, True)
+    with pytest.raises(cs.CheckpointMismatchError, match=r"keep is 0\.9 in the checkpoint and 0\.5 here"):
+        cs.restore(saved(ran), Annealed(rate=0.5))
+    cs.restore(saved(nnx_start()), state := nnx_start(rate=0.5))
+    assert state["model"].dropout.rate == 0.5
+
+
+def test_a_variable_that_only_one_side_has_is_refused():
+    ran = Annealed()
+    ran.cache = nnx.Cache(jnp.ones(2))
+    with pytest.raises(cs.CheckpointMismatchError, match=r"'cache'.*the target None"):
+        cs.restore(saved(ran), Annealed())
+    with pytest.raises(cs.CheckpointMismatchError, match="'cache'"):
+        cs.restore(saved(Annealed()), ran)
+    ran.seen = nnx.Intermediate(jnp.ones(1))
+    with pytest.raises(cs.CheckpointMismatchError, match="'seen': missing from the target"):
+        cs.restore(saved(ran), Annealed())
+
+
+def test_a_module_may_refer_to_its_holder_and_keep_values_in_refs():
+    def make(number):
+        model = Annealed()
+        model.dropout.holder = model
+        model.weight = nnx.Param(jnp.full(2, number), ref=True)
+        return model
+
+    ref = (model := make(1)).weight.get_raw_value()
+    cs.restore(saved(make(2)), model)
+    assert (model.dropout.holder, ref[...].tolist()) == (model, [2, 2])
+
+
+def test_equinox_keeps_the_targets_functions_and_settings():
+    trained = advanced("equinox", 2)
+    trained["model"] = eqx.nn.inference_mode(trained["model"])
+    state = jax_runs.equinox_start(0.5, jax.nn.relu)
+    before = state["model"]
+    cs.restore(saved(trained), state)
+    model = state["model"]
+    assert plain_values(state) == plain_values(trained)
+    assert model.layers[1] is model.layers[2].activation is jax.nn.relu
+    assert (model.dropout.p, model.dropout.inference, before.dropout.inference) == (0.5, True, False)
+    cs.restore(saved(trained), state, settings="saved")
+    assert state["model"].dropout.p == 0.3
+
+
+class Counting(eqx.Module):
+    norm: eqx.nn.BatchNorm
+    extra: object
+    step: int = 0
+    scale: float = 1.0
+
+
+def test_equinox_counters_and_state_come_back():
+    def make(extra, **fields):
+        norm = eqx.nn.BatchNorm(3, "batch", mode="batch")
+        model, state = eqx.nn.make_with_state(Counting)(norm, extra, **fields)
+        return {"model": model, "state": state}
+
+    ran, target = make(object(), step=7), make(extra := object(), scale=2.0)
+    apply = jax.vmap(ran["model"].norm, (0, None), (0, None), axis_name="batch")
+    ran["state"] = apply(jax_runs.X, ran["state"])[1]
+    cs.restore(saved(ran), target)
+    assert plain_values(target) == plain_values(ran)
+    assert (target["model"].step, target["model"].scale, target["model"].extra) == (7, 2.0, extra)
+
+
+def test_equinox_weights_are_never_dropped_or_added_in_silence():
+    key = jax.random.key(0)
+    pairs = [
+        (eqx.nn.Linear(2, 2, key=key), eqx.nn.Linear(2, 2, use_bias=False, key=key)),
+        (eqx.nn.Lambda(eqx.nn.PReLU()), eqx.nn.Lambda(jax.nn.relu)),
+    ]
+    for first, second in pairs:
+        for source, target in (first, second), (second, first):
+            with pytest.raises(cs.CheckpointMismatchError):
+                cs.restore(saved([source]), [target])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Run:
+    weights: dict
+    loss: object = jnp.square
+    epoch: int = dataclasses.field(default=0, metadata={"static": True})
+    width: int = dataclasses.field(default=2, metadata={"static": True})
+
+
+def test_a_mutable_dataclass_keeps_its_identity():
+    cs.restore(saved(Run({"w": jnp.ones(2)}, epoch=3)), run := Run({"w": jnp.zeros(2)}, jnp.abs, width=5))
+    assert (run.weights["w"].tolist(), run.loss, run.epoch, run.width) == ([1, 1], jnp.abs, 3, 5)
+
+
+def test_a_dataclass_under_two_names_gets_both_values():
+    run = Run({"w": jnp.zeros(1)})
+    state = {"params": run, "ema": run}
+    cs.restore(saved({"params": Run({"w": jnp.ones(1)}), "ema": Run({"w": jnp.ones(1) / 2})}), state)
+    assert state["params"] is run
+    assert (run.weights["w"].item(), state["ema"].weights["w"].item()) == (1, 0.5)
