@@ -136,6 +136,12 @@ class Folder(RuleBasedStateMachine):
     def save_again(self, who, back, score, same, rewind):
         self.save(who, max(self.top() - back, 0), score, same, rewind)
 
+    @rule(who=stores, score=st.integers(0, 9), same=st.booleans())
+    def save_and_get_preempted(self, who, score, same):
+        step = self.top() + 1
+        for rating, repeating in (score, False), (None, same):
+            self.save(who, step, rating, repeating, rewind=False)
+
     def save(self, who, step, score, same, rewind):
         writer, old, before = self.writers[who], self.files.get(step), self.listing()
         same = same and old is not None and old.sound and isinstance(old.value, int)
