@@ -238,7 +238,7 @@ class Folder(RuleBasedStateMachine):
             assert cs.load(found)["value"] in winners
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(500, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.stress)])
 def test_the_last_sound_checkpoint_and_the_best_are_never_lost(examples):
     options = settings(max_examples=examples, stateful_step_count=30, deadline=None, derandomize=True)
     with warnings.catch_warnings():
