@@ -70,6 +70,13 @@ def test_other_content_replaces_only_what_the_store_has_restored(tmp_path):
     assert cs.load(path)["w"][0] == 1
 
 
+def test_a_step_saved_again_has_the_last_saves_order_and_the_first_ones_metrics(tmp_path):
+    store = cs.Checkpoints(tmp_path)
+    store.save(1, {"a": 1, "b": 2}, metrics={"loss": 1})
+    path = store.save(1, {"b": 2, "a": 1})
+    assert list(cs.load(path)) == ["b", "a"] and cs.read_index(path).metrics == {"loss": 1}
+
+
 def test_a_file_that_is_no_checkpoint_is_replaced_only_by_a_run_that_went_back_past_it(tmp_path):
     store = cs.Checkpoints(tmp_path)
     store.save(1, tree(1))

@@ -67,7 +67,9 @@ class Commit:
         if self._holds(old, root):
             # A save on pre-emption often repeats the last step, which must still count as the best.
             metrics = {**had, **metrics}
-            return None if pack(metrics) == pack(had) else self._admission(metrics)
+            # Its own file is written again for what no comparison sees, such as an adapter's notes.
+            stays = old.status.read_only or not self.lineage.owns(old)
+            return None if stays and pack(metrics) == pack(had) else self._admission(metrics)
         if not self.rewind:
             self.lineage.require_next(self.step)
             self.lineage.require_replaceable(old)
