@@ -59,9 +59,9 @@ from confser.checkpoint.tree.building import outline as outline
 from confser.checkpoint.tree.compare import Difference, differences
 from confser.checkpoint.tree.compare import compare as compare
 from confser.checkpoint.tree.describing import describe as describe
-from confser.checkpoint.tree.describing import has_own_state as has_own_state
 from confser.checkpoint.tree.describing import note_as_built as note_as_built
 from confser.checkpoint.tree.describing import walk_arrays
+from confser.checkpoint.tree.kinds import has_own_state as has_own_state
 from confser.checkpoint.tree.nodes import join as join
 from confser.checkpoint.tree.protocol import Blueprint, Stateful, Varying
 from confser.checkpoint.tree.protocol import State as State

@@ -27,7 +27,8 @@ from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
 from confser.checkpoint.tree.building import changes_state, outline, read_config, upgraded
 from confser.checkpoint.tree.compare import compare, same_type
-from confser.checkpoint.tree.describing import (
+from confser.checkpoint.tree.describing import describe, flat_buffers
+from confser.checkpoint.tree.kinds import (
     ARRAY,
     CONFIG,
     CONTAINERS,
@@ -45,8 +46,6 @@ from confser.checkpoint.tree.describing import (
     Kind,
     TreePeers,
     classify,
-    describe,
-    flat_buffers,
     items_of,
     plain_form,
     too_deep,

@@ -8,7 +8,7 @@ from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.read.steps import like
 from confser.checkpoint.tree.adapters import adapter_named
 from confser.checkpoint.tree.building import Builder, loaded, named_tuple
-from confser.checkpoint.tree.describing import TYPED_VALUE, classify, plain_form
+from confser.checkpoint.tree.kinds import TYPED_VALUE, classify, plain_form
 from confser.checkpoint.tree.nodes import (
     TYPED,
     Adapted,

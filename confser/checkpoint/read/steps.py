@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.tree.adapters import Adapter, Peers
 from confser.checkpoint.tree.compare import differences
-from confser.checkpoint.tree.describing import DICT, NAMED_TUPLE, Kind, items_of
+from confser.checkpoint.tree.kinds import DICT, NAMED_TUPLE, Kind, items_of
 from confser.checkpoint.tree.nodes import PRIMITIVES
 from confser.serial import from_plain, refill
 

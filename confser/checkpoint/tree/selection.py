@@ -7,7 +7,7 @@ from typing import Any
 
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.tree.adapters import Adapter, Peers
-from confser.checkpoint.tree.describing import (
+from confser.checkpoint.tree.kinds import (
     CONTAINERS,
     FLAT,
     OBJECT,

@@ -27,7 +27,8 @@ from confser.errors import CheckpointError
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import attributes_of
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner
-from confser.interop.torch.optimizer_state import KIND, kept_options_key, kind_of, require_kind
+from confser.interop.torch.optimizer_names import KIND, kind_of, require_kind
+from confser.interop.torch.optimizer_options import kept_options_key
 from confser.interop.torch.settings import AsBuilt, Judge, arguments_of, as_built, mark, same
 
 _OURS = (KIND, nodes.ATTRIBUTES, nodes.NOTES)

@@ -1,0 +1,138 @@
+"""Puts saved state into an optimizer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from confser.checkpoint import (
+    ArraySource,
+    LoadStateDict,
+    Matcher,
+    Restoration,
+    Step,
+    nodes,
+)
+from confser.interop.torch.optimizer import FlatOptimizer
+from confser.interop.torch.optimizer_names import (
+    has_usual_layout,
+)
+from confser.interop.torch.optimizer_options import NO_OPTIONS
+from confser.interop.torch.tensors import as_sink, fits, torch_dtype
+
+
+def plan_slots(
+    optimizer: Optimizer,
+    saved: Mapping[Any, nodes.Node],
+    groups: list[Any],
+    parameters: Mapping[Any, torch.Tensor],
+    path: str,
+    matcher: Matcher,
+) -> Step:
+    """What `load_state_dict` would do, but into the slots that are there, and with no cast."""
+    step, prefix = _SetSlots(optimizer, groups), nodes.join(path, "state")
+    fresh: dict[Any, nodes.Node] = {}
+    for name, entry in saved.items():
+        parameter = parameters.get(name)
+        if parameter is None or not isinstance(entry, nodes.DictNode):
+            fresh[name, None] = entry
+            continue
+        old, slots = optimizer.state.get(parameter, {}), {}
+        for key, node in entry.children.items():
+            slots[key] = slot = old.get(key)
+            if isinstance(node, ArraySource) and node.shape and node.device != "cpu" and not fits(slot, node):
+                slots[key] = slot = _room_beside(parameter, node)
+            if isinstance(node, ArraySource) and fits(slot, node):
+                matcher.fill(node, as_sink(slot), f"{prefix}/{name}/{key}")
+                step.filled.append(slot)
+            else:
+                fresh[name, key] = node
+        step.state[name] = slots
+    if fresh:
+        for (name, key), value in matcher.build(nodes.DictNode(fresh), None, prefix).items():
+            if key is None:
+                step.state[name] = value
+            else:
+                step.state[name][key] = value
+                step.fresh.append((name, key))
+    step.parameters = parameters
+    return matcher.add(step)
+
+
+def _room_beside(parameter: torch.Tensor, saved: ArraySource) -> torch.Tensor | None:
+    """So that a GPU's state need not all pass through the host at once."""
+    if is_lazy(parameter) or parameter.is_meta or parameter.is_cpu or saved.shape != parameter.shape:
+        return None
+    return torch.empty_like(parameter, dtype=torch_dtype(saved.dtype), requires_grad=False)
+
+
+@dataclass(eq=False)
+class _SetSlots(Restoration):
+    optimizer: Optimizer
+    groups: list[dict[str, Any]]
+    parameters: Mapping[Any, torch.Tensor] = field(default_factory=dict)
+    state: dict[Any, Any] = field(default_factory=dict)
+    filled: list[torch.Tensor] = field(default_factory=list)
+    fresh: list[tuple[Any, str]] = field(default_factory=list)
+
+    def finish(self) -> None:
+        optimizer = self.optimizer
+        for ours, saved in zip(optimizer.param_groups, self.groups, strict=True):
+            for key in saved.keys() - NO_OPTIONS:
+                if (
+                    isinstance(old := ours.get(key), torch.Tensor)
+                    and isinstance(saved[key], torch.Tensor)
+                    and old.shape == saved[key].shape
+                ):
+                    old.copy_(saved[key])  # A compiled step holds on to it.
+                else:
+                    ours[key] = saved[key]
+        if self.fresh:
+            on_device = {
+                id(each)
+                for group in optimizer.param_groups
+                if group.get("fused") or group.get("capturable")
+                for each in group["params"]
+            }
+            for name, key in self.fresh:
+                parameter, slots = self.parameters[name], self.state[name]
+                if key != "step" or id(parameter) in on_device:
+                    slots[key] = _beside(parameter, slots[key])
+        optimizer.state.clear()
+        optimizer.state.update({self.parameters.get(name, name): slots for name, slots in self.state.items()})
+        # It brings what an older torch saved up to date.
+        optimizer.__setstate__({})
+        increment_version(self.filled)
+
+
+def _beside(parameter: torch.Tensor, slot: Any) -> Any:
+    if not isinstance(slot, torch.Tensor) or is_lazy(parameter):
+        return slot
+    # Fused kernels assume that state lies in memory as its parameter does.
+    if not slot.is_sparse and slot.shape == parameter.shape and slot.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=slot.dtype, requires_grad=False).copy_(slot)
+    return slot.to(parameter.device)
+
+
+class LoadUncast(LoadStateDict):
+    """`load_state_dict` casts state to its parameter's dtype, which would change the run."""
+
+    def load(self) -> None:
+        super().load()
+        if isinstance(self.target, FlatOptimizer) or not has_usual_layout(self.state):
+            return
+        parameters = [each for group in self.target.param_groups for each in group["params"]]
+        numbers = [number for group in self.state["param_groups"] for number in group["params"]]
+        for number, parameter in zip(numbers, parameters, strict=False):
+            loaded = getattr(self.target, "state", {}).get(parameter, {})
+            for key, slot in self.state["state"].get(number, {}).items() if loaded else ():
+                if (
+                    isinstance(slot, torch.Tensor)
+                    and isinstance(now := loaded.get(key), torch.Tensor)
+                    and key != "step"
+                ):
+                    loaded[key] = _beside(parameter, now if now.dtype == slot.dtype else slot)
