@@ -128,7 +128,7 @@ class Strided(ArraySink):
 def in_host(array: Array) -> Strided:
     flags = array.flags
     strides = None if flags.c_contiguous else array.strides
-    source = Strided(HOST, array.ctypes.data, array.dtype, array.shape, strides, array.nbytes, array)
+    source = Strided(HOST, address_of(array), array.dtype, array.shape, strides, array.nbytes, array)
     if not flags.writeable:
         source.writeable = False
     return source
@@ -150,9 +150,13 @@ def spans(arrays: Sequence[Strided]) -> tuple[Column, Column]:
 
 def by_space(sources: Sequence[ArraySource]) -> dict[Space, tuple[list[int], list[Strided]]]:
     """The strided arrays that are not empty, with their indices."""
+    strided: Sequence[Any] = sources
+    if set(map(type, sources)) == {Strided}:
+        spaces = {array.space if array.nbytes else None for array in strided}
+        if len(spaces) == 1 and None not in spaces:
+            return {strided[0].space: (list(range(len(sources))), list(strided))}
     indices = defaultdict(list)
     for index, source in enumerate(sources):
         if type(source) is Strided and source.nbytes:
             indices[source.space].append(index)
-    strided: Sequence[Any] = sources
     return {space: (found, [strided[index] for index in found]) for space, found in indices.items()}

@@ -133,21 +133,25 @@ class Manifest:
         ).any():
             raise ValueError("an array lies in no block")
         numbers, files, blocks, offsets = rows.T
-        keys = list(
-            zip(numbers.tolist(), files.tolist(), (blocks << OFFSET_BITS | offsets).tolist(), strict=True)
-        )
+        addresses = blocks << OFFSET_BITS | offsets
         specs = {number: _spec(*self._specs[number]) for number in set(numbers.tolist())}
-        made: dict[tuple[int, int, int], Any] = dict.fromkeys(keys)
-        for key in made:
-            number, file, address = key
-            dtype, shape, strides, nbytes, tags = specs[number]
-            if file == IN_BOXES:
-                made[key] = array = self._boxed(address, dtype, shape, spaces)
-            else:
-                made[key] = array = Strided(spaces[file], address, dtype, shape, strides, nbytes)  # type: ignore[assignment]
-            if tags:
-                array.adapter, array.device, array.varying = tags
-        return list(made.values() if len(made) == len(keys) else map(made.__getitem__, keys))
+        arrays: list[Any] = [
+            Strided(spaces[file], address, dtype, shape, strides, nbytes)
+            for file, address, (dtype, shape, strides, nbytes, _) in zip(
+                files.tolist(), addresses.tolist(), map(specs.__getitem__, numbers.tolist()), strict=True
+            )
+        ]
+        for row in np.flatnonzero(files == IN_BOXES).tolist():
+            arrays[row] = self._boxed(arrays[row].address, arrays[row].dtype, arrays[row].shape, spaces)
+        if any(spec.tags for spec in specs.values()):
+            for array, number in zip(arrays, numbers.tolist(), strict=True):
+                if tags := specs[number].tags:
+                    array.adapter, array.device, array.varying = tags
+        if len(rows) > 1:
+            order = np.lexsort((numbers, files, addresses))
+            for at in np.flatnonzero((rows[order[1:]] == rows[order[:-1]]).all(axis=1)).tolist():
+                arrays[order[at + 1]] = arrays[order[at]]
+        return arrays
 
     def _boxed(self, number: int, dtype: np.dtype[Any], shape: Shape, spaces: Sequence[Space]) -> Boxed:
         starts, packed = self._boxes[number]

@@ -1,6 +1,8 @@
 """Loads a checkpoint into new objects."""
 
-from collections.abc import Collection, Iterable
+import gc
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from confser.checkpoint.arrays.copying import Transfer, load_arrays
@@ -28,6 +30,19 @@ from confser.errors import CheckpointError, CheckpointMismatchError
 from confser.serial import MigrationStep
 
 
+@contextmanager
+def collecting_later() -> Iterator[None]:
+    """A tree's nodes are many, short-lived and in no cycle, so the collector would search them in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collecting_later()
 def load(
     file: File,
     *,

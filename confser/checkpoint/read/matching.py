@@ -203,7 +203,7 @@ class Matcher:
     def fill(self, saved: Node, sink: ArraySource, path: str) -> Step:
         if not isinstance(saved, ArraySource) and not isinstance(saved := unwrap(saved), ArraySource):
             return self.problem(path, f"the checkpoint has {noun(saved)}, the target an array")
-        if not same_type(saved, sink):
+        if (saved.dtype is not sink.dtype or saved.shape != sink.shape) and not same_type(saved, sink):
             theirs, ours = (f"{array.dtype} of shape {array.shape}" for array in (saved, sink))
             return self.problem(path, f"the checkpoint has {theirs}, the target {ours}")
         if not (isinstance(sink, ArraySink) and sink.writeable):

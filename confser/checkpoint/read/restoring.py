@@ -5,7 +5,7 @@ from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
-from confser.checkpoint.read.loading import tree_for
+from confser.checkpoint.read.loading import collecting_later, tree_for
 from confser.checkpoint.read.matching import Settings, plan_restore
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
@@ -18,6 +18,7 @@ from confser.serial import MigrationStep
 from confser.serial.everyday import is_refillable
 
 
+@collecting_later()
 def restore(
     file: Any,
     target: Any,

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from confser.checkpoint.arrays.flat import SliceTable, slice_of
 from confser.checkpoint.arrays.sources import Array, ArraySource
-from confser.checkpoint.arrays.strided import in_host
+from confser.checkpoint.arrays.strided import Strided, in_host
 
 MAX_DEPTH = 100
 PRIMITIVES = frozenset({type(None), bool, int, float, str, bytes})
@@ -209,7 +209,9 @@ def arrays_in(root: Node) -> list[ArraySource]:
     while waiting:
         node = waiting.pop()
         if isinstance(node, Branch):
-            if node not in seen:
+            if set(map(type, node.children.values())) == {Strided}:
+                found |= dict.fromkeys(node.children.values())
+            elif node not in seen:
                 seen.add(node)
                 waiting += reversed(node.children.values())
         elif type(node) is Adapted:
