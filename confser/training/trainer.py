@@ -119,9 +119,7 @@ class Trainer(Stateful):
         """The run in a file, or the latest sound one in a folder of checkpoints."""
         if isinstance(file, str | os.PathLike) and os.path.isdir(file):
             store = Checkpoints(file, ranks=executor if isinstance(executor, Mpi) else None)
-            if (latest := store.latest()) is None:
-                raise CheckpointError(f"the folder {os.fspath(file)} holds no checkpoint")
-            file = latest
+            return store.read_latest(lambda path: cls.load(path, executor=executor))
         executor = executor or launched()
         if isinstance(executor, Mpi) and executor.size > 1:
             run = load_sharded(file, executor, ["optimizer/state"])

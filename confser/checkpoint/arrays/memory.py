@@ -88,7 +88,8 @@ def split_by(rows: Column, groups: Column) -> list[Column]:
 
 def address_of(array: NDArray[Any]) -> int:
     if array.flags.carray and array.size and array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc":
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # A third of the time of the next line.
+        # In a third of the time of the last line.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data
 
 
