@@ -55,6 +55,7 @@ def test_h5py_shows_bfloat16_and_large_fortran_arrays(tmp_path):
 
 def test_keys_that_hdf5_would_confuse_get_names_of_their_own(tmp_path):
     keys = ["a", "a/b", "a//b", "a/./b", "a/", "/a", "a\0b", "", ".", "%", "\ud800", 1, "1", ".confser/index"]
+    keys += ["\U0001f600" * 70_000, "\U0001f600" * 5000]
     save(tmp_path / "a.h5", {key: np.array([number]) for number, key in enumerate(keys)})
     found = []
     with h5py.File(tmp_path / "a.h5") as file:

@@ -134,6 +134,14 @@ def test_a_stored_array_stands_for_its_values(tmp_path):
     assert cs.differences([cs.load(tmp_path / "b.h5")["renamed"], target], [views["w"]] * 2) == []
 
 
+def test_a_damaged_stored_array_leaves_a_target_unchanged(tmp_path):
+    cs.save(tmp_path / "a.h5", {"w": np.ones(3_000_000)})
+    damage(tmp_path / "a.h5", "w", 23_000_000)
+    with cs.open(tmp_path / "a.h5") as file, pytest.raises(cs.DamageError):
+        cs.restore([file.array("w")], [target := np.zeros(3_000_000)])
+    assert not target.any()
+
+
 def test_importing_everything_leaves_the_built_in_open():
     names = {}
     exec("from confser import *\nfrom confser.checkpoint import *", names)

@@ -75,6 +75,8 @@ def _intersections(pairs: Iterable[Pair]) -> Iterator[Pair]:
             yield from _intersections((source.part(box), sink.part(box)) for box in sink.boxes)
         elif isinstance(source, Boxed):
             yield from _intersections((piece, sink.part(box)) for box, piece in source.pieces)
+        elif (inner := source.part(whole(source.shape))) is not source:
+            yield from _intersections([(inner, sink)])
         else:
             yield pair
 

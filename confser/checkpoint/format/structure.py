@@ -28,6 +28,8 @@ _MAX_OPEN_GROUPS = 256
 # HDF5 shows an array that is not in C order by one mapping for each line, and is slow with many.
 _MAX_MAPPINGS = 1024
 _UNFIT_IN_NAMES = re.compile(r"[%\x00-\x1f\x7f\ud800-\udfff]|^\.\Z")
+# HDF5 keeps a name of over 4 kB among the data, which would then not lie end to end.
+_MAX_NAME_LENGTH = 1000
 _BYTE = np.dtype(np.uint8)
 
 
@@ -234,7 +236,8 @@ class _Builder:
 
     def _claim(self, group: bytes, key: str) -> tuple[Any, bytes]:
         """The open group, and a name for the key that is still free in it."""
-        name = (_UNFIT_IN_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", key) or "%").encode()
+        fit = _UNFIT_IN_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", key)
+        name = (fit[:_MAX_NAME_LENGTH] or "%").encode()
         if group + name in self._taken:
             name += b"%%~%d" % len(self._taken)
         self._taken.add(group + name)

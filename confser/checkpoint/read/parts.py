@@ -102,10 +102,14 @@ class StoredArray(ArraySource):
     def __init__(self, source: ArraySource) -> None:
         self._source = source
         self.dtype, self.shape, self.nbytes = source.dtype, source.shape, source.nbytes
+        self.adapter, self.device = source.adapter, source.device
         self.ndim, self.size = len(self.shape), prod(self.shape)
 
     def read(self, box: Box) -> Array:
         return self._source.read(box)
+
+    def part(self, box: Box) -> ArraySource:
+        return self._source.part(box)
 
     def __len__(self) -> int:
         if not self.shape:
