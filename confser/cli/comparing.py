@@ -89,7 +89,7 @@ def diff(path_a: Path, path_b: Path, cls: type | None, everything: bool, as_json
     tables.show("Config", [_as_row(change, place) for place, change in changes])
     tables.show("Loss", [(name.replace("_", " "), step) for name, step in (parting or {}).items() if step])
     tables.show("Arrays", [(each.path, each.description) for each in arrays])
-    tables.show("Counters and other values", [(each.path, each.description) for each in values])
+    tables.show("Counters and other values", [(each.path or "the root", each.description) for each in values])
     tables.show("Written with", map(_as_row, environment))
     if same:
         say("no config, array or value differs" if both_saved else "the configs are the same")
@@ -99,11 +99,11 @@ def diff(path_a: Path, path_b: Path, cls: type | None, everything: bool, as_json
 def _config_changes(a: _Side, b: _Side) -> Iterator[tuple[str, Change]]:
     derived = set()
     for place in a.configs | b.configs:
-        first, second = (side.configs.get(place) for side in (a, b))
+        first, second = (side.configs.get(place, ABSENT) for side in (a, b))
         if place not in derived and (changes := serial.diff(first, second)):
             yield from ((place, change) for change in changes)
             # A trainer's optimizer would repeat its changes.
-            if first and first.get(TAG) == sources.TRAINER_TAG:
+            if first is not ABSENT and first.get(TAG) == sources.TRAINER_TAG:
                 derived.add(join(place, "optimizer"))
 
 

@@ -1,29 +1,19 @@
 """A config file, as it was written and as it loads."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from confser import serial
 from confser.cli.messages import naming
-from confser.cli.sources import TRAINER_TAG, Kind, kind_of
+from confser.cli.sources import TRAINER_TAG, kind_of
 from confser.errors import ConfigError
-from confser.serial.formats import Steps, load_tree, parse_json, parse_msgpack
-from confser.serial.problems import Locate, with_article
+from confser.serial.files import PARSERS
+from confser.serial.formats import Steps, load_tree
+from confser.serial.problems import with_article
 from confser.serial.texts import check_size
-from confser.serial.toml_text import parse_located_toml
 from confser.serial.tree import decode, is_tagged
 from confser.serial.values import TAG
-from confser.serial.yaml_text import parse_located_yaml
 from confser.training import TrainerConfig
-
-# `serial.read_config` goes by the extension, which a backup and a file yet to be written lack.
-_PARSERS: dict[Kind, Callable[[bytes], tuple[Any, Locate | None]]] = {
-    Kind.JSON: lambda content: (parse_json(content), None),
-    Kind.MSGPACK: lambda content: (parse_msgpack(content), None),
-    Kind.YAML: parse_located_yaml,
-    Kind.TOML: parse_located_toml,
-}
 
 
 class ConfigFile:
@@ -36,7 +26,8 @@ class ConfigFile:
                 raise ConfigError("it is not a config file")
             check_size(path.stat().st_size, "any format")
             self.content = path.read_bytes() if content is None else content
-            self.tree, self._locate = _PARSERS[self.kind](self.content)
+            # Not by its extension, which a backup lacks.
+            self.tree, self._locate = PARSERS[f".{self.kind.name.lower()}"](self.content)
         self.is_tagged = is_tagged(self.tree)
         self.cls = None if self.is_tagged else cls
 

@@ -11,11 +11,11 @@ from confser.cli import importing, sources
 from confser.cli.config_files import ConfigFile, read_trainer_config
 from confser.cli.messages import naming, tell
 from confser.cli.output import Tables, counted, print_json, say
-from confser.cli.secrets import secrets_in
 from confser.cli.sources import CHECKPOINT_SUFFIXES, Kind
 from confser.errors import CheckpointError
 from confser.interop import weight_files, weights
 from confser.optim.plan import listing
+from confser.serial.secrets import secrets_in
 from confser.training import Trainer
 
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".msgpack")

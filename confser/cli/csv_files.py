@@ -107,10 +107,12 @@ class CsvFile:
             raise self.error(line, column, f"{show(cell)} is not Unicode; save the file as CSV in UTF-8")
         return cleaned(cell)
 
-    def _fit_of(self, separator: str) -> tuple[bool, int]:
-        """Best is one that splits the first two rows alike, and then one that finds more columns."""
+    def _fit_of(self, separator: str) -> tuple[bool, bool, int]:
+        """Best is one that splits the first two rows alike, is no decimal mark, and finds more columns."""
         widths = [len(row) for _, row in islice(self._rows(separator, strict=False), 2)] or [0]
-        return 1 < widths[0] == widths[-1], widths[0] if widths[0] > 1 else separator == "\t"
+        fits = 1 < widths[0] == widths[-1]
+        is_clear = fits and not (self._decimal_comma and separator == ",")
+        return fits, is_clear, widths[0] if widths[0] > 1 else separator == "\t"
 
     def _body(self) -> Iterator[tuple[int, list[str]]]:
         width = len(self._header)

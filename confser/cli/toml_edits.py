@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from confser.cli.retyping import renamed_keys, same
+from confser.serial.retyping import renamed_keys, same
 from confser.serial.values import children
 
 

@@ -9,14 +9,14 @@ import msgpack
 
 from confser import serial
 from confser.cli.config_files import ConfigFile
-from confser.cli.retyping import nearest, respelt
-from confser.cli.secrets import secrets_in
 from confser.cli.sources import Kind, tagged_in
 from confser.errors import ConfigError
 from confser.serial.config import schema_of
 from confser.serial.formats import SCHEMA_KEY
 from confser.serial.reader import Reader
 from confser.serial.registry import REGISTRY
+from confser.serial.retyping import nearest, respelt
+from confser.serial.secrets import secrets_in
 from confser.serial.tree import Untagged, decode, encode, encode_key, encode_mapping, is_tagged
 from confser.serial.values import TAG, VERSION, children, is_record
 from confser.serial.yaml_text import write_yaml
@@ -97,7 +97,7 @@ def _migrated(node: Any, loaded: Any) -> Any:
 def _current(node: dict[str, Any], tag: str) -> dict[str, Any]:
     schema = {key: item for key, item in node.items() if key == SCHEMA_KEY}
     fields = {key: item for key, item in node.items() if key != SCHEMA_KEY}
-    new, known = Reader()._upgraded({TAG: tag} | fields, [])
+    new, known = Reader().upgrade({TAG: tag} | fields, [])
     if known is not None:
         new[TAG] = known.tag
         if TAG not in node and known.tag == tag:

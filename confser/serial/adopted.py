@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from marshmallow import ValidationError
@@ -19,7 +21,8 @@ from confser.serial.fields import Loader
 from confser.serial.hints import field_for, resolve
 from confser.serial.layouts import Declared, Layout, layout_of, mentions
 from confser.serial.problems import show
-from confser.serial.tree import encode
+from confser.serial.secrets import secrets_in
+from confser.serial.tree import VALUE, encode, wrapper_tag
 from confser.serial.unrolling import unrolled_load, unrolled_write
 from confser.serial.untyped import EXACT_DATA
 from confser.serial.values import children, identity, is_record
@@ -80,26 +83,28 @@ class AdoptedSchema(ClassSchema):
 
     def load_any(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
         values = self.read(tree, loader)
-        if loader.is_saved and (loader.has_migrated or all(name in values for name in self.arguments)):
-            held = [name for name in values if name not in self.secrets]
-        else:
-            held = [name for name in values if isinstance(tree.get(name), Kept)]
+        kept = [name for name in values if isinstance(tree.get(name), Kept)]
+        is_whole = loader.is_saved and not kept and all(name in values for name in self.arguments)
+        is_held = is_whole or (loader.is_saved and loader.has_migrated)
+        held = [name for name in values if name not in self.secrets] if is_held else kept
+        exact = is_whole and loader.is_written
         if absent := [name for name in self.secrets if values.get(name) is NOT_SAVED]:
             values = {name: value for name, value in values.items() if name not in absent}
             # The class may find them itself, as pydantic's settings do in the environment.
             with suppress(ValidationError):
-                return self.build(values, held)
+                return self.build(values, held, tree if exact else None)
             values |= {name: self._blank(name) for name in absent}
         try:
-            return self.build(values, held)
+            return self.build(values, held, tree if exact else None)
         except ValidationError as error:
-            if isinstance(error.messages, dict):
+            faults = error.messages if isinstance(error.messages, dict) else {}
+            # A check that names no other field is taken to object to the blanks.
+            if absent and {self.aliases.get(key, key) for key in faults} <= {*absent, None}:
+                return self.layout.assemble(values)
+            if faults:
                 # The class names a field by its alias, and the file perhaps otherwise.
                 spelt = {self.aliases.get(key, key): key for key in tree}
-                faults = error.messages.items()
-                error.messages = {spelt.get(self.aliases.get(key, key), key): fault for key, fault in faults}
-                if absent and error.messages.keys() <= set(absent):
-                    return self.layout.assemble(values)  # It objects only to the blanks.
+                error.messages = {spelt.get(self.aliases.get(key, key), key): faults[key] for key in faults}
             raise
 
     @cached_property
@@ -108,18 +113,18 @@ class AdoptedSchema(ClassSchema):
         return [name for name in self.public if self.layout.declared[name].argument]
 
     def _blank(self, name: str) -> Any:
-        blank: Any
-        is_bytes = "Bytes" in self.fields[name].expected
-        for blank in (b"" if is_bytes else "", b"", None, [], {}, 0):
-            with suppress(ValidationError):
-                return unchecked(self.fields[name]).read(blank, None)
+        """Empty text. Any other secret is None, since a number or a list could pass for the real one."""
+        field = unchecked(self.fields[name])
+        with suppress(ValidationError):
+            return field.read(b"" if "bytes" in field.expected.lower() else "", None)
         return None
 
-    def build(self, values: dict[str, Any], held: list[str]) -> Any:
+    def build(self, values: dict[str, Any], held: list[str], written: Mapping[Any, Any] | None = None) -> Any:
         """An instance from the class's constructor. The `held` values have been through that once already.
 
-        A constructor that puts a value in a normal form may do so again. One that changes it every time, by
-        scaling it or adding to it, must not, so then the value is put back.
+        If they come from a tree that confser has `written`, they stay, though the constructor may convert
+        their types. Otherwise it may derive a value or put it in a normal form again; but one that it changes
+        every time, by scaling it or adding to it, is put back.
         """
         if not (held and self.layout.has_hooks):
             return self._construct(values)
@@ -138,25 +143,34 @@ class AdoptedSchema(ClassSchema):
             for name in held
             if type(now.get(name)) is type(values[name]) and identity(now.get(name)) != identity(values[name])
         }
+        if written is not None:
+            back = [name for name in held if name in changed or wrapper_tag(written.get(name)) == VALUE]
+        else:
+            back = self._changed_again(given, changed)
+        for name in back:
+            self.layout.assign(instance, name, values[name])
+        return instance
+
+    def _changed_again(self, given: dict[str, Any], changed: dict[str, Any]) -> list[str]:
         if changed:
             with suppress(ValidationError):
                 again = self.layout.values(self._construct(copied(given | changed)))
-                for name, value in changed.items():
-                    if identity(again.get(name)) != identity(value):
-                        self.layout.assign(instance, name, values[name])
-        return instance
+                return [name for name in changed if identity(again.get(name)) != identity(changed[name])]
+        return []
 
     def _construct(self, values: dict[str, Any]) -> Any:
         try:
             return self.layout.build(values)
-        except (ValidationError, RecursionError):
+        except RecursionError:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, ConfigError) else repr(error)
-            for name in self.secrets:
-                if isinstance(values.get(name), str) and values[name]:
-                    reason = reason.replace(values[name], "***")
-            raise ValidationError(f"{self.name} does not accept these values: {reason}") from error
+            refusal = f"{self.name} does not accept these values: {reason}"
+            messages = error.messages if isinstance(error, ValidationError) else [refusal]
+            found = chain.from_iterable(secrets_in(values, self.secrets).values())
+            secrets = [text for text in found if len(text) > 3]  # Stars for a short one would garble it all.
+            # A traceback would print the cause, and with it a secret that the class quoted.
+            raise ValidationError(_without(secrets, messages)) from None if secrets else error
 
     def unrolled(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         if self.layout.has_hooks or len(self.arguments) < len(self.fields):
@@ -193,6 +207,14 @@ class AdoptedSchema(ClassSchema):
         if self.layout.has_hooks and not self.layout.has_own_forms and everyday.to_plain(value):
             return field.inner.write(_flattened(value))
         raise ValidationError("no such form")
+
+
+def _without(secrets: list[str], messages: Any) -> Any:
+    if isinstance(messages, dict):
+        return {key: _without(secrets, inner) for key, inner in messages.items()}
+    if isinstance(messages, list):
+        return [_without(secrets, inner) for inner in messages]
+    return re.sub("|".join(map(re.escape, secrets)), "***", messages) if secrets else messages
 
 
 def _flattened(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError, RegistrationError
-from confser.serial.adopted import AdoptedSchema
+from confser.serial.adopted import AdoptedSchema, copied
 from confser.serial.class_schemas import ClassSchema
 from confser.serial.class_schemas import schema_of as schema_of
 from confser.serial.containers import Items
@@ -60,9 +60,10 @@ class ConfigSchema(ClassSchema):
 
     def load_any(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
         unknown_before = loader.unknown_count
-        return self._validated(
-            assemble(self.cls, self._defaults | self.read(tree, loader)), loader, unknown_before
-        )
+        values = self.read(tree, loader)
+        # A default may be a mutable dataclass, which no two configs may share.
+        defaults = {name: copied(value) for name, value in self._defaults.items() if name not in values}
+        return self._validated(assemble(self.cls, defaults | values), loader, unknown_before)
 
     def _validated(self, config: Any, loader: Loader, unknown_before: int) -> Any:
         # Checks across fields would ask an opaque child for what only its real class has.

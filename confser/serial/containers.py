@@ -141,6 +141,8 @@ class Entries(Field):
     def write(self, value: Any) -> Any:
         if not isinstance(value, Mapping):
             raise mismatch(value, self.expected)
+        if omegaconf_nodes.is_node(value):
+            value = omegaconf_nodes.dump(value)
         keys = each(self._write_key, ((key, key) for key in value))
         return encode_mapping(keys, each(self.item.write, value.items()))
 

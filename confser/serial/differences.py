@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from confser.serial import everyday, omegaconf_nodes
 from confser.serial.problems import extend, reporting, show
 from confser.serial.tree import decode, is_tagged, wrapper_tag
 from confser.serial.untyped import DOCUMENT
@@ -45,6 +46,8 @@ def diff(a: Any, b: Any) -> list[Change]:
 def _written(value: Any) -> Any:
     if is_record(value):
         return DOCUMENT.write(value)
+    if everyday.is_namespace(value) or omegaconf_nodes.is_node(value):
+        _, value = everyday.to_plain(value)  # type: ignore[misc]
     if isinstance(value, Mapping):
         return {key: _written(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

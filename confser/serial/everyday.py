@@ -4,15 +4,15 @@ import copy
 import datetime
 import re
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial import omegaconf_nodes
-from confser.serial.layouts import cached_by_class, layout_of, lineage
+from confser.serial.layouts import SECRET_NAMES, NeverAdopted, cached_by_class, layout_of, lineage
 
 T = TypeVar("T")
 SECRET = "secret"
@@ -94,8 +94,19 @@ def _fill_set(target: Any, new: Any) -> None:
     target.update(new)
 
 
+def _public_attributes(space: Any) -> dict[str, Any]:
+    return {name: None if name in SECRET_NAMES else value for name, value in vars(space).items()}
+
+
 def _fill_attributes(target: Any, new: Any) -> None:
-    _fill_set(vars(target), vars(new))
+    old = vars(target)
+    merged = {name: _merged(old.get(name), value) for name, value in vars(new).items()}
+    _fill_set(old, merged | {name: old[name] for name in SECRET_NAMES & old.keys()})
+
+
+def is_namespace(value: Any) -> bool:
+    converter = converter_for(type(value))
+    return converter is not None and converter.dump is _public_attributes
 
 
 def _public_fields(value: Any) -> dict[str, Any]:
@@ -115,13 +126,40 @@ def _fill_fields(target: Any, new: Any) -> None:
 
 def _merged(old: Any, new: Any) -> Any:
     """The new value, made of the old one's nested configs, which have their secrets."""
+    if isinstance(old, Counter | OrderedDict | defaultdict) and type(new) is dict:
+        entries, new = _merged(dict(old), new), copy.copy(old)
+        new.clear()
+        for key, item in entries.items():
+            new[key] = item
+        return new
     if type(old) is not type(new) or old is new:
         return new
     if type(new) in (list, tuple):
         return type(new)([*map(_merged, old, new), *new[len(old) :]])
     if type(new) is dict:
         return {key: _merged(old.get(key), item) for key, item in new.items()}
-    return refill(old, new) if layout_of(type(new)) else new
+    has_fields = isinstance(new, NeverAdopted) or layout_of(type(new)) or is_namespace(new)
+    return refill(old, new) if has_fields else new
+
+
+def _lend_secrets(old: Any, new: Any) -> None:
+    """A `Config` is replaced and not filled, so the new one takes over the secrets inside the old one."""
+    layout = layout_of(type(new))
+    if type(old) is not type(new) or old is new:
+        return
+    if isinstance(new, list | tuple):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    elif layout is not None:
+        old, instance, new = layout.values(old), new, layout.public_values(new)
+        for name in layout.secrets & old.keys():
+            layout.assign(instance, name, old[name])
+    elif is_namespace(new):
+        vars(new).update({name: vars(old)[name] for name in SECRET_NAMES & vars(old).keys()})
+    elif isinstance(new, NeverAdopted):
+        old, new = vars(old), vars(new)
+    if isinstance(new, Mapping):
+        for key in new:
+            _lend_secrets(old.get(key), new[key])
 
 
 _TEXT, _LIST = _of(str), _of(list, tuple)
@@ -149,7 +187,7 @@ _BUILT_IN = {
             lambda target, new: deque.__init__(target, list(new), new.maxlen),
         ),
         *(
-            Converter(tag, lambda space: dict(vars(space)), lambda cls, plain: cls(**plain), _fill_attributes)
+            Converter(tag, _public_attributes, lambda cls, plain: cls(**plain), _fill_attributes)
             for tag in ("argparse.Namespace", "types.SimpleNamespace")
         ),
         Converter("torch.dtype", lambda dtype: str(dtype).removeprefix("torch."), _load_dtype),
@@ -271,6 +309,8 @@ def refill(target: Any, new: Any) -> Any:
 
     This serves everyday values and configs. The target's secrets stay.
     """
+    if isinstance(target, NeverAdopted):
+        _lend_secrets(target, new)
     converter = converter_for(type(target))
     if type(new) is not type(target) or new is target or converter is None or converter.fill is None:
         return new

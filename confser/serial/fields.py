@@ -12,7 +12,7 @@ from marshmallow import ValidationError
 from confser.serial.arrays import read_array, read_dtype
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.layouts import layout_of
-from confser.serial.problems import mismatch, show, suggest, with_article
+from confser.serial.problems import mismatch, outline, suggest, with_article
 from confser.serial.tree import MAX_INTEGER_BITS, encode, unregistered
 from confser.serial.values import HEADERS, TAG, VERSION, Record, is_config, is_record
 
@@ -22,6 +22,8 @@ SCALARS = (str, int, float, bytes, type(None))
 class Loader(Protocol):
     # The document gives versions, so its values are those that instances held, and not what a person typed.
     is_saved: bool
+    # It gives its class too, as every document does that confser writes.
+    is_written: bool
     has_migrated: bool
     unknown_count: int
 
@@ -274,7 +276,7 @@ class Nested(Field):
         if len(self.bases) > 1 or self._only_whole:
             classes = _best_fits(classes, tree, self._only_whole)
         if len(classes) != 1 or TAG in tree:
-            raise ValidationError(f'{show(tree)} needs a "{TAG}" key that names {self.expected}')
+            raise ValidationError(f'{outline(tree)} needs a "{TAG}" key that names {self.expected}')
         return classes[0]
 
     def write(self, value: Any) -> Any:

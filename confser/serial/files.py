@@ -16,7 +16,7 @@ from confser.serial.yaml_text import parse_located_yaml
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 
-_PARSERS: dict[str, Callable[[bytes], tuple[Any, Locate | None]]] = {
+PARSERS: dict[str, Callable[[bytes], tuple[Any, Locate | None]]] = {
     ".json": lambda data: (formats.parse_json(data), None),
     ".yaml": parse_located_yaml,
     ".yml": parse_located_yaml,
@@ -29,7 +29,6 @@ _WRITERS: dict[str, Callable[[Any], bytes]] = {
     ".yml": lambda config: formats.to_yaml(config).encode(),
     ".msgpack": formats.to_msgpack,
 }
-SUFFIXES = tuple(_PARSERS)
 
 
 @contextmanager
@@ -48,7 +47,7 @@ def _by_extension(path: FilePath, table: dict[str, T], verb: str) -> T:
 
 
 def _parse(path: FilePath) -> tuple[Any, Locate | None]:
-    parse = _by_extension(path, _PARSERS, "read")
+    parse = _by_extension(path, PARSERS, "read")
     with open(path, "rb") as file:
         texts.check_size(os.fstat(file.fileno()).st_size, "any format")
         return parse(file.read())

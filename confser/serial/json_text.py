@@ -56,7 +56,8 @@ def parse_json(data: str | bytes) -> Any:
 def _explain_syntax(error: json.JSONDecodeError) -> str:
     if not error.doc.strip():
         return "the JSON document is empty"
-    rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    # Not the value of a later key, which may be a secret.
+    rest = re.split(r'\n|(?<=")\s*:', error.doc[error.pos : error.pos + 30])[0]
     found = f"at {rest!r}" if rest else "at the end of the line"
     message = f"line {error.lineno}, column {error.colno}: not valid JSON {found}: {error.msg}"
     if rest.startswith(("//", "/*", "#")):

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 from marshmallow import ValidationError
 
 # Transformers masks these wherever it writes its arguments.
-_SECRET_NAMES = frozenset({"hub_token", "push_to_hub_token"})
+SECRET_NAMES = frozenset({"hub_token", "push_to_hub_token"})
 _NAMED_SECRETS: dict[type, set[str]] = {}
 _ABSENT = object()
 
@@ -93,9 +93,7 @@ class Layout:
     def __init__(self, cls: type[Any], declared: Iterator[Declared]) -> None:
         self.cls = cls
         self.declared = {field.name: field for field in declared}
-        self.secrets = {
-            name for name, field in self.declared.items() if field.secret or name in _SECRET_NAMES
-        }
+        self.secrets = {name for name, field in self.declared.items() if field.secret or name in SECRET_NAMES}
         self.secrets.update(*(_NAMED_SECRETS.get(base, ()) for base in cls.__mro__))
 
     def add_secrets(self, names: Sequence[str]) -> None:
@@ -128,6 +126,9 @@ class Layout:
     def assemble(self, values: Mapping[str, Any]) -> Any:
         """A new instance, with no validation."""
         instance = object.__new__(self.cls)
+        for name, field in self.declared.items():
+            if name not in values and (make := field.default or field.factory):
+                self.assign(instance, name, make())
         for name, value in values.items():
             self.assign(instance, name, value)
         return instance
@@ -316,7 +317,7 @@ class _Transformers(Layout):
 
     def __init__(self, cls: type[Any]) -> None:
         super().__init__(cls, _dataclass_fields(cls) if dataclasses.is_dataclass(cls) else iter(()))
-        self.secrets |= {"token", "use_auth_token", *_SECRET_NAMES}
+        self.secrets |= {"token", "use_auth_token", *SECRET_NAMES}
         self._model_type = getattr(cls, "model_type", None)
 
     def values(self, instance: Any) -> dict[str, Any]:

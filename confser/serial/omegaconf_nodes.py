@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from marshmallow import ValidationError
+
+from confser.serial.layouts import SECRET_NAMES, layout_of
 
 
 def is_node(value: Any) -> bool:
@@ -15,16 +18,16 @@ def keys(node: Any) -> Iterable[Any]:
     return range(len(node)) if sys.modules["omegaconf"].OmegaConf.is_list(node) else list(node)
 
 
-def dump(node: Any) -> Any:
+def dump(node: Any, with_secrets: bool = False) -> Any:
     """Lists and dicts of the values that a program reads. One that cannot be resolved stays as its text."""
     omegaconf = sys.modules["omegaconf"]
     plain = omegaconf.OmegaConf.to_container(node)
+    layout = layout_of(omegaconf.OmegaConf.get_type(node) or dict)
+    secrets = () if with_secrets else SECRET_NAMES if layout is None else layout.secrets
     for key in keys(node):
-        try:
-            value = node[key]
-        except omegaconf.errors.OmegaConfBaseException:
-            continue
-        plain[key] = dump(value) if is_node(value) else value
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            value = None if key in secrets else node[key]
+            plain[key] = dump(value, with_secrets) if is_node(value) else value
     return plain
 
 

@@ -20,9 +20,23 @@ RECIPE = (
     'the function captures into annotated fields, and decorate it with @confser.register("yourproject.Name")'
 )
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-_brief.maxlevel = 2
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 80
+        self.maxlevel = 2
+
+
+class _KeysOnly(_Brief):
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, Mapping):
+            entries = [f"{self.repr1(key, 0)}: ..." for key in islice(x, self.maxdict)]
+            return "{" + ", ".join(entries + ["..."] * (len(x) > self.maxdict)) + "}"
+        return super().repr1(x, level)
+
+
+_BRIEF, _KEYS_ONLY = _Brief(), _KeysOnly()
 
 
 class Unreadable:
@@ -39,22 +53,27 @@ def with_article(name: str) -> str:
     return f"an {name}" if name[:1] in "AEIOU" else f"a {name}"
 
 
-def show(value: Any) -> str:
+def show(value: Any, brief: reprlib.Repr = _BRIEF) -> str:
     """A short rendering, with control characters escaped."""
     if is_record(value):
         return with_article(type(value).__name__)
     try:
         if isinstance(value, Mapping) and isinstance(value.get(TAG), str):
-            return f"a {_brief.repr(value[TAG])}"
-        return _brief.repr(value)
+            return f"a {brief.repr(value[TAG])}"
+        return brief.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         return "an enormous number"
+
+
+def outline(value: Any) -> str:
+    """`show` without the values of mappings. Until its class is known, any of those may be a secret."""
+    return show(value, _KEYS_ONLY)
 
 
 def mismatch(value: Any, expected: str) -> ValidationError:
     if isinstance(value, Unreadable):
         return ValidationError(value.reason)
-    message = f"{show(value)} is not {expected}"
+    message = f"{outline(value)} is not {expected}"
     if isinstance(value, type) and issubclass(value, Record):
         message += f"; call the class: {value.__name__}(...)"
     elif callable(value) and not isinstance(value, type) and not is_record(value):

@@ -30,15 +30,11 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 
-class _MigrationError(ConfigError):
-    pass
-
-
 class OpaqueReader:
     """Keeps a config, and all those inside it, as they are written."""
 
     node = Entries(TEXT, PLAIN_DATA)
-    is_saved = has_migrated = False
+    is_saved = is_written = has_migrated = False
     unknown_count = 0
 
     def load(self, tree: Tree, cls: type | None = None) -> Config:
@@ -55,7 +51,7 @@ class Reader:
     def __init__(self, opaque: bool = False, current: bool = False) -> None:
         self._keep_unknown = opaque
         self._current = current
-        self.is_saved = self.has_migrated = False
+        self.is_saved = self.is_written = self.has_migrated = False
         self.unknown_count = 0
         self._steps: list[MigrationStep] = []
         # A union may ask for a node twice. Those made on the way are held, so that no id is reused.
@@ -76,7 +72,7 @@ class Reader:
             if known is None or tree.get(VERSION) is not known.version or self._keep_unknown:
                 outcome = self._build(tree, cls)
             else:
-                self.is_saved = True
+                self.is_saved = self.is_written = True
                 outcome = SCHEMAS[known.cls].load(tree, self)
         except RegistrationError:
             raise
@@ -110,6 +106,7 @@ class Reader:
     def _build(self, tree: Tree, cls: type | None) -> Any:
         self._nodes.append(tree)
         self.is_saved |= VERSION in tree
+        self.is_written |= VERSION in tree and (TAG in tree or cls not in HEADERS)
         if cls is None and isinstance(tree[TAG], type):
             # Not from a file: these are the fields of a live class.
             return self._known(tree, tree[TAG])
@@ -119,21 +116,24 @@ class Reader:
         if cls is not None:
             tree = {TAG: HEADERS[cls][TAG], **tree}
         steps: list[MigrationStep] = []
-        has_version = VERSION in tree
+        new, registration = self.upgrade(tree, steps)
         try:
-            tree, registration = self._upgraded(tree, steps)
-            config = self._unknown(tree) if registration is None else self._known(tree, registration.cls)
-        except (ValidationError, ConfigError) as error:
-            if has_version or not (steps or isinstance(error, _MigrationError)):
+            config = self._unknown(new) if registration is None else self._known(new, registration.cls)
+        except ValidationError as error:
+            faults = error.messages if steps and isinstance(error.messages, dict) else {}
+            # Only a fault in a field that the migrations changed can come from taking the wrong version.
+            if VERSION in tree or all(tree.get(key, ...) is new.get(key, ...) for key in faults):
                 raise
-            guess = _taken_for_first(REGISTRY[steps[0].tag if steps else tree[TAG]].version)
-            if isinstance(error, ConfigError):
-                raise ConfigError(f"{error}; {guess}") from error
-            raise ValidationError([error.messages, guess]) from None
+            raise ValidationError([faults, _taken_for_first(tree)]) from None
         self._steps += [dataclasses.replace(step, config=config) for step in steps]
         return config
 
-    def _upgraded(self, tree: Tree, steps: list[MigrationStep]) -> tuple[Tree, Registration | None]:
+    def upgrade(self, node: Tree, steps: list[MigrationStep]) -> tuple[Tree, Registration | None]:
+        """A tagged node in its class's current version, and that class if it is known. Nothing is built.
+
+        The configs inside the node stay as they are. The migrations that ran are appended to `steps`.
+        """
+        tree = node
         while (registration := self._find(_tag(tree))) is not None:
             installed = registration.version
             version = _version(tree, registration.tag, installed, installed if self._current else 1)
@@ -144,7 +144,9 @@ class Reader:
             try:
                 tree, step = _migrate(tree, registration, version)
             except ConfigError as error:
-                raise _MigrationError(str(error)) from error
+                if VERSION in node:
+                    raise
+                raise ConfigError(f"{error}; {_taken_for_first(node)}") from error.__cause__
             steps.append(step)
             self._nodes.append(tree)
             self.has_migrated = True
@@ -217,10 +219,10 @@ def _version(tree: Tree, name: str, installed: int, default: int) -> int:
     return version
 
 
-def _taken_for_first(installed: int) -> str:
+def _taken_for_first(node: Tree) -> str:
     return (
         f'it has no "{VERSION}", so it was taken for version 1; if these are the current fields, add '
-        f'"{VERSION}": {installed}'
+        f'"{VERSION}": {REGISTRY[node[TAG]].version}'
     )
 
 

@@ -13,7 +13,7 @@ from confser.serial import everyday, omegaconf_nodes
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.containers import Entries, Items, Union, each
 from confser.serial.fields import ANY_CONFIG, BOOLEAN, BYTES, FLOAT, INTEGER, NULL, TEXT, Array, Field, Loader
-from confser.serial.problems import Unreadable, mismatch, show, with_article
+from confser.serial.problems import Unreadable, mismatch, outline, show, with_article
 from confser.serial.tree import encode, encode_mapping, is_tagged, unregistered, wrapper_tag
 from confser.serial.values import HEADERS, TAG, VERSION, Verbatim, is_config, is_record
 
@@ -47,7 +47,7 @@ class PlainData(Field):
         if isinstance(value, Verbatim):
             return value
         if omegaconf_nodes.is_node(value):
-            value = omegaconf_nodes.dump(value)
+            value = omegaconf_nodes.dump(value, with_secrets=True)
         if isinstance(value, Mapping):
             return self._entries.read(value, loader)
         if type(value) is list or (self.frozen and isinstance(value, list | tuple | range)):
@@ -132,7 +132,7 @@ class Document(Field):
                 isinstance(item, Mapping | list | Unreadable) or is_record(item) for item in value.values()
             ):
                 return dict(Entries(PLAIN_DATA, self).read(value, loader))
-            raise ValidationError(f'{show(value)} has no "{TAG}" key; add one, or pass the class to load')
+            raise ValidationError(f'{outline(value)} has no "{TAG}" key; add one, or pass the class to load')
         return ANY_CONFIG.read(value, loader)
 
     def write(self, value: Any) -> Any:

@@ -1,12 +1,13 @@
 """Changes a YAML file that a person wrote, keeping its comments."""
 
 import re
+from collections import Counter
 from typing import Any
 
 from confser.errors import ConfigError
+from confser.serial.retyping import renamed_keys, same
 from confser.serial.texts import text_of
-from confser.serial.tree import decode
-from confser.serial.values import children, identity
+from confser.serial.values import children
 from confser.serial.yaml_text import dump, explained, library, parse_yaml, styled
 
 
@@ -14,7 +15,7 @@ def rewrite_yaml(data: str | bytes, tree: Any) -> str:
     """YAML for `tree`, in its order, with the comments of `data`, and its spelling where that applies."""
     text = text_of(data, "YAML")
     old = parse_yaml(text)
-    if _same(old, tree):
+    if same(old, tree):
         return text
     lines = text.replace("\r\n", "\n")
     # ruamel drops whatever stands above the "---" that starts a document.
@@ -25,9 +26,9 @@ def rewrite_yaml(data: str | bytes, tree: Any) -> str:
         document = _updated(yaml.load(lines[len(head) :]), old, tree, {})
     new = head + dump(document, *_indents(lines))
     # A comment that ruamel had tied to a key that is gone moves to the end.
-    kept = set(_comments(new))
-    new += "".join(f"{comment}\n" for comment in _comments(lines) if comment not in kept)
-    if not _same(parse_yaml(new), tree):
+    lost = Counter(_comments(lines)) - Counter(_comments(new))
+    new += "".join(f"{comment}\n" for comment in lost.elements())
+    if not same(parse_yaml(new), tree):
         raise ConfigError("this YAML cannot be rewritten with its comments; write it anew with write_config")
     return new.replace("\n", "\r\n") if "\r\n" in text else new
 
@@ -41,10 +42,6 @@ def _comments(text: str) -> list[str]:
     return [comment.rstrip() for comment in re.findall("#.*", "\n".join(gaps))]
 
 
-def _same(a: Any, b: Any) -> bool:
-    return identity(decode(a)) == identity(decode(b))
-
-
 def _indents(text: str) -> tuple[int, int, int]:
     """The indents of a nested mapping, of a list's items and of their dashes, from the first of each."""
     opens = r"^( *)[^\s#-].*:(?: +&\S+)?[ \t]*(?:#.*)?\n(?:[ \t]*(?:#.*)?\n)*\1"
@@ -56,11 +53,11 @@ def _indents(text: str) -> tuple[int, int, int]:
 
 def _updated(node: Any, old: Any, new: Any, anchored: dict[int, tuple[Any, Any]]) -> Any:
     """ruamel's form of `new`, from `node`, its form of `old`. Aliases share nodes, so this makes new ones."""
-    if _same(old, new):
+    if same(old, new):
         return node
     if not isinstance(old, dict | list) or type(old) is not type(new):
         return styled(new)
-    if id(node) in anchored and _same(anchored[id(node)][0], new):
+    if id(node) in anchored and same(anchored[id(node)][0], new):
         return anchored[id(node)][1]
     result = type(node)()
     result.ca.comment, result.ca.end = node.ca.comment, node.ca.end
@@ -73,7 +70,7 @@ def _updated(node: Any, old: Any, new: Any, anchored: dict[int, tuple[Any, Any]]
         node.yaml_set_anchor(None)
     before, after = dict(children(old)), dict(children(new))
     spelt = dict(zip(before, node, strict=True)) if isinstance(node, list) else {}
-    sources = _sources(before, after)
+    sources = {name: key for key, name in renamed_keys(before, after).items()}
     for key, item in after.items():
         source = sources.get(key, key)
         if source in before:
@@ -92,16 +89,3 @@ def _updated(node: Any, old: Any, new: Any, anchored: dict[int, tuple[Any, Any]]
 
 def _item(node: Any, key: Any) -> Any:
     return node[key] if key in node else node[next(own for own in node if str(own) == key)]
-
-
-def _sources(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
-    """The old key of each one that seems to be renamed, by its value or else by being the only one."""
-    gone = [key for key in before if key not in after]
-    added = [key for key in after if key not in before and not str(key).startswith("@")]
-    sources = {}
-    for key in added:
-        twins = [other for other in gone if _same(before[other], after[key])]
-        if twins or len(gone) == len(added) == 1:
-            sources[key] = (twins or gone)[0]
-            gone.remove(sources[key])
-    return sources

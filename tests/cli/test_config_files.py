@@ -238,6 +238,40 @@ def test_adopted_classes_go_through_every_command(confser, shop):
     ).json
 
 
+def test_commands_take_a_checkpoint_that_holds_an_adopted_class(confser, registry):
+    def release(name, **options):
+        fields = [(name, float), ("hub_token", str, "")]
+        return cs.register("shop.Job", **options)(dataclasses.make_dataclass("Job", fields))
+
+    cs.save("old.h5", {"job": release("lr")(0.5, "hunter2"), "step": 3})
+    job = release("rate", version=2, migrations=renaming(lr="rate"))
+    cs.save("new.h5", {"job": job(0.25), "step": 3})
+    cs.save("none.h5", {"step": 3})
+    assert b"hunter2" not in Path("old.h5").read_bytes()
+    assert confser("inspect new.h5 --json").json["configs"] == {"job": "shop.Job(rate=0.25)"}
+    assert "job: rate  0.5 -> 0.25" in confser("diff old.h5 new.h5").out
+    assert "job  shop.Job(rate=0.25) -> nothing" in confser("diff new.h5 none.h5").out
+    assert confser("convert old.h5 job.yaml").status == confser("diff job.yaml old.h5").status == 0
+    assert confser("migrate old.h5 --check").status == 1
+    assert confser("migrate old.h5").status == confser("verify old.h5").status == 0
+    assert cs.load("old.h5", steps=(steps := [])) == {"job": job(0.5), "step": 3} and not steps
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.yaml", "lr: 1  # TODO\nold: 2  # TODO\n", '"@version": 2\nrate: 1 # TODO\n# TODO\n'),
+        ("a.json", '{"lr": 1e-3}', '{"@version": 2, "rate": 1e-3}'),
+    ],
+)
+def test_migrating_keeps_a_repeated_comment_and_a_renamed_value(confser, registry, name, before, after):
+    migrations = {1: lambda old: {"rate": old["lr"]}}
+    cs.register("shop.Job", version=2, migrations=migrations)(dataclasses.make_dataclass("Job", ["rate"]))
+    Path(name).write_text(before)
+    assert confser(f"migrate {name} --class Job").status == 0
+    assert Path(name).read_text() == after
+
+
 def test_migrating_writes_in_nothing_that_the_class_works_out(confser, registry):
     @cs.register("shop.Job", version=2, migrations=renaming(lr="learningRate"))
     class Job(pydantic.BaseModel):

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import confser as cs
+from confser.cli.csv_files import CsvFile
 
 TRAIN = "train run.json data.csv -o runs --epochs 2 --label kind"
 FEATURES = ["a", "b", "größe"]
@@ -193,3 +194,9 @@ def test_text_never_becomes_a_formula(confser):
     assert header == ["'+kind", "'+kind=-2+3", "'+kind==1+1", "'+kind=a;'@b\x1b"]
     assert [row[0] for row in rows[:3]] == ["'=1+1", "'-2+3", "a;'@b\x1b"]
     assert confser("predict runs data.csv").out == Path("out.csv").read_text().replace("\x1b", r"\x1b")
+
+
+def test_a_decimal_comma_is_not_taken_for_the_separator(tmp_path):
+    (path := tmp_path / "a.csv").write_text("height, m;width, m\n1,5;2,5\n")
+    cells = CsvFile(path, decimal_comma=True).read(["height, m", "width, m"])
+    assert cells.numbers.tolist() == [[1.5, 2.5]]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import confser as cs
 from confser import catalog  # noqa: F401 - before `release` notes which classes there are
-from confser.cli.retyping import respelt
 from confser.serial.registry import REGISTRY
+from confser.serial.retyping import respelt
 
 TYPED = """{
 \t"$schema": "run.schema.json",
@@ -77,7 +77,7 @@ def test_a_typed_config_keeps_its_form(confser, release, encoding):
     assert list(Path().iterdir()) == [path] and path.read_bytes() == original
 
     assert confser("migrate typed.json").status == 0
-    expected = TYPED.replace('Slow", "lr": 1e-3', 'Steady", "@version": 2, "learning_rate": 0.001')
+    expected = TYPED.replace('Slow", "lr": 1e-3', 'Steady", "@version": 2, "learning_rate": 1e-3')
     assert path.read_bytes() == expected.replace("\n", "\r\n").encode(encoding)
     assert Path("typed.json.bak").read_bytes() == original
     assert confser("migrate . --check").status == 0

@@ -3,7 +3,7 @@ import enum
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import date, datetime
@@ -253,7 +253,7 @@ def test_typed_loading_needs_no_tags():
         ({"since": "soon"}, "since: 'soon' is not a valid date"),
         ({"optimizer": {}}, 'needs a "@class" key that names an Adam or a Sgd'),
         ({"model": {"dim": 4}}, "so it was taken for version 1"),
-        ({"model": {"width": 4, "depth": 1}}, "so it was taken for version 1"),
+        ({"model": {"width": 0}}, "so it was taken for version 1"),
         ({"extra": {"a": {"@os.system": "x"}}}, "extra.a: unknown type 'os.system'"),
         ({"name": {"@value": {"@class": "os.system"}}}, "unknown tag"),
         ({"@class": "adopted.Model", "@version": 2}, "a Model is not a Train"),
@@ -262,6 +262,13 @@ def test_typed_loading_needs_no_tags():
 def test_a_fault_is_named(tree, message):
     with pytest.raises(cs.ConfigError, match=re.escape(message)):
         cs.from_dict(tree, Train)
+
+
+@pytest.mark.parametrize("fault", [{"depth": 1}, {"sizes": ["x"]}])
+def test_a_fault_that_no_migration_touched_says_nothing_of_versions(fault):
+    with pytest.raises(cs.ConfigError, match=next(iter(fault))) as caught:
+        cs.from_dict({"width": 4, **fault}, Model)
+    assert "version" not in str(caught.value)
 
 
 def test_an_unknown_class_or_type_is_kept_on_request():
@@ -293,10 +300,48 @@ def test_a_constructor_that_changes_its_arguments_does_so_once():
     config = Scaled(0.25)
     assert_comes_back(config)
     assert cs.from_dict({"rate": 0.25}, Scaled).rate == 0.5
-    assert cs.from_dict(cs.to_dict(config) | {"name": "B"}).name == "b"
     for changed in (cs.replace(config, batch=3), cs.override(config, ["batch=3"])):
         assert (changed.rate, changed.hooks, changed.double) == (0.5, ["log"], 6)
     assert config.hooks == ["log"]
+
+
+@dataclass
+class Derived:
+    dim: int = 8
+    wide: int = 0
+    name: str = "A"
+    limit: int = 1
+
+    def __post_init__(self):
+        self.wide, self.name, self.limit = 4 * self.dim, self.name.lower(), self.limit or 1
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_value_assigned_after_the_constructor_comes_back(is_nested):
+    config = Derived()
+    config.wide, config.name, config.limit = 7, "B", None
+    assert_comes_back(holder(Derived)(config) if is_nested else config)
+
+
+def test_a_typed_file_with_every_field_is_still_normalized():
+    typed = {"@version": 1, "x": {"dim": 2, "wide": 0, "name": "B", "limit": 0}}
+    assert vars(cs.from_dict(typed, holder(Derived)).x) == {"dim": 2, "wide": 8, "name": "b", "limit": 1}
+
+
+def test_loaded_configs_share_no_default():
+    @cs.register("acme.Run")
+    class Run(cs.Config):
+        model: Model = field(default_factory=Model)
+
+    cs.from_dict({}, Run).model.sizes.append(1)
+    assert cs.from_dict({}, Run).model.sizes == []
+
+
+def test_a_restore_keeps_the_class_of_a_mapping(tmp_path):
+    cls = holder(dict[str, list[int]])
+    cs.save(tmp_path / "a.h5", {"config": cls(defaultdict(list, a=[1]))})
+    cs.restore(tmp_path / "a.h5", {"config": (target := cls(defaultdict(list, b=[2])))})
+    assert repr(target.x) == repr(defaultdict(list, a=[1]))
 
 
 def test_an_argument_that_is_not_kept_is_refused():

@@ -104,7 +104,7 @@ def test_all_faults_come_in_one_report():
         "steps[2].rate.start: missing; Ramp needs an integer here",
         "steps[3].rate: stop (10) must be after start (11)",
         "steps[4]: zoo.Step was written as version 3, but the installed class is version 1",
-        "steps[5].rate: {'value': 0.5} needs a \"@class\" key that names a Curve",
+        "steps[5].rate: {'value': ...} needs a \"@class\" key that names a Curve",
     ]
     for line, start in zip(str(caught.value).splitlines(), expected, strict=True):
         assert line.strip().startswith(start)

@@ -204,6 +204,12 @@ def test_a_librarys_config_comes_back_equal(module, name, arguments, tmp_path):
         Golden(tmp_path, record=record).lock("acme")
 
 
+def test_an_attribute_that_transformers_would_derive_again_comes_back():
+    config = library_class("transformers", "T5Config")()
+    config.tie_word_embeddings = False
+    assert [twin.tie_word_embeddings for twin in twins(config)] == [False] * 4
+
+
 def test_a_generation_config_keeps_the_configs_inside_it():
     transformers = pytest.importorskip("transformers")
     config = transformers.GenerationConfig(compile_config=transformers.CompileConfig(mode="default"))

@@ -71,13 +71,13 @@ def _container(text: str, old: Any, new: Any) -> str:
         _, stop = json.JSONDecoder().raw_decode(text, before.end())
         spaces.append(space)
         labels[key], values[key], end = before[0][len(space) :], text[before.end() : stop], stop
+    if isinstance(new, dict):
+        values |= {name: values[key] for key, name in renamed_keys(old, new).items()}
     members = []
     for position, (key, item) in enumerate(children(new)):
         space = spaces[position] if position < len(spaces) else spaces[-1] or " "
-        if key in values:
-            members.append(space + labels[key] + respelt(values[key], item))
-        else:
-            members.append(space + (f"{_json(key)}: " if isinstance(new, dict) else "") + _json(item))
+        label = labels.get(key, f"{_json(key)}: " if isinstance(new, dict) else "")
+        members.append(space + label + (respelt(values[key], item) if key in values else _json(item)))
     return text[0] + ",".join(members) + text[end:]
 
 
