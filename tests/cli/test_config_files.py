@@ -150,12 +150,12 @@ def test_errors_give_the_line(confser, config, data, kind, line):
 def test_yaml_keeps_its_comments_order_and_secrets(confser, shop, encoding, ending):
     Path("job.yaml").write_bytes(original := JOB.replace("\n", ending).encode(encoding))
     for option in ("", "--json"):
-        dry = confser(f"migrate job.yaml --class Job --dry-run {option}")
+        dry = confser(f"migrate job.yaml --class shop.Job --dry-run {option}")
         assert "+rate: 1e-3  # tuned" in dry.out and "hunter2" not in dry.out + dry.err
-    assert confser("migrate . --class Job").status == 0
+    assert confser("migrate . --class shop.Job").status == 0
     assert Path("job.yaml").read_bytes() == MIGRATED_JOB.replace("\n", ending).encode(encoding)
     assert Path("job.yaml.bak").read_bytes() == original
-    assert confser("migrate job.yaml --class Job --check").status == 0
+    assert confser("migrate job.yaml --class shop.Job --check").status == 0
     assert confser("diff job.yaml.bak job.yaml --class shop.Job").status == 0
 
 
@@ -170,8 +170,8 @@ def test_a_file_with_every_field_keeps_its_secret(confser, shop):
 def test_the_toml_edits_bring_a_file_up_to_date(confser, shop):
     text = 'lr = 0.5\noutput = "a"\nkey = "hunter2"\n[net]\nsize = 4\n'
     Path("job.toml").write_text(text)
-    assert confser("migrate job.toml --class Job --check").status == 1
-    outcome = confser("migrate job.toml --class Job")
+    assert confser("migrate job.toml --class shop.Job --check").status == 1
+    outcome = confser("migrate job.toml --class shop.Job")
     assert outcome.status == 1 and "`confser convert job.toml job.yaml`" in outcome.err
     assert list(Path().iterdir()) == [Path("job.toml")] and Path("job.toml").read_text() == text
     assert outcome.err.splitlines()[1:] == [
@@ -184,8 +184,8 @@ def test_the_toml_edits_bring_a_file_up_to_date(confser, shop):
     Path("edited.toml").write_text(
         '"@version" = 2\nrate = 0.5\noutput = "a"\ntoken = "hunter2"\n[net]\n"@version" = 2\nwidth = 4\n'
     )
-    assert confser("migrate edited.toml --class Job").out == "1 file: 1 up to date\n"
-    assert confser("diff job.toml edited.toml --class Job").status == 0
+    assert confser("migrate edited.toml --class shop.Job").out == "1 file: 1 up to date\n"
+    assert confser("diff job.toml edited.toml --class shop.Job").status == 0
 
 
 def test_the_toml_edits_leave_out_what_stays(confser, registry):
@@ -215,7 +215,7 @@ def test_adopted_classes_go_through_every_command(confser, shop):
         job: shop
 
     cs.save("job.h5", {"plan": Plan(job)})
-    report = confser("inspect job.yaml --class Job --json").json
+    report = confser("inspect job.yaml --class shop.Job --json").json
     assert report["configs"][""].startswith("shop.Job(rate=0.001, net=shop.Net(width=16, depth=3), output=")
     assert report["versions"] == [
         {"tag": f"shop.{name}", "version": 1, "installed": 2} for name in ("Job", "Net")
@@ -227,11 +227,11 @@ def test_adopted_classes_go_through_every_command(confser, shop):
     cs.write_config("plan.yaml", Plan(job))
     assert confser("diff plan.yaml job.h5").status == confser("migrate job.h5 --check").status == 0
 
-    assert "lacks 'token'" in confser("convert job.yaml job.json --class Job").err
+    assert "lacks 'token'" in confser("convert job.yaml job.json --class shop.Job").err
     assert "hunter2" not in Path("job.json").read_text(encoding="utf-8")
     cs.write_config("other.yaml", cs.override(job, ["net.width=8"]))
     assert "net.width  16 -> 8" in confser("diff job.yaml other.yaml").out
-    validator = jsonschema.Draft202012Validator(confser("schema Job").json)
+    validator = jsonschema.Draft202012Validator(confser("schema shop.Job").json)
     assert validator.is_valid(cs.to_dict(job)) and not validator.is_valid(cs.to_dict(job) | {"rate": "x"})
     assert {"tag": "shop.Job", "version": 2, "family": "Job", "aliases": []} in confser(
         "schema --list --json"
@@ -268,7 +268,7 @@ def test_migrating_keeps_a_repeated_comment_and_a_renamed_value(confser, registr
     migrations = {1: lambda old: {"rate": old["lr"]}}
     cs.register("shop.Job", version=2, migrations=migrations)(dataclasses.make_dataclass("Job", ["rate"]))
     Path(name).write_text(before)
-    assert confser(f"migrate {name} --class Job").status == 0
+    assert confser(f"migrate {name} --class shop.Job").status == 0
     assert Path(name).read_text() == after
 
 
@@ -280,8 +280,8 @@ def test_migrating_writes_in_nothing_that_the_class_works_out(confser, registry)
         id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
 
     Path("job.yaml").write_text("lr: 1\nkeys: {hub: hunter2}\n")
-    assert "hunter2" not in confser("migrate job.yaml --class Job --dry-run").out
-    assert confser("migrate job.yaml --class Job").status == 0
+    assert "hunter2" not in confser("migrate job.yaml --class shop.Job --dry-run").out
+    assert confser("migrate job.yaml --class shop.Job").status == 0
     assert Path("job.yaml").read_text() == '"@version": 2\nlearningRate: 1\nkeys: {hub: hunter2}\n'
 
 
@@ -297,7 +297,7 @@ def test_a_constructor_that_scales_a_value_still_does_so_once(confser, registry,
             self.rate *= self.size
 
     Path("job.yaml").write_text(text)
-    assert confser("migrate job.yaml --class Job").status == 0
+    assert confser("migrate job.yaml --class shop.Job").status == 0
     assert cs.read_config("job.yaml", Job).rate == 6
 
 
