@@ -87,36 +87,59 @@ class AdoptedSchema(ClassSchema):
         is_whole = loader.is_saved and not kept and all(name in values for name in self.arguments)
         is_held = is_whole or (loader.is_saved and loader.has_migrated)
         held = [name for name in values if name not in self.secrets] if is_held else kept
-        exact = is_whole and loader.is_written
-        if absent := [name for name in self.secrets if values.get(name) is NOT_SAVED]:
-            values = {name: value for name, value in values.items() if name not in absent}
+        written = tree if is_whole and loader.is_written else None
+        absent = [name for name in self.secrets if values.get(name) is NOT_SAVED]
+        values = {name: value for name, value in values.items() if name not in absent}
+        if absent:
             # The class may find them itself, as pydantic's settings do in the environment.
             with suppress(ValidationError):
-                return self.build(values, held, tree if exact else None)
-            values |= {name: self._blank(name) for name in absent}
+                return self.build(values, held, written)
+        blanks = {name: self._secret(name, "") for name in absent}
         try:
-            return self.build(values, held, tree if exact else None)
+            return self.build(values | blanks, held, written)
         except ValidationError as error:
+            if loader.is_written:
+                with suppress(ValidationError):
+                    return self._with_stand_ins(values, blanks, held, written)
             faults = error.messages if isinstance(error.messages, dict) else {}
             # A check that names no other field is taken to object to the blanks.
             if absent and {self.aliases.get(key, key) for key in faults} <= {*absent, None}:
-                return self.layout.assemble(values)
+                return self.layout.assemble(values | blanks)
             if faults:
                 # The class names a field by its alias, and the file perhaps otherwise.
                 spelt = {self.aliases.get(key, key): key for key in tree}
                 error.messages = {spelt.get(self.aliases.get(key, key), key): faults[key] for key in faults}
             raise
 
+    def _with_stand_ins(
+        self, values: dict[str, Any], blanks: dict[str, Any], held: list[str], written: Any
+    ) -> Any:
+        """For a class that needs a secret to be set, as where pushing to a hub needs a token."""
+        declared = self.layout.declared
+        unsaved = {
+            name: make()
+            for name in self.secrets & declared.keys() - values.keys()
+            if (make := declared[name].default)
+        } | blanks
+        if not unsaved:
+            raise ValidationError("no secret is missing")
+        instance = self.build(
+            values | {name: self._secret(name, "not saved") for name in unsaved}, held, written
+        )
+        for name, value in unsaved.items():
+            self.layout.assign(instance, name, value)
+        return instance
+
     @cached_property
     def arguments(self) -> list[str]:
         """The fields that the constructor takes and a file holds."""
         return [name for name in self.public if self.layout.declared[name].argument]
 
-    def _blank(self, name: str) -> Any:
-        """Empty text. Any other secret is None, since a number or a list could pass for the real one."""
+    def _secret(self, name: str, text: str) -> Any:
+        """This text as a secret. One of another kind is None, since a number could pass for the real one."""
         field = unchecked(self.fields[name])
         with suppress(ValidationError):
-            return field.read(b"" if "bytes" in field.expected.lower() else "", None)
+            return field.read(text.encode() if "bytes" in field.expected.lower() else text, None)
         return None
 
     def build(self, values: dict[str, Any], held: list[str], written: Mapping[Any, Any] | None = None) -> Any:

@@ -19,12 +19,18 @@ def keys(node: Any) -> Iterable[Any]:
 
 
 def dump(node: Any, with_secrets: bool = False) -> Any:
-    """Lists and dicts of the values that a program reads. One that cannot be resolved stays as its text."""
+    """Lists and dicts of the values that a program reads.
+
+    An interpolation stays as its text if it cannot be resolved, or if it names a secret.
+    """
     omegaconf = sys.modules["omegaconf"]
     plain = omegaconf.OmegaConf.to_container(node)
     layout = layout_of(omegaconf.OmegaConf.get_type(node) or dict)
     secrets = () if with_secrets else SECRET_NAMES if layout is None else layout.secrets
     for key in keys(node):
+        quotes = omegaconf.OmegaConf.is_interpolation(node, key) and key not in secrets
+        if quotes and not with_secrets and any(name in plain[key] for name in (*SECRET_NAMES, *secrets)):
+            continue
         with suppress(omegaconf.errors.OmegaConfBaseException):
             value = None if key in secrets else node[key]
             plain[key] = dump(value, with_secrets) if is_node(value) else value

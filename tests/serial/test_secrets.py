@@ -45,7 +45,7 @@ def structured(hub_token, rate):
         Namespace,
         node,
         structured,
-        lambda **values: node(inner=values),
+        lambda **values: node(inner=values, urls=["https://${inner.hub_token}@example.com"]),
         lambda **values: Namespace(inner=Namespace(**values)),
     ],
 )
@@ -67,6 +67,25 @@ def test_a_hub_token_inside_a_config_is_not_written(hint, make):
 
 def test_a_class_that_insists_on_its_secret_still_loads_and_no_number_is_made_up():
     assert vars(cs.from_json(cs.to_json(Login(SECRET, 1234, 3)))) == {"password": "", "pin": None, "tries": 3}
+
+
+def test_a_class_that_needs_its_optional_secret_is_restored_and_still_checked(tmp_path):
+    @cs.register("acme.Push")
+    @dataclass
+    class Push:
+        every: int
+        hub_token: str | None = None
+
+        def __post_init__(self):
+            if self.every < 0 or (self.every and not self.hub_token):
+                raise ValueError("cannot push")
+
+    cs.save(path := tmp_path / "a.h5", {"push": Push(2, SECRET)})
+    cs.restore(path, {"push": (target := Push(1, "mine"))})
+    assert target == Push(2, "mine")
+    assert vars(cs.load(path)["push"]) == {"every": 2, "hub_token": None}
+    with pytest.raises(cs.ConfigError, match="cannot push"):
+        cs.from_dict(cs.to_dict(target) | {"every": -1})
 
 
 def test_such_a_class_gets_the_defaults_of_fields_that_it_has_gained():
