@@ -15,6 +15,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from confser.interop.torch import buckets
 from confser.interop.torch.buckets import bucket_state, set_bucket_state
 
+
+def counting_hook(run, bucket):
+    run.sums += 1
+    return allreduce_hook(None, bucket)
+
+
 STEPS = 6
 SMALL = {"bucket_cap_mb": 0.002}
 CASES = {
@@ -22,7 +28,8 @@ CASES = {
     "several buckets": SMALL,
     "two dtypes": SMALL | {"double": True},
     "sparse": {"sparse": True},
-    "hook": SMALL | {"hook": True},
+    "hook": SMALL | {"hook": counting_hook},
+    "built-in hook": {"hook": dist.BuiltinCommHookType.FP16_COMPRESS},
     "accumulating": SMALL | {"every": 2},
     "views": SMALL | {"gradient_as_bucket_view": True},
     "views kept": {"gradient_as_bucket_view": True, "keep": True},
@@ -53,14 +60,16 @@ class Network(nn.Module):
 
 
 class Run:
-    def __init__(self, every=1, first=1, keep=False, double=False, sparse=False, hook=False, **options):
+    def __init__(self, every=1, first=1, keep=False, double=False, sparse=False, hook=None, **options):
         torch.manual_seed(0)
         self.every, self.first, self.keep, self.step, self.sums = every, first, keep, 0, 0
         self.detours = options.get("find_unused_parameters", False)
         self.network = Network(self.detours or "static_graph" in options, double, sparse)
         self.ddp = nn.parallel.DistributedDataParallel(self.network, **options)
-        if hook:
-            self.ddp.register_comm_hook(self, counting_hook)
+        if callable(hook):
+            self.ddp.register_comm_hook(self, hook)
+        elif hook is not None:
+            self.ddp._register_builtin_comm_hook(hook)
         self.optimizer = torch.optim.SGD(self.network.parameters(), 0.3)
 
     def syncs(self, step):
@@ -96,11 +105,6 @@ class Run:
             self.advance()
             snapshots.append(self.snapshot())
         return snapshots
-
-
-def counting_hook(run, bucket):
-    run.sums += 1
-    return allreduce_hook(None, bucket)
 
 
 def faults(expected, snapshots):
