@@ -51,7 +51,7 @@ class Model(Stateful):
         }
 
     def check_state(self, state):
-        if state["step"] < 0:
+        if type(state["step"]) is not int or state["step"] < 0:
             raise CheckpointError("the step is negative")
 
     def set_state(self, state):

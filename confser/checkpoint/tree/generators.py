@@ -12,6 +12,7 @@ from confser.checkpoint.tree.protocol import Varying
 from confser.errors import CheckpointError
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MAX_POOL = 4096
 
 
 class _GeneratorAdapter(Adapter):
@@ -42,8 +43,13 @@ class _GeneratorAdapter(Adapter):
 
     def build(self, state: Any) -> Any:
         try:
+            # numpy takes these on trust, and would allocate by the first and index by the others.
+            pool, inner = (state.get("seed_sequence") or {}).get("pool_size", 0), state.get("state", {})
+            position = inner.get("pos", 0) if isinstance(inner, dict) else 0
+            if not (pool <= _MAX_POOL and 0 <= position <= 624 and state.get("buffer_pos", 0) >= 0):
+                raise ValueError
             return self.set_state(self.blank(state["bit_generator"]), state, ())
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
             raise CheckpointError(f"what was saved is not the state of a {self.name}") from error
 
 
