@@ -19,8 +19,6 @@ from confser.checkpoint.arrays.sharded import Ranges as Ranges
 from confser.checkpoint.arrays.sharded import ShardedViews as ShardedViews
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import Strided as Strided
-from confser.checkpoint.dtypes import dtype_name as dtype_name
-from confser.checkpoint.dtypes import dtype_named as dtype_named
 from confser.checkpoint.folder.checkpoints import Checkpoints
 from confser.checkpoint.folder.lineage import Lineage as Lineage
 from confser.checkpoint.folder.opening import open as open
@@ -67,9 +65,12 @@ from confser.checkpoint.tree.protocol import Blueprint, Stateful, Varying
 from confser.checkpoint.tree.protocol import State as State
 from confser.checkpoint.tree.protocol import StateUpgrade as StateUpgrade
 from confser.checkpoint.write.background import BackgroundSaver
+from confser.checkpoint.write.configs import write_config
 from confser.checkpoint.write.rewriting import consolidate
 from confser.checkpoint.write.rewriting import migrate as migrate
 from confser.checkpoint.write.saving import save
+from confser.dtypes import dtype_name as dtype_name
+from confser.dtypes import dtype_named as dtype_named
 
 __all__ = [
     "Adapter",
@@ -105,4 +106,5 @@ __all__ = [
     "save",
     "verify",
     "walk_arrays",
+    "write_config",
 ]

@@ -58,11 +58,10 @@ __all__ = [
     "upgrade_state",
     "version_of",
     "walk",
-    "write_config",
 ]
 
 if TYPE_CHECKING:
-    from confser.serial.files import read_config, read_tree, write_config
+    from confser.serial.files import read_config, read_tree
     from confser.serial.json_schemas import json_schema
     from confser.serial.marshmallow_schemas import marshmallow_schema
     from confser.serial.yaml_rewriting import rewrite_yaml
@@ -72,7 +71,7 @@ else:
         "json_schema": "json_schemas",
         "marshmallow_schema": "marshmallow_schemas",
         "rewrite_yaml": "yaml_rewriting",
-        **dict.fromkeys(("read_config", "read_tree", "write_config"), "files"),
+        **dict.fromkeys(("read_config", "read_tree"), "files"),
     }
 
     def __getattr__(name):

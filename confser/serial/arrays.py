@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from marshmallow import ValidationError
 
+from confser.dtypes import EXTENSION_SIZES, dtype_named
 from confser.serial.problems import mismatch
 
 # Up to this many finite values are written as numbers that a person can read, and others as base64.
 MAX_READABLE = 64
 
 _NUMPY_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefdFD"}
-_ML_DTYPE_PREFIXES = ("bfloat16", "float8_")
 
 
 def read_dtype(value: Any) -> np.dtype[Any]:
@@ -26,20 +26,11 @@ def read_dtype(value: Any) -> np.dtype[Any]:
     if isinstance(name, str):
         if name in _NUMPY_DTYPES:
             return _NUMPY_DTYPES[name]
-        if name.startswith(_ML_DTYPE_PREFIXES) and name.isidentifier():
-            return _read_ml_dtype(name)
+        if name in EXTENSION_SIZES:
+            if dtype_named(name).names:  # It would only hold the bits.
+                raise mismatch(name, "a dtype of numpy's or of ml_dtypes; install ml_dtypes")
+            return dtype_named(name)
     raise mismatch(value, "a numeric dtype, such as 'float32'")
-
-
-def _read_ml_dtype(name: str) -> np.dtype[Any]:
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise mismatch(name, "a dtype of numpy's; install ml_dtypes") from None
-    if not hasattr(ml_dtypes, name):
-        raise mismatch(name, "a dtype of numpy's or of ml_dtypes")
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
-    return dtype
 
 
 def read_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[Any, Any]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 from confser.errors import ConfigError
@@ -70,22 +70,6 @@ def read_config(path: FilePath, cls: Any = None, *, steps: Steps = None, opaque:
         return formats.load_tree(decode(tree), cls, steps, opaque, locate)
 
 
-def write_config(path: FilePath, config: Any) -> None:
-    """Write a .json, .yaml, .yml or .msgpack file. One that is there is replaced whole, or not at all."""
+def content_for(path: FilePath, config: Any) -> bytes:
     with _naming(path):
-        data = _by_extension(path, _WRITERS, "write")(config)
-    target = os.path.realpath(path)
-    aside = f"{target}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(aside, "xb") as file:
-            with suppress(FileNotFoundError):
-                os.chmod(aside, os.stat(target).st_mode)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(aside, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with suppress(FileNotFoundError):
-            os.remove(aside)
+        return _by_extension(path, _WRITERS, "write")(config)

@@ -8,7 +8,6 @@ import numpy as np
 
 from confser.checkpoint.arrays.flat import unpack_table
 from confser.checkpoint.arrays.sources import ArraySource
-from confser.checkpoint.dtypes import dtype_name, dtype_named
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.tree.describing import buffers_fit
 from confser.checkpoint.tree.nodes import (
@@ -29,6 +28,7 @@ from confser.checkpoint.tree.nodes import (
     adapted,
     rank_key,
 )
+from confser.dtypes import dtype_name, dtype_named
 
 # References to objects could otherwise make a small file stand for a tree that nobody can walk.
 _MAX_REPEATED_NODES = 10_000_000

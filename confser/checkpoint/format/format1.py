@@ -3,9 +3,9 @@
 from itertools import accumulate
 from typing import Any
 
-from confser.checkpoint.dtypes import dtype_named
 from confser.checkpoint.format.manifest import IN_BOXES, pack_rows
 from confser.checkpoint.storage.packing import pack
+from confser.dtypes import dtype_named
 
 
 def converted(content: dict[str, Any], block_count: int) -> dict[str, Any]:

@@ -20,11 +20,11 @@ from confser.checkpoint.arrays.boxes import Box, Shape, cover_exactly, is_shape
 from confser.checkpoint.arrays.memory import HOST, Column, Space
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided, by_space
-from confser.checkpoint.dtypes import dtype_name, dtype_named
 from confser.checkpoint.format.blocks import MAX_BLOCK_BYTES, MAX_BLOCKS, OFFSET_BITS
 from confser.checkpoint.format.encoding import Decoder
 from confser.checkpoint.format.header import DIGEST_BYTES
 from confser.checkpoint.storage.packing import pack, unpack
+from confser.dtypes import dtype_name, dtype_named
 
 SHARDS_SUFFIX = ".shards"
 IN_BOXES = -1

@@ -18,9 +18,9 @@ from h5py import h5d, h5g, h5p, h5s, h5t
 from confser.checkpoint.arrays.flat import slice_of, unpack_table
 from confser.checkpoint.arrays.memory import HOST
 from confser.checkpoint.arrays.strided import Strided
-from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.format.header import HEADER_BYTES
 from confser.checkpoint.format.layout import INDEX_OFFSET, Layout, View
+from confser.dtypes import dtype_name
 from confser.errors import CheckpointError
 
 _CACHE_BYTES = 128 << 10

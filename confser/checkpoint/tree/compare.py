@@ -11,7 +11,6 @@ import numpy as np
 
 from confser.checkpoint.arrays.copying import differing_values, load_arrays, same_bits
 from confser.checkpoint.arrays.sources import ArraySource
-from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import (
@@ -29,6 +28,7 @@ from confser.checkpoint.tree.nodes import (
     place,
     unwrap,
 )
+from confser.dtypes import dtype_name
 from confser.serial import diff
 
 _SMALL_BYTES = 256 << 10

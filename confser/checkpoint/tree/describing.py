@@ -13,7 +13,6 @@ from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import Array, ArraySource
 from confser.checkpoint.arrays.strided import Strided, in_host
-from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
 from confser.checkpoint.tree.kinds import (
@@ -55,6 +54,7 @@ from confser.checkpoint.tree.nodes import (
     place,
     with_values,
 )
+from confser.dtypes import dtype_name
 from confser.errors import CheckpointError, ConfserError
 from confser.serial import to_dict
 

@@ -15,7 +15,6 @@ from confser.checkpoint.arrays.copying import read_bytes
 from confser.checkpoint.arrays.memory import THREADED_BYTES
 from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sources import ArraySource
-from confser.checkpoint.dtypes import dtype_name
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.format.layout import lay_out
 from confser.checkpoint.format.manifest import SHARDS_SUFFIX, shard_name
@@ -42,6 +41,7 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.write.admission import Admit, Guard, write_if_admitted
 from confser.checkpoint.write.writing import write_file
+from confser.dtypes import dtype_name
 from confser.errors import CheckpointError
 
 SAVING = "saving"
