@@ -83,6 +83,8 @@ def _intersections(pairs: Iterable[Pair]) -> Iterator[Pair]:
 
 def load_arrays(sources: Sequence[ArraySource], host_allocator: Allocator = allocate) -> list[Array]:
     """Copies in host memory. Views of the same bytes are views of the same copy."""
+    if len(sources) == 1 and type(only := sources[0]) is Strided and only.space is not HOST and only.dense:
+        return [only.read(whole(only.shape))]
     loaded: list[Any] = [None] * len(sources)
     for space, (indices, arrays) in by_space(sources).items():
         if space is HOST and not all(array.dense for array in arrays):

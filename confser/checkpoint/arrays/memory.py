@@ -1,6 +1,7 @@
 """Ranges of bytes, many at a time: in this process's memory, or anywhere else that has addresses."""
 
 import ctypes
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,9 +19,11 @@ ALIGNMENT = 64
 THREADED_BYTES = 4 << 20
 """Below this, waking a thread costs more than it saves."""
 
+_PAGE = 4096
 _HUGE_PAGE = 2 << 20
-# Arrays share allocations of about this size: one array that is kept alive holds on to no more.
-_ARENA_BYTES = 64 << 20
+# Arrays share allocations of about this size: one array that is kept alive holds on to no more, and
+# the C library reuses their pages from one load to the next.
+_ARENA_BYTES = 16 << 20
 _MAX_THREADS = 4
 # Over shorter copies, handing the GIL to another thread takes longer than the copy.
 _SHORT_BYTES = 32 << 10
@@ -67,6 +70,25 @@ def move(targets: Column, sources: Column, sizes: Column) -> None:
     """Copy within the host, on this thread."""
     for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
         (_memmove_holding_gil if size < _SHORT_BYTES else ctypes.memmove)(target, source, size)
+
+
+class Scratch(threading.local):
+    """A buffer for each thread. Keeping it spares each use the faults of fresh pages."""
+
+    _memory = memoryview(b"")
+    _address = 0
+
+    def for_request(self, offset: int, size: int) -> tuple[memoryview, int]:
+        """Room for bytes of a file, and its address.
+
+        It lies half a page from where they do: AMD's processors copy five times as slowly to a few bytes
+        past the source's place in its page, and numpy's large arrays start 16 bytes into theirs.
+        """
+        if len(self._memory) < size + _PAGE:
+            memory = np.empty(size + size // 4 + _PAGE, np.uint8)
+            self._memory, self._address = memory.data, address_of(memory)
+        start = (offset + _PAGE // 2 - self._address) % _PAGE
+        return self._memory[start : start + size], self._address + start
 
 
 def column(values: Sequence[int]) -> Column:

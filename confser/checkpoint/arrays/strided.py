@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from confser.checkpoint.arrays.boxes import Box, Shape, c_strides, tiles, whole
-from confser.checkpoint.arrays.memory import HOST, Column, Space, address_of, column
+from confser.checkpoint.arrays.memory import ALIGNMENT, HOST, Column, Space, address_of, column
 from confser.checkpoint.arrays.sources import Array, ArraySink, ArraySource
 
 # A box with gaps is read with all that lies between its values, in parts of this size.
@@ -120,9 +120,10 @@ class Strided(ArraySink):
         if not self.nbytes:
             return np.empty(self.shape, self.dtype)
         starts, sizes = spans([self])
-        memory = np.empty(sizes[0], np.uint8)
-        self.space.copy(starts, sizes, column([address_of(memory)]))
-        return np.ndarray(self.shape, self.dtype, memory, self.address - starts[0], self.strides)
+        memory = np.empty(sizes[0] + ALIGNMENT, np.uint8)
+        padding = -(address := address_of(memory)) % ALIGNMENT
+        self.space.copy(starts, sizes, column([address + padding]))
+        return np.ndarray(self.shape, self.dtype, memory, padding + self.address - starts[0], self.strides)
 
 
 def in_host(array: Array) -> Strided:

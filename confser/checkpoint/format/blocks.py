@@ -47,6 +47,9 @@ class Blocks:
 
     def hold(self, starts: Column, sizes: Column) -> bool:
         """Whether each range lies within one block."""
+        if len(starts) == 1:
+            block, offset = divmod(int(starts[0]), MAX_BLOCK_BYTES)
+            return 0 <= block < len(self.sizes) and offset + int(sizes[0]) <= int(self.sizes[block])
         blocks = starts >> OFFSET_BITS
         if len(starts) and not 0 <= blocks.min() <= blocks.max() < len(self.sizes):
             return False
@@ -59,9 +62,11 @@ class Blocks:
         return self._first_chunks.take(starts >> OFFSET_BITS) + starts % MAX_BLOCK_BYTES // CHUNK_BYTES
 
     def requests(self, starts: Column, sizes: Column, request_bytes: int) -> list[Request]:
-        """For the chunks that hold these ranges. One is at most a chunk larger than `request_bytes`."""
+        """For the chunks that hold these ranges. Each is of about `request_bytes` at most."""
         if not len(starts):
             return []
+        if len(starts) == 1 and sizes[0] <= request_bytes:
+            return [self._small_request(int(starts[0]), int(sizes[0]))]
         firsts, lasts = self.chunk_at(starts), self.chunk_at(starts + sizes - 1)
         numbers = _covered(firsts, lasts)
         blocks = self._first_chunks.searchsorted(numbers, "right") - 1
@@ -90,6 +95,25 @@ class Blocks:
             split_by(parts, served),
         )
         return list(map(Request, *columns))
+
+    def _small_request(self, start: int, size: int) -> Request:
+        """Columns of one row would take longer than reading it."""
+        block, offset = divmod(start, MAX_BLOCK_BYTES)
+        low, end = offset - offset % CHUNK_BYTES, int(self.sizes[block])
+        first = int(self._first_chunks[block])
+        chunks = [
+            (first + at // CHUNK_BYTES, at - low, min(CHUNK_BYTES, end - at))
+            for at in range(low, offset + size, CHUNK_BYTES)
+        ]
+        parts = np.array([(0, 0, offset - low, size)])
+        return Request(int(self.offsets[block]) + low, sum(chunks[-1][1:]), np.array(chunks), parts)
+
+    def lie_in_order(self, start: int, stop: int) -> bool:
+        """Whether they follow each other between `start` and `stop`, as confser writes them."""
+        ends = self.offsets + self.sizes
+        return not len(ends) or bool(
+            start <= self.offsets[0] and ends[-1] <= stop and (ends[:-1] <= self.offsets[1:]).all()
+        )
 
     def gaps(self, start: int, stop: int, also: tuple[int, int]) -> list[tuple[int, int]]:
         """The ranges between `start` and `stop` that the blocks, and `also` one more range, leave free."""

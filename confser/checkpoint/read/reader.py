@@ -9,11 +9,11 @@ from typing import Self
 import numpy as np
 
 from confser.checkpoint.arrays.boxed import pieces_of
-from confser.checkpoint.arrays.memory import THREADED_BYTES, Column, Space, address_of, column, move, spread
+from confser.checkpoint.arrays.memory import THREADED_BYTES, Column, Scratch, Space, column, move, spread
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided, by_space, spans
 from confser.checkpoint.format import format1
-from confser.checkpoint.format.blocks import CHUNK_BYTES, MAX_BLOCK_BYTES, Blocks, Request
+from confser.checkpoint.format.blocks import MAX_BLOCK_BYTES, Blocks, Request
 from confser.checkpoint.format.encoding import Decoder
 from confser.checkpoint.format.header import (
     DIGEST_BYTES,
@@ -35,7 +35,7 @@ from confser.threads import run_tasks
 _MAX_NAMED = 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
-_scratch = threading.local()
+_scratch = Scratch()
 
 
 class Reader(Space):
@@ -150,8 +150,8 @@ class Reader(Space):
             self._digests = bytes(index[header.manifest_bytes + extents.nbytes :])
             if self._blocks.chunk_count * DIGEST_BYTES != len(self._digests):
                 raise ValueError("its blocks are not of the size that their digests cover")
-            index_extent = header.index_offset, header.index_offset + header.index_bytes
-            self._structure = self._blocks.gaps(HEADER_BYTES, header.file_bytes, index_extent)
+            if not self._blocks.lie_in_order(header.index_offset + header.index_bytes, header.file_bytes):
+                self._structure_ranges()  # Refuses blocks that overlap.
             content = unpack(index[: header.manifest_bytes])
             self.manifest = Manifest(
                 format1.converted(content, header.block_count) if header.version == 1 else content
@@ -171,11 +171,11 @@ class Reader(Space):
         store, damage = self._location.store, []
 
         def serve(request: Request) -> None:
-            data, address = _buffer(store.read_bytes + CHUNK_BYTES)
             if request.offset + request.size > self.file_bytes:
                 damage.extend(self._cut_chunks())
                 return
-            self._download.read([(request.offset, data[: request.size])])
+            data, address = _scratch.for_request(request.offset, request.size)
+            self._download.read([(request.offset, data)])
             for number, found in request.digests(data):
                 if not self._digests.startswith(found, number * DIGEST_BYTES):
                     damage.append(number)
@@ -196,9 +196,14 @@ class Reader(Space):
         firsts, lasts = (self._blocks.chunk_at(starts + at)[present < sizes] for at in (present, sizes - 1))
         return spread(firsts, lasts)[1].tolist()  # type: ignore[no-any-return]
 
+    def _structure_ranges(self) -> list[tuple[int, int]]:
+        index = self.header.index_offset, self.header.index_offset + self.header.index_bytes
+        with self._decoding():
+            return self._blocks.gaps(HEADER_BYTES, self.header.file_bytes, index)
+
     def _structure_digest(self) -> bytes:
         step = self._location.store.read_bytes
-        starts = ((at, stop) for start, stop in self._structure for at in range(start, stop, step))
+        starts = ((at, stop) for start, stop in self._structure_ranges() for at in range(start, stop, step))
         return digest(self._read(at, min(step, stop - at)) for at, stop in starts)
 
     def _read(self, offset: int, size: int) -> memoryview:
@@ -307,11 +312,3 @@ class _Shard(Space):
             reader.close()
             raise DamageError(f"{lead} is of another rank or another checkpoint")
         return reader
-
-
-def _buffer(size: int) -> tuple[memoryview, int]:
-    """This thread's, with its address. Keeping it spares each read the faults of fresh pages."""
-    if len(getattr(_scratch, "data", b"")) < size:
-        memory = np.empty(size, np.uint8)
-        _scratch.data, _scratch.address = memory.data, address_of(memory)
-    return _scratch.data, _scratch.address

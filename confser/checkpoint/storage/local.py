@@ -37,7 +37,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 class LocalStore(FolderStore):
     # Small enough to stay in the processor's cache between being moved and being hashed.
-    read_bytes = 1 << 20
+    read_bytes = 2 << 20
     write_bytes = 2 << 20
     writes_in_order = False
 

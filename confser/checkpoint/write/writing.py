@@ -1,13 +1,21 @@
 """Writes the bytes of one file."""
 
-import threading
 from collections.abc import Callable
 
 import numpy as np
 
 from confser.checkpoint.arrays.boxed import pieces_of
 from confser.checkpoint.arrays.copying import read_bytes
-from confser.checkpoint.arrays.memory import HOST, THREADED_BYTES, Column, Space, address_of, column, split_by
+from confser.checkpoint.arrays.memory import (
+    HOST,
+    THREADED_BYTES,
+    Column,
+    Scratch,
+    Space,
+    address_of,
+    column,
+    split_by,
+)
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided
 from confser.checkpoint.format.blocks import Request
@@ -18,6 +26,8 @@ from confser.errors import CheckpointError
 from confser.threads import run_tasks
 
 Write = Callable[[int, memoryview], None]
+
+_scratch = Scratch()
 
 
 def write_file(
@@ -98,17 +108,13 @@ class _Data:
     def run(self, threads: int, write: Write | None) -> bytes:
         """The digests of all chunks."""
         digests = [b""] * self._chunk_count
-        buffer_bytes = max((request.size for request in self._requests), default=0)
-        buffers = threading.local()
 
         def serve(request: Request) -> None:
-            if not hasattr(buffers, "memory"):
-                buffers.memory = np.empty(buffer_bytes, np.uint8)
+            data, address = _scratch.for_request(request.offset, request.size)
             for parts in split_by(request.parts, self._space_numbers[request.parts[:, 0]]):
                 arrays, in_array, in_request, sizes = parts.T
                 space = self._spaces[self._space_numbers[arrays[0]]]
-                space.copy(self._addresses[arrays] + in_array, sizes, in_request + address_of(buffers.memory))
-            data = buffers.memory.data[: request.size]
+                space.copy(self._addresses[arrays] + in_array, sizes, in_request + address)
             for number, found in request.digests(data):
                 digests[number] = found
             if write:
