@@ -116,7 +116,7 @@ def _load_from(space: Space, arrays: Sequence[Strided], allocator: Allocator) ->
     skews = lows % ALIGNMENT
     arenas, numbers, offsets = allocator(highs - lows + skews)
     offsets = offsets + skews
-    space.copy(lows, highs - lows, column([address_of(arena) for arena in arenas])[numbers] + offsets)
+    space.copy_to_new(lows, highs - lows, column([address_of(arena) for arena in arenas])[numbers] + offsets)
     ranges = np.empty_like(order)
     ranges[order] = begins.cumsum() - 1
     places = zip(arrays, numbers[ranges].tolist(), (offsets - lows)[ranges].tolist(), strict=True)

@@ -27,6 +27,7 @@ _ARENA_BYTES = 16 << 20
 _MAX_THREADS = 4
 # Over shorter copies, handing the GIL to another thread takes longer than the copy.
 _SHORT_BYTES = 32 << 10
+_ANY_LENGTH = ctypes.c_char * (1 << 30)  # ctypes would keep a class for each length.
 _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
@@ -38,6 +39,10 @@ class Space(ABC):
     @abstractmethod
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
         """Copy ranges to these addresses of the host. From a file, no byte lands before it is verified."""
+
+    def copy_to_new(self, starts: Column, sizes: Column, targets: Column) -> None:
+        """Like `copy`, for ranges in order that do not touch, into memory that is dropped on an error."""
+        self.copy(starts, sizes, targets)
 
     def require(self, starts: Column, sizes: Column) -> None:  # noqa: B027
         """Raise unless the ranges exist, so that no memory is allocated on a file's word alone."""
@@ -89,6 +94,11 @@ class Scratch(threading.local):
             self._memory, self._address = memory.data, address_of(memory)
         start = (offset + _PAGE // 2 - self._address) % _PAGE
         return self._memory[start : start + size], self._address + start
+
+
+def window(address: int, size: int) -> memoryview:
+    """Host memory that the caller keeps alive."""
+    return memoryview(_ANY_LENGTH.from_address(address)).cast("B")[:size]
 
 
 def column(values: Sequence[int]) -> Column:

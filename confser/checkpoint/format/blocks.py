@@ -1,6 +1,6 @@
 """Where blocks lie in a file, their chunks, and the requests that move them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +29,14 @@ class Request(NamedTuple):
     """A row for each range that it serves: the range's index, where the part starts in the range and in the
     request, and its size."""
 
-    def digests(self, data: memoryview) -> Iterator[tuple[int, bytes]]:
+    def digests(self, buffers: Sequence[memoryview]) -> Iterator[tuple[int, bytes]]:
+        """Of each chunk, given the request's bytes in buffers that each end where a chunk does."""
+        remaining = iter(buffers)
+        data, base = next(remaining), 0
         for number, start, size in self.chunks.tolist():
-            yield number, digest([data[start : start + size]])
+            if start == base + len(data):
+                data, base = next(remaining), start
+            yield number, digest([data[start - base : start - base + size]])
 
 
 class Blocks:

@@ -9,7 +9,16 @@ from typing import Self
 import numpy as np
 
 from confser.checkpoint.arrays.boxed import pieces_of
-from confser.checkpoint.arrays.memory import THREADED_BYTES, Column, Scratch, Space, column, move, spread
+from confser.checkpoint.arrays.memory import (
+    THREADED_BYTES,
+    Column,
+    Scratch,
+    Space,
+    column,
+    move,
+    spread,
+    window,
+)
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided, by_space, spans
 from confser.checkpoint.format import format1
@@ -105,6 +114,9 @@ class Reader(Space):
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
         self._read_chunks(starts, sizes, targets)
 
+    def copy_to_new(self, starts: Column, sizes: Column, targets: Column) -> None:
+        self._read_chunks(starts, sizes, targets, are_new=True)
+
     def verify_contents(self, first_shard: int = 0, shard_step: int = 1) -> None:
         """Check all that a load would read; or, as one of several ranks, a share of the shards."""
         if first_shard == 0:
@@ -165,8 +177,11 @@ class Reader(Space):
         with self._decoding():
             return self.manifest.decode([self, *self._shards])
 
-    def _read_chunks(self, starts: Column, sizes: Column, targets: Column | None) -> None:
-        """Each request is read into a small buffer, verified there, and only then copied out."""
+    def _read_chunks(
+        self, starts: Column, sizes: Column, targets: Column | None, are_new: bool = False
+    ) -> None:
+        """Each request is read into a small buffer, verified there, and only then copied out. New
+        memory that wants all of a request is read into directly."""
         self.require(starts, sizes)
         store, damage = self._location.store, []
 
@@ -174,14 +189,21 @@ class Reader(Space):
             if request.offset + request.size > self.file_bytes:
                 damage.extend(self._cut_chunks())
                 return
-            data, address = _scratch.for_request(request.offset, request.size)
-            self._download.read([(request.offset, data)])
-            for number, found in request.digests(data):
+            ranges, in_range, in_request, lengths = request.parts.T
+            places = None if targets is None else targets[ranges] + in_range
+            if places is not None and are_new and lengths.sum() == request.size:
+                buffers = list(map(window, places.tolist(), lengths.tolist()))
+                self._download.read(zip((in_request + request.offset).tolist(), buffers, strict=True))
+                places = None
+            else:
+                data, address = _scratch.for_request(request.offset, request.size)
+                self._download.read([(request.offset, data)])
+                buffers = [data]
+            for number, found in request.digests(buffers):
                 if not self._digests.startswith(found, number * DIGEST_BYTES):
                     damage.append(number)
-            if targets is not None and not damage:
-                ranges, in_range, in_request, lengths = request.parts.T
-                move(targets[ranges] + in_range, in_request + address, lengths)
+            if places is not None and not damage:
+                move(places, in_request + address, lengths)
 
         tasks = [(serve, (request,)) for request in self._blocks.requests(starts, sizes, store.read_bytes)]
         with self._reading():

@@ -115,7 +115,7 @@ class _Data:
                 arrays, in_array, in_request, sizes = parts.T
                 space = self._spaces[self._space_numbers[arrays[0]]]
                 space.copy(self._addresses[arrays] + in_array, sizes, in_request + address)
-            for number, found in request.digests(data):
+            for number, found in request.digests([data]):
                 digests[number] = found
             if write:
                 write(request.offset, data)
