@@ -9,6 +9,7 @@ import stat
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -151,16 +152,21 @@ class FileUpload(Upload):
                 # Not posix_fallocate, which writes every block where the file system cannot reserve them.
                 # If it fails for want of room, so will the writes.
                 _libc().fallocate(self.file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+            self._flusher = cleanup.enter_context(ThreadPoolExecutor(1, "confser-flush"))
+            self._flush: Future[int] | None = None
             self._cleanup = cleanup.pop_all()
 
     def write(self, offset: int, data: memoryview) -> None:
         done = 0
         while done < len(data):
             done += self._write_some(offset + done, data[done:])
-        if sys.platform == "linux" and done > self._store.write_bytes // 2:
-            # The disk starts now, so that the final fsync has little left to wait for.
-            span = ctypes.c_int64(offset), ctypes.c_int64(done)
-            _libc().sync_file_range(self.file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+        is_queued = self._flush and not (self._flush.running() or self._flush.done())
+        if sys.platform == "linux" and done > self._store.write_bytes // 2 and not is_queued:
+            # The disk starts now, so that the final fsync has little left to wait for. The call waits while
+            # the disk is busy, and meanwhile the writer can build the file's HDF5 structure.
+            everything = self.file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE
+            with suppress(RuntimeError):  # The interpreter is shutting down.
+                self._flush = self._flusher.submit(_libc().sync_file_range, *everything)
 
     def commit(self, name: str, *, replace: bool = True) -> None:
         path = Path(self._store.address(name))
