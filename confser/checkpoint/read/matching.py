@@ -22,6 +22,7 @@ from confser.checkpoint.read.steps import (
     Step,
     Unwrap,
     Update,
+    Walker,
 )
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
@@ -100,11 +101,15 @@ Settings = Literal["saved", "new"] | None
 
 
 class PlanningAdapter(Adapter):
-    """Plans its own restore, from the saved nodes. `restore_target` then serves only a restore of a part."""
+    """Plans its own restore, from the saved nodes."""
 
     @abstractmethod
     def plan(self, value: Any, saved: Node, path: str, matcher: "Matcher") -> Step:
         """Change nothing. Raise a `ConfserError`, or note problems, to refuse."""
+
+    def plan_part(self, value: Any, saved: Selected, path: str, matcher: "Matcher") -> Step:
+        """Likewise, for what `only=` selects of it."""
+        return matcher.match_state(saved, self, self.get_state(value, matcher.peers), value, path)
 
 
 def plan_restore(
@@ -120,6 +125,8 @@ class Matcher:
         self.plan, self.peers, self.settings = plan, peers, settings
         self.devices: dict[str, str] = {}
         """Where the arrays that were saved from a device are in the target."""
+        self.refill = Walker(peers, applying=True).refill
+        """For a restoration to call when it finishes."""
         self._selection = selection
         # By id. Keeping an object keeps its id from being reused.
         self._seen: dict[int, tuple[Any, Node, str, Step]] = {}
@@ -173,6 +180,11 @@ class Matcher:
     def match_nested(self, saved: Node, target: Any, path: str) -> None:
         """For an object with its own state, which a restoration's object holds."""
         self.plan.nested.append((self.match(saved, target, path), target))
+
+    def require_unselected(self, path: str) -> None:
+        """For a part of the target that the selected nodes lack."""
+        if self._selection.matches(path):
+            self.problem(path, "missing from the checkpoint")
 
     def add(self, restoration: Restoration, *, around_others: bool = False) -> Restoration:
         (self.plan.outer if around_others else self.plan.restorations).append(restoration)
@@ -328,16 +340,22 @@ class Matcher:
                 )
             saved = unwrap(saved)
         try:
+            if isinstance(adapter, PlanningAdapter):
+                if type(saved) is Selected:
+                    return adapter.plan_part(target, saved, path, self)
+                return adapter.plan(target, saved, path, self)
             if type(saved) is Selected:
                 state = adapter.get_state(target, self.peers)
-            elif isinstance(adapter, PlanningAdapter):
-                return adapter.plan(target, saved, path, self)
             else:
                 state = adapter.restore_target(target, outline(saved), self.peers)
         except CorruptCheckpointError:
             raise
         except ConfserError as error:
             return self.problem(path, str(error))
+        return self.match_state(saved, adapter, state, target, path)
+
+    def match_state(self, saved: Node, adapter: Adapter, state: Any, target: Any, path: str) -> Step:
+        """Fills the `state`, which the adapter then gives to the target."""
         if isinstance(state, ArraySource):
             return Adapt(adapter, state, self.fill(saved, state, path))
         if isinstance(state, Mapping) and not isinstance(saved, _FITTING[DICT]):

@@ -117,7 +117,7 @@ class Walker:
         if isinstance(step, Update):
             return self._update(step, target)
         if isinstance(step, Refill) and self._applying:
-            return self._refill(target, step.value)
+            return self.refill(target, step.value)
         if isinstance(step, Replace | Refill):
             return step.value
         if isinstance(step, Unwrap):
@@ -147,20 +147,21 @@ class Walker:
             result[key] = value
         return result
 
-    def _refill(self, old: Any, new: Any) -> Any:
+    def refill(self, old: Any, new: Any) -> Any:
+        """The new value, within the old one as far as that is mutable."""
         if type(new) in PRIMITIVES or type(old) in PRIMITIVES:
             return new
         if id(old) in self._refilled:  # It stands in two places, and stays so only if they are equal.
             return new if differences(old, new) else old
         self._refilled[id(old)] = old
         if isinstance(old, list | tuple) and type(new) in (list, tuple):
-            items = [*map(self._refill, old, new), *new[len(old) :]]
+            items = [*map(self.refill, old, new), *new[len(old) :]]
             if not isinstance(old, list) or not isinstance(new, list):
                 return type(new)(items)
             old[:] = items
             return old
         if isinstance(old, dict) and isinstance(new, dict):
-            entries = {key: self._refill(old.get(key), value) for key, value in new.items()}
+            entries = {key: self.refill(old.get(key), value) for key, value in new.items()}
             old.clear()
             for key, value in entries.items():
                 old[key] = value

@@ -1,18 +1,28 @@
 """Plans how saved attributes reach their owners, leaving alone what the script has changed."""
 
+import re
 from collections import deque
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from confser.checkpoint import ArraySource, Matcher, Restoration, Strided, describe, nodes
+from confser.checkpoint import ArraySource, Matcher, Restoration, Strided, describe, nodes, note_as_built
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import holds_objects
+from confser.interop.torch.attributes import RUN_OBJECTS, Attributes, holds
 from confser.interop.torch.settings import ABSENT, Judge, Verdict, arguments_of, mark, same
+
+_OF_SETTINGS = re.compile(r"(^|_)(config|cfg|args|opts?|options|h?params|settings)$")
+_REFILLED = (list, dict, set, deque)
+
+
+def note_objects(attributes: Attributes) -> None:
+    """The optimizers and schedulers among them keep notes of their own."""
+    note_as_built([value for value in attributes.values.values() if holds(value, RUN_OBJECTS)])
 
 
 @dataclass
@@ -47,18 +57,27 @@ class Assignments:
         return {_address(sink): _address(source) for source, sink in self.taken}
 
 
-def _is_free(owner: Any, key: str) -> bool:
+def _is_free(owner: Any, key: str, was_state: bool) -> bool:
     """False if something that is no plain state stands there, such as a function or a parameter."""
     if isinstance(owner, nn.Module):
         members = internals.members(owner)
-        if key in members.parameters or key in members.children or members.buffers.get(key) is not None:
+        if key in members.parameters or key in members.children:
             return False
+        if (buffer := members.buffers.get(key)) is not None:
+            return key in members.transient and _is_meta(buffer)
+    if key in getattr(owner, "__dict__", ()):
+        return was_state or _is_meta(vars(owner)[key])
     default = getattr(type(owner), key, None)
-    return (
-        owner is not None
-        and key not in vars(owner)
-        and not (callable(default) or isinstance(default, property))
-    )
+    return owner is not None and not (callable(default) or isinstance(default, property))
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_meta
+
+
+def _held(owner: Any, key: str) -> Any:
+    buffers = internals.members(owner).buffers if isinstance(owner, nn.Module) else {}
+    return buffers[key] if key in buffers else vars(owner).get(key, ABSENT)
 
 
 def _address(array: Any) -> Any:
@@ -67,53 +86,45 @@ def _address(array: Any) -> Any:
 
 @dataclass(eq=False)
 class SetAttributes(Restoration):
-    changes: list[tuple[Any, str, Any, Any, bool]] = field(default_factory=list)
-    """An owner, a name, the old value and the new one, and whether it is a buffer."""
+    refill: Callable[[Any, Any], Any]
+    changes: list[tuple[Any, str, Any, Any, bool, bool]] = field(default_factory=list)
+    """An owner, a name, the old value and the new one, whether it is a buffer, and whether it is filled."""
 
     def finish(self) -> None:
-        filled: set[int] = set()
-        for owner, name, old, new, is_buffer in self.changes:
+        for owner, name, old, new, is_buffer, is_filled in self.changes:
             values = internals.members(owner).buffers if is_buffer else vars(owner)
             if values.get(name, ABSENT) is not old:
                 continue  # A load hook has set it, as it would have under torch's own loading.
             if new is ABSENT:
                 del values[name]
-            elif isinstance(old, list | dict | set) and type(old) is type(new) and id(old) not in filled:
-                filled.add(id(old))
-                old.clear()
-                (old.extend if isinstance(old, list) else old.update)(new)
             else:
-                values[name] = new
+                values[name] = self.refill(old, new) if is_filled else new
                 if is_buffer:
                     internals.members(owner).transient.add(name)
 
 
 class AttributePlanner:
-    """An attribute's name is its owner's path, a dot, and its own name."""
-
     def __init__(
         self,
-        owners: Mapping[str, Any],
-        ours: Mapping[str, Any],
+        attributes: Attributes,
         judge: Judge,
         assignments: Assignments,
         path: str,
+        buffers: Mapping[str, Tensor] | None = None,
     ):
-        self._owners, self._ours, self._judge, self._assignments, self._path = (
-            owners,
-            ours,
-            judge,
-            assignments,
-            path,
-        )
+        self._owners, self._helpers = attributes.owners, attributes.helpers
+        self._ours = {**attributes.values, **(buffers or {})}
+        self._judge, self._assignments, self._path = judge, assignments, path
         self._matcher = assignments.matcher
-        self._step = SetAttributes()
+        self._step = SetAttributes(self._matcher.refill)
         self.reconfigured: set[str] = set()
         """The paths of the owners that the script has given other settings."""
         self.is_seeded = True
         """Whether the script draws the same random numbers at each start."""
 
-    def plan(self, saved: Mapping[str, nodes.Node], buffers: Collection[str] = ()) -> None:
+    def plan(
+        self, saved: Mapping[str, nodes.Node], buffers: Collection[str] = (), *, is_whole: bool = True
+    ) -> None:
         ours = self._ours
         # Most are numbers that nothing has changed.
         differing = {
@@ -126,20 +137,21 @@ class AttributePlanner:
         plain = {
             name: node
             for name, node in differing.items()
-            if not nodes.arrays_in(node) and not holds_objects(ours.get(name))
+            if not nodes.arrays_in(node) and not holds(ours.get(name))
         }
         values = self._matcher.build(nodes.DictNode(plain), dict(ours), self._path) if plain else {}
         verdicts = {name: self._verdict(name, mark(value)) for name, value in values.items()}
-        self.reconfigured |= {
-            name.rpartition(".")[0] for name, verdict in verdicts.items() if verdict is not Verdict.RESTORE
-        }
+        for name in [name for name, verdict in verdicts.items() if verdict is not Verdict.RESTORE]:
+            self.reconfigured.add(path := name.rpartition(".")[0])
+            while path in self._helpers:
+                self.reconfigured.add(path := self._helpers[path][0])
         for name, node in differing.items():
             if (owner := self._owner(name)) is not None:
                 if name in values:
                     self._plan_plain(owner, name, values[name], verdicts[name], name in buffers)
                 else:
                     self._plan_arrays(owner, name, node, name in buffers)
-        for name in [name for name in ours if name not in saved]:
+        for name in [name for name in ours if name not in saved and is_whole]:
             # The run made it after this checkpoint, or had deleted it by then.
             if name in self._judge.changed or (
                 name not in self._judge.built.marks and self._judge.built.is_exact
@@ -150,19 +162,27 @@ class AttributePlanner:
     def _owner(self, name: str) -> Any:
         path, _, key = name.rpartition(".")
         owner = self._owners.get(path)
-        if owner is None and name in self._judge.changed:
+        if owner is None and name in self._judge.changed and self._judge.has_record:
             self._matcher.problem(self._path, f"the run changed {name!r}, which has no place in the target")
-        return owner if name in self._ours or _is_free(owner, key) else None
+        was_state = name in self._judge.changed or name in self._judge.built.marks
+        return owner if name in self._ours or _is_free(owner, key, was_state) else None
 
     def _now(self, name: str) -> Any:
         return mark(self._ours[name]) if name in self._ours else ABSENT
 
     def _verdict(self, name: str, saved: Any) -> Verdict:
-        path, _, key = name.rpartition(".")
-        if same(saved, now := self._now(name)) or (name in self._judge.changed and key.endswith("time")):
+        if same(saved, now := self._now(name)) or (name in self._judge.changed and name.endswith("time")):
             return Verdict.RESTORE  # A clock reads differently at each start.
-        is_argument = key in arguments_of(self._owners.get(path))
-        return self._judge.verdict(name, saved, now, is_argument=is_argument, in_state_dict=False)
+        return self._judge.verdict(name, saved, now, is_argument=self._is_argument(name), in_state_dict=False)
+
+    def _is_argument(self, name: str) -> bool:
+        path, _, key = name.rpartition(".")
+        owner = self._owners.get(path)
+        if path in self._helpers and (is_dataclass(owner) or isinstance(owner, SimpleNamespace)):
+            # Its constructor takes every field, so what counts is how its holder came by it.
+            holder, key = self._helpers[path]
+            return bool(_OF_SETTINGS.search(key)) or self._is_argument(f"{holder}.{key}".removeprefix("."))
+        return key in arguments_of(owner)
 
     def _follows_new_settings(self, name: str) -> bool:
         return any(not path or name.startswith(f"{path}.") for path in self.reconfigured)
@@ -175,7 +195,8 @@ class AttributePlanner:
 
     def _plan_plain(self, owner: Any, name: str, value: Any, verdict: Verdict, is_buffer: bool) -> None:
         saved, now = mark(value), self._now(name)
-        if same(saved, now) and type(value) is type(self._ours[name]):
+        # A container's mark does not tell its order, and it may be one that another attribute changes.
+        if same(saved, now) and type(value) is type(self._ours[name]) and not isinstance(value, _REFILLED):
             return
         if verdict is Verdict.RESTORE and isinstance(value, float | np.floating) and self._is_in_doubt(name):
             verdict = Verdict.CLASH
@@ -184,15 +205,15 @@ class AttributePlanner:
 
     def _plan_arrays(self, owner: Any, name: str, node: nodes.Node, is_buffer: bool) -> None:
         old, path, judge = self._ours.get(name), nodes.join(self._path, name), self._judge
-        if holds_objects(old):
+        if holds(old, RUN_OBJECTS) or (holds(old) and _paths_in(node) == _paths_in(describe(old))):
             self._matcher.match_nested(node, old, path)
             return
         if isinstance(node, nodes.Adapted) and node.adapter in ("torch.Optimizer", "torch.LRScheduler"):
             self._matcher.problem(path, f"the checkpoint has a {node.adapter} here; build the target's first")
             return
-        is_argument = name.rpartition(".")[2] in arguments_of(owner)
+        is_argument = self._is_argument(name)
         # One that differs from start to start with no change to the script is random, and part of the run.
-        if (
+        if not _is_meta(_held(owner, name.rpartition(".")[2])) and (
             self._follows_new_settings(name)
             or (judge.has_record and self.is_seeded)
             or (is_argument and not is_buffer)
@@ -221,5 +242,10 @@ class AttributePlanner:
         key = name.rpartition(".")[2]
         if isinstance(owner, nn.Module):
             is_buffer = key in internals.members(owner).buffers or (is_buffer and key not in vars(owner))
-        old = (internals.members(owner).buffers if is_buffer else vars(owner)).get(key, ABSENT)
-        self._step.changes.append((owner, key, old, value, is_buffer))
+        old = _held(owner, key)
+        is_filled = isinstance(old, _REFILLED) and self._judge.built.containers.get(name) == id(old)
+        self._step.changes.append((owner, key, old, value, is_buffer, is_filled))
+
+
+def _paths_in(node: nodes.Node) -> list[str]:
+    return [path for path, _ in nodes.walk(node)]

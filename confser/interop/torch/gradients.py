@@ -15,8 +15,8 @@ from confser.interop.torch_steps import used_gradients
 
 def gradients_of(
     parameters: Mapping[str, torch.Tensor], peers: Peers
-) -> tuple[dict[str, torch.Tensor], list[str]]:
-    """Those to save, and the names of those that come back as zeros: an optimizer tells zeros from None."""
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Those to save, and notes on those that come back as zeros: an optimizer tells zeros from None."""
     present = {
         name: grad for name, each in parameters.items() if each.is_leaf and (grad := each.grad) is not None
     }
@@ -26,7 +26,8 @@ def gradients_of(
         for name, grad in present.items()
         if id(grad) not in used and has_values(grad) and _any(grad)
     }
-    return waiting, [name for name, grad in present.items() if name not in waiting and not grad.is_sparse]
+    zeroed = [name for name, grad in present.items() if name not in waiting and not grad.is_sparse]
+    return waiting, {"zeroed": zeroed, "stepped": bool(zeroed) and id(present[zeroed[0]]) in used}
 
 
 def _used(peers: Peers) -> set[int]:
@@ -58,12 +59,12 @@ class SetGradients(Restoration):
 def plan_gradients(
     parameters: Mapping[str, torch.Tensor],
     saved: Mapping[str, nodes.Node],
-    zeroed: list[str],
+    notes: Mapping[str, Any],
     path: str,
     matcher: Matcher,
 ) -> None:
     step, new = SetGradients([], []), {}
-    zeros, used = set(zeroed), _used(matcher.peers)
+    zeros, used = set(notes["zeroed"]), _used(matcher.peers) if notes.get("stepped") else set()
     for name, parameter in parameters.items():
         if not parameter.is_leaf:
             continue

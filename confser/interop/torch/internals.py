@@ -97,6 +97,18 @@ def chained(scheduler: Any) -> Iterator[Any]:
     return iter(getattr(scheduler, "_schedulers", ()))
 
 
+def last_rates(state: dict[str, Any]) -> list[float] | None:
+    """Those that a scheduler's state dict says it has set."""
+    return [float(rate) for rate in state["_last_lr"]] if "_last_lr" in state else None
+
+
+def skip_towards(scheduler: Any, place: int) -> None:
+    """To one step before it, if the scheduler is of the kind that needs no earlier rate."""
+    if type(scheduler) is torch.optim.lr_scheduler.LambdaLR and place:
+        scheduler._step_count += place - 1 - scheduler.last_epoch
+        scheduler.last_epoch = place - 1
+
+
 def is_in_use(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor lies in it."""
     return bool(torch._C._storage_Use_Count(storage._cdata) > 1)

@@ -10,8 +10,8 @@ from torch import nn
 
 from confser.checkpoint import Peers, digest, memo_of, pack
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import attributes_of
-from confser.interop.torch.settings import AsBuilt, as_built, mark
+from confser.interop.torch.attributes import Attributes
+from confser.interop.torch.settings import AsBuilt, as_built, helpers_of, mark
 from confser.interop.torch.tensors import has_values
 from confser.serial import is_config, to_dict, to_plain
 
@@ -50,13 +50,15 @@ class ModuleTable:
         self._visit(root, "", "")
 
     @cached_property
-    def attributes(self) -> dict[str, Any]:
-        found = {name: None for name, buffer in self.transient.items() if buffer is None}
+    def attributes(self) -> Attributes:
+        found = Attributes(helpers_of(self.modules[""]))
+        found.values = {name: None for name, buffer in self.transient.items() if buffer is None}
+        found.owners = dict(self.modules)
         for path, module in self.modules.items():
             if len(vars(module)) > len(internals.MODULE_ATTRIBUTES) and not isinstance(
                 module, torch.jit.ScriptModule
             ):
-                found |= attributes_of(module, internals.MODULE_ATTRIBUTES, f"{path}." if path else "")
+                found.add(module, internals.MODULE_ATTRIBUTES, path)
         return found
 
     @cached_property
@@ -75,7 +77,7 @@ class ModuleTable:
         def extras() -> dict[str, Any]:
             return {**self.switches, "configs": self._config_digests(), "sample": self._sample()}
 
-        return as_built(self.modules[""], self.attributes | self.buffers, is_exact=is_exact, extras=extras)
+        return as_built(self.modules[""], self.attributes, self.buffers, is_exact, extras)
 
     def state_dict(self) -> dict[str, Any]:
         if self.is_ordinary:
@@ -164,13 +166,14 @@ class ModuleTable:
     def _config_digests(self) -> dict[str, bytes]:
         """Of the configs that submodules keep, such as a Transformers model's."""
         marks: dict[int, Any] = {}
-        digests = {}
+        digests, found = {}, self.attributes
+        helpers = {id(found.owners[path]) for path in found.helpers}  # They are judged value by value.
         for path, module in self.modules.items():
             own = vars(module)
             configs = [
                 own[name]
                 for name in sorted(own.keys() - internals.MODULE_ATTRIBUTES)
-                if _is_config(own[name])
+                if _is_config(own[name]) and id(own[name]) not in helpers
             ]
             for config in configs:
                 if id(config) not in marks:

@@ -21,7 +21,13 @@ Saved = Mapping[str, nodes.Node]
 
 
 def plan_tensors(
-    table: ModuleTable, saved: Saved, versions: dict[str, int] | None, path: str, assignments: Assignments
+    table: ModuleTable,
+    saved: Saved,
+    versions: dict[str, int] | None,
+    path: str,
+    assignments: Assignments,
+    *,
+    is_whole: bool = True,
 ) -> None:
     matcher, prefix = assignments.matcher, f"{path}/" if path else ""
     _plan_ties(table, saved, prefix, matcher)
@@ -31,8 +37,11 @@ def plan_tensors(
     if vacant:
         matcher.add(_SetBuffers(table, matcher.build(nodes.DictNode(vacant), None, path)))
     if table.is_ordinary and versions in (None, table.versions()):
-        _plan_copies(table, saved, vacant, prefix, assignments)
+        _plan_copies(table, saved, vacant, prefix, assignments, is_whole)
         return
+    if not is_whole:
+        for name in [name for name in table.state_dict() if name not in saved]:
+            matcher.require_unselected(prefix + name)
     real = {}
     for name, node in saved.items():
         ours = table.tensors.get(name)
@@ -46,17 +55,20 @@ def plan_tensors(
             real[name] = node
     own = table.state_dict() if real else {}
     values = matcher.build(nodes.DictNode(real), own, path)
-    matcher.add(_LoadWithHooks(table, saved, values, versions, path, matcher.plan.source_name))
+    matcher.add(_LoadWithHooks(table, saved, values, versions, path, matcher.plan.source_name, is_whole))
 
 
 def _plan_copies(
-    table: ModuleTable, saved: Saved, vacant: Saved, prefix: str, assignments: Assignments
+    table: ModuleTable, saved: Saved, vacant: Saved, prefix: str, assignments: Assignments, is_whole: bool
 ) -> None:
     """What `load_state_dict` would do, without its cost for each submodule."""
     matcher, filled = assignments.matcher, []
     for name, tensor in table.tensors.items():
         if (node := saved.get(name)) is None:
-            matcher.problem(prefix + name, "missing from the checkpoint")
+            if is_whole:
+                matcher.problem(prefix + name, "missing from the checkpoint")
+            else:
+                matcher.require_unselected(prefix + name)
         elif type(tensor) in (nn.Parameter, torch.Tensor) and not (tensor.is_meta or tensor.is_sparse):
             matcher.fill(node, sink := as_sink(tensor), prefix + name)
             assignments.taken.append((node, sink))
@@ -135,6 +147,7 @@ class _LoadWithHooks(Restoration):
     versions: dict[str, int] | None
     path: str
     source_name: str
+    is_whole: bool
     _loading: LoadingOnUse = field(default_factory=LoadingOnUse)
     _snapshot: Snapshot | None = None
 
@@ -161,11 +174,16 @@ class _LoadWithHooks(Restoration):
         state = self.table.for_torch(entries, self.versions)
         try:
             with self._loading:
-                self.table.root.load_state_dict(state)
+                keys = self.table.root.load_state_dict(state, **({} if self.is_whole else {"strict": False}))
         except RuntimeError as error:
             if not str(error).startswith("Error(s) in loading state_dict"):
                 raise
-            raise CheckpointMismatchError(
-                f"{self.source_name} does not fit the target, which is unchanged:\n"
-                f"  {nodes.place(self.path)}: {error}"
-            ) from None
+            raise self._misfit(str(error)) from None
+        if not self.is_whole and keys and keys.unexpected_keys:
+            raise self._misfit(f"{keys.unexpected_keys} are missing from the target")
+
+    def _misfit(self, cause: str) -> Exception:
+        return CheckpointMismatchError(
+            f"{self.source_name} does not fit the target, which is unchanged:\n"
+            f"  {nodes.place(self.path)}: {cause}"
+        )

@@ -20,11 +20,12 @@ from confser.checkpoint import (
 )
 from confser.errors import CheckpointError
 from confser.interop.torch import internals
-from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner
+from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.buckets import bucket_state, set_bucket_state
 from confser.interop.torch.gradients import gradients_of, plan_gradients
 from confser.interop.torch.module_table import ModuleTable, table_of
 from confser.interop.torch.module_tensors import plan_tensors
+from confser.interop.torch.parts import whole
 from confser.interop.torch.settings import Judge
 from confser.interop.torch.tensors import fits
 
@@ -71,19 +72,20 @@ class ModuleAdapter(PlanningAdapter):
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         table = table_of(value, peers)
-        gradients, zeroed = gradients_of(table.parameters, peers)
-        notes = table.as_built(is_exact=False).notes(table.attributes | table.buffers)
-        notes |= {"versions": table.versions(), "zeroed": zeroed, "buckets": _buckets(table)}
+        gradients, of_gradients = gradients_of(table.parameters, peers)
+        notes = table.as_built(is_exact=False).notes(table.attributes, table.buffers)
+        notes |= {"versions": table.versions(), "buckets": _buckets(table), **of_gradients}
         runtime = {
             **table.switches,
             "buffers": table.buffers,
-            nodes.ATTRIBUTES: Varying(table.attributes),
+            nodes.ATTRIBUTES: Varying(table.attributes.values),
             nodes.NOTES: notes,
         }
         return {**table.state_dict(), RUNTIME: runtime | ({"gradients": gradients} if gradients else {})}
 
     def note(self, value: Any, peers: Peers) -> None:
-        table_of(value, peers).as_built(is_exact=True)
+        (table := table_of(value, peers)).as_built(is_exact=True)
+        note_objects(table.attributes)
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         if not isinstance(saved, nodes.DictNode | nodes.Flat):
@@ -97,14 +99,14 @@ class ModuleAdapter(PlanningAdapter):
         plan_tensors(table, entries, notes.get("versions"), path, assignments)
         if notes:
             gradients = nodes.children_of(runtime["gradients"]) if "gradients" in runtime else {}
-            plan_gradients(table.parameters, gradients, notes["zeroed"], path, matcher)
+            plan_gradients(table.parameters, gradients, notes, path, matcher)
         if runtime:
             judge = Judge(built, notes, matcher, path)
             _plan_attributes(
                 table,
                 runtime,
                 notes,
-                AttributePlanner(table.modules, table.attributes | table.buffers, judge, assignments, path),
+                AttributePlanner(table.attributes, judge, assignments, path, table.buffers),
                 built.extras,
             )
             switches = {
@@ -120,17 +122,40 @@ class ModuleAdapter(PlanningAdapter):
                 )
         return None
 
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+        table, assignments = table_of(value, matcher.peers), Assignments(matcher)
+        built, inner = table.as_built(is_exact=True), nodes.join(path, RUNTIME)
+        runtime = nodes.children_of(saved.children[RUNTIME]) if RUNTIME in saved.children else {}
+        plan_tensors(table, _whole_children(saved, path, matcher), None, path, assignments, is_whole=False)
+        attributes, buffers, gradients = (
+            _whole_children(runtime[key], nodes.join(inner, key), matcher) if key in runtime else {}
+            for key in (nodes.ATTRIBUTES, "buffers", "gradients")
+        )
+        planner = AttributePlanner(
+            table.attributes, Judge(built, {}, matcher, path), assignments, path, table.buffers
+        )
+        planner.plan(attributes | buffers, buffers, is_whole=False)
+        chosen = {name: each for name, each in table.parameters.items() if name in gradients}
+        plan_gradients(chosen, gradients, {"zeroed": []}, path, matcher)
+        switches = {
+            key: set(outline(runtime[key]) if key in runtime else ours)
+            for key, ours in table.switches.items()
+        }
+        matcher.add(_SetRuntime(table, switches, {}))
+        return None
+
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        """After a restore of a part."""
-        table = table_of(value, peers)
-        runtime = state.pop(RUNTIME)
-        if not table.is_ordinary:
-            value.load_state_dict(table.for_torch(state, None))
-        _SetRuntime(table, {key: set(runtime[key]) for key in table.switches}, {}).finish()
+        """Its plan has done all."""
         return value
 
     def build(self, state: Any) -> Any:
         return StateDictAdapter().build(state)
+
+
+def _whole_children(saved: nodes.Node, path: str, matcher: Matcher) -> dict[str, nodes.Node]:
+    children = nodes.children_of(saved).items()
+    found = {key: whole(node, nodes.join(path, key), matcher) for key, node in children if key != RUNTIME}
+    return {key: node for key, node in found.items() if node is not None}
 
 
 def _with_parents(paths: set[str]) -> set[str]:

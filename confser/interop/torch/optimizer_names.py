@@ -21,7 +21,9 @@ from confser.optim.plan import listing
 KIND = "@kind"
 SHAPES = "@shapes"
 GRADIENTS = "@gradients"
-ADDED_KEYS = (KIND, SHAPES, GRADIENTS, nodes.ATTRIBUTES, nodes.NOTES)
+OPTIONS = "@options"
+"""The groups of an optimizer whose state dict has a layout of its own."""
+ADDED_KEYS = (KIND, SHAPES, OPTIONS, GRADIENTS, nodes.ATTRIBUTES, nodes.NOTES)
 
 Groups = list[dict[str, torch.Tensor]]
 

@@ -1,15 +1,14 @@
 """The options of an optimizer's groups, which the run and the script may both change."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from confser.checkpoint import (
-    Matcher,
-)
+from confser.checkpoint import Matcher, Restoration
 from confser.interop.torch.settings import Judge, mark, same
 
 NO_OPTIONS = ("params", "param_names")
@@ -26,19 +25,54 @@ def options_of(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
+def set_options(
+    optimizer: Optimizer, groups: Sequence[Mapping[str, Any]], dropped: Collection[tuple[int, str]] = ()
+) -> None:
+    written = set()
+    for ours, saved in zip(optimizer.param_groups, groups, strict=False):
+        for key in [key for key in saved if key not in NO_OPTIONS]:
+            old: Any = ours.get(key)
+            new = saved[key]
+            is_tensor = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
+            if not is_tensor or (old.shape, old.dtype) != (new.shape, new.dtype):
+                ours[key] = new
+            elif id(old) not in written:
+                written.add(id(old))
+                old.copy_(new)  # A compiled step holds on to it.
+            elif not torch.equal(old, new.to(old.device)):  # The groups began with one tensor.
+                ours[key] = new
+    for number, key in dropped:
+        optimizer.param_groups[number].pop(key, None)
+
+
+@dataclass(eq=False)
+class SetOptions(Restoration):
+    optimizer: Optimizer
+    groups: list[dict[str, Any]]
+    dropped: Collection[tuple[int, str]]
+
+    def finish(self) -> None:
+        set_options(self.optimizer, self.groups, self.dropped)
+
+
 class OptionJudge:
     """Chooses between each group's saved options and the script's."""
 
-    def __init__(
-        self, optimizer: Optimizer, judge: Judge, notes: Mapping[str, Any], matcher: Matcher
-    ) -> None:
-        self._optimizer, self._judge, self._defaults = optimizer, judge, notes.get("defaults")
+    def __init__(self, optimizer: Optimizer, judge: Judge, matcher: Matcher) -> None:
+        self._optimizer, self._judge, self._defaults = optimizer, judge, judge.notes.get("defaults")
         schedulers = [peer for _, peer in matcher.peers if isinstance(peer, LRScheduler)]
         self._is_scheduled = any(each.optimizer.param_groups is optimizer.param_groups for each in schedulers)
         self.kept: set[tuple[int, str]] = matcher.peers.memo.setdefault(kept_options_key(optimizer), set())
+        self.dropped: list[tuple[int, str]] = []
+        """Those that the run made after this checkpoint, or had deleted by then."""
 
     def chosen(self, number: int, saved: dict[str, Any]) -> dict[str, Any]:
         ours, chosen = self._optimizer.param_groups[number], dict(saved)
+        built = self._judge.built
+        for key in [key for key in ours if key not in NO_OPTIONS and key not in saved]:
+            name = f"param_groups/{number}/{key}"
+            if name in self._judge.changed or (name not in built.marks and built.is_exact):
+                self.dropped.append((number, key))
         for key in [key for key in ours if key not in NO_OPTIONS and key in saved]:
             name, theirs, now = (
                 f"param_groups/{number}/{key}",

@@ -18,23 +18,19 @@ from confser.checkpoint import (
     nodes,
 )
 from confser.interop.torch.optimizer import FlatOptimizer
-from confser.interop.torch.optimizer_names import (
-    has_usual_layout,
-)
-from confser.interop.torch.optimizer_options import NO_OPTIONS
+from confser.interop.torch.optimizer_names import has_usual_layout
 from confser.interop.torch.tensors import as_sink, fits, torch_dtype
 
 
 def plan_slots(
     optimizer: Optimizer,
     saved: Mapping[Any, nodes.Node],
-    groups: list[Any],
     parameters: Mapping[Any, torch.Tensor],
     path: str,
     matcher: Matcher,
 ) -> Step:
     """What `load_state_dict` would do, but into the slots that are there, and with no cast."""
-    step, prefix = _SetSlots(optimizer, groups), nodes.join(path, "state")
+    step, prefix = _SetSlots(optimizer), nodes.join(path, "state")
     fresh: dict[Any, nodes.Node] = {}
     for name, entry in saved.items():
         parameter = parameters.get(name)
@@ -73,7 +69,6 @@ def _room_beside(parameter: torch.Tensor, saved: ArraySource) -> torch.Tensor | 
 @dataclass(eq=False)
 class _SetSlots(Restoration):
     optimizer: Optimizer
-    groups: list[dict[str, Any]]
     parameters: Mapping[Any, torch.Tensor] = field(default_factory=dict)
     state: dict[Any, Any] = field(default_factory=dict)
     filled: list[torch.Tensor] = field(default_factory=list)
@@ -81,16 +76,6 @@ class _SetSlots(Restoration):
 
     def finish(self) -> None:
         optimizer = self.optimizer
-        for ours, saved in zip(optimizer.param_groups, self.groups, strict=True):
-            for key in saved.keys() - NO_OPTIONS:
-                if (
-                    isinstance(old := ours.get(key), torch.Tensor)
-                    and isinstance(saved[key], torch.Tensor)
-                    and old.shape == saved[key].shape
-                ):
-                    old.copy_(saved[key])  # A compiled step holds on to it.
-                else:
-                    ours[key] = saved[key]
         if self.fresh:
             on_device = {
                 id(each)

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -12,21 +14,22 @@ from confser.checkpoint import (
     LoadStateDict,
     Matcher,
     Peers,
-    PlanningAdapter,
     Step,
     Varying,
     nodes,
     outline,
 )
+from confser.errors import CheckpointError
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import attributes_of
-from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner
+from confser.interop.torch.attributes import Attributes
+from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.gradients import gradients_of, plan_gradients
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_names import (
     ADDED_KEYS,
     GRADIENTS,
     KIND,
+    OPTIONS,
     SHAPES,
     Names,
     by_position,
@@ -37,44 +40,60 @@ from confser.interop.torch.optimizer_names import (
     require_kind,
     require_same_parameters,
 )
-from confser.interop.torch.optimizer_options import OptionJudge, options_of
+from confser.interop.torch.optimizer_options import NO_OPTIONS, OptionJudge, SetOptions, options_of
 from confser.interop.torch.optimizer_slots import LoadUncast, plan_slots
-from confser.interop.torch.settings import AsBuilt, Judge, as_built, marks_of
+from confser.interop.torch.parts import CompletingAdapter
+from confser.interop.torch.settings import AsBuilt, Judge, as_built, helpers_of, marks_of
 from confser.interop.torch.tensors import room_for
 
 
-def _attributes(optimizer: Optimizer) -> dict[str, Any]:
-    if isinstance(optimizer, FlatOptimizer):
-        return {}
-    return attributes_of(optimizer, internals.OPTIMIZER_ATTRIBUTES)
+def _attributes(optimizer: Optimizer) -> Attributes:
+    found = Attributes(helpers_of(optimizer))
+    return (
+        found
+        if isinstance(optimizer, FlatOptimizer)
+        else found.add(optimizer, internals.OPTIMIZER_ATTRIBUTES)
+    )
 
 
 def _as_built(optimizer: Optimizer, *, is_exact: bool) -> AsBuilt:
     def extras() -> dict[str, Any]:
         return {"defaults": marks_of(getattr(optimizer, "defaults", {}))}
 
-    return as_built(
-        optimizer, options_of(optimizer) | _attributes(optimizer), is_exact=is_exact, extras=extras
-    )
+    return as_built(optimizer, _attributes(optimizer), options_of(optimizer), is_exact, extras)
 
 
-class OptimizerAdapter(PlanningAdapter):
+class OptimizerAdapter(CompletingAdapter):
     name = "torch.Optimizer"
     types = (Optimizer,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         names, attributes = names_of(value, peers), _attributes(value)
         shapes = {name: [] if is_lazy(each) else list(each.shape) for name, each in names.all.items()}
-        gradients, zeroed = gradients_of(names.loose, peers)
-        notes = _as_built(value, is_exact=False).notes(options_of(value) | attributes) | {"zeroed": zeroed}
-        ours = {KIND: kind_of(value), SHAPES: shapes, nodes.ATTRIBUTES: attributes, nodes.NOTES: notes}
-        return named_state_dict(value, names) | ours | ({GRADIENTS: gradients} if gradients else {})
+        gradients, of_gradients = gradients_of(names.loose, peers)
+        notes = _as_built(value, is_exact=False).notes(attributes, options_of(value)) | of_gradients
+        ours = {KIND: kind_of(value), SHAPES: shapes, nodes.ATTRIBUTES: attributes.values, nodes.NOTES: notes}
+        state = named_state_dict(value, names)
+        if not ("param_groups" in state and "state" in state):
+            state[OPTIONS] = [
+                Attributes(()).add(SimpleNamespace(**group), NO_OPTIONS).values
+                for group in value.param_groups
+            ]
+        return state | ours | ({GRADIENTS: gradients} if gradients else {})
 
     def note(self, value: Any, peers: Peers) -> None:
         _as_built(value, is_exact=True)
-        for inner in _attributes(value).values():
-            if isinstance(inner, Optimizer):
-                self.note(inner, peers)
+        note_objects(_attributes(value))
+
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+        names = names_of(value, matcher.peers)
+        for name, slots in nodes.children_of(saved.children.get("state", nodes.Leaf(None))).items():
+            shapes = [each.shape for each in nodes.arrays_in(slots) if each.shape]
+            if name not in names.all:
+                raise CheckpointError(f"the state of {name!r} has no parameter in the target")
+            if shapes and not any(_spans(shape, names.all[name]) for shape in shapes):
+                raise CheckpointError(f"the state of {name!r} has the shapes {shapes}, unlike its parameter")
+        return super().plan_part(value, saved, path, matcher)
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         children, names = (
@@ -83,21 +102,24 @@ class OptimizerAdapter(PlanningAdapter):
         )
         notes = outline(children[nodes.NOTES]) if nodes.NOTES in children else {}
         judge = Judge(_as_built(value, is_exact=True), notes, matcher, path)
+        options = OptionJudge(value, judge, matcher)
         if "param_groups" in children and "state" in children:
-            step = self._plan_usual_layout(
-                value, children, names, OptionJudge(value, judge, notes, matcher), path, matcher
-            )
+            step = self._plan_usual_layout(value, children, names, options, path, matcher)
         else:
             own = value.state_dict()
             state = matcher.build(
                 nodes.DictNode({key: children[key] for key in children if key not in ADDED_KEYS}), own, path
             )
             step = matcher.add(LoadStateDict(value, state, own))
-        if notes:
-            planner = AttributePlanner({"": value}, _attributes(value), judge, Assignments(matcher), path)
+            groups = matcher.build(children[OPTIONS], None, path) if OPTIONS in children else []
+            chosen = [options.chosen(*pair) for pair in enumerate(groups[: len(value.param_groups)])]
+            matcher.add(SetOptions(value, chosen, ()))
+        if nodes.ATTRIBUTES in children:
+            planner = AttributePlanner(_attributes(value), judge, Assignments(matcher), path)
             planner.plan(nodes.children_of(children[nodes.ATTRIBUTES]))
+        if notes:
             gradients = nodes.children_of(children[GRADIENTS]) if GRADIENTS in children else {}
-            plan_gradients(names.loose, gradients, notes["zeroed"], path, matcher)
+            plan_gradients(names.loose, gradients, notes, path, matcher)
         return step
 
     def _plan_usual_layout(
@@ -105,7 +127,7 @@ class OptimizerAdapter(PlanningAdapter):
         value: Any,
         children: Mapping[Any, nodes.Node],
         names: Names,
-        judge: "OptionJudge",
+        judge: OptionJudge,
         path: str,
         matcher: Matcher,
     ) -> Step:
@@ -117,7 +139,8 @@ class OptimizerAdapter(PlanningAdapter):
             parameters = by_position(names.groups, groups)
         groups = [judge.chosen(number, group) for number, group in enumerate(groups)]
         if internals.is_ordinary_optimizer(value):
-            return plan_slots(value, nodes.children_of(children["state"]), groups, parameters, path, matcher)
+            matcher.add(SetOptions(value, groups, judge.dropped))
+            return plan_slots(value, nodes.children_of(children["state"]), parameters, path, matcher)
         rest = nodes.DictNode(
             {key: node for key, node in children.items() if key not in (*ADDED_KEYS[1:], "param_groups")}
         )
@@ -131,18 +154,21 @@ class OptimizerAdapter(PlanningAdapter):
         room = Varying(None) if migrates else room_for(shown, _flat_slots(value, names))
         return Adapt(_FlatAdapter(groups), room, matcher.match(rest, room, path))
 
-    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        """After a restore of a part."""
-        LoadUncast(value, numbered_state_dict(state, names_of(value, peers)), None).load()
-        return value
-
 
 @dataclass
 class _FlatAdapter(OptimizerAdapter):
     groups: list[dict[str, Any]]
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        return super().set_state(value, {**state, "param_groups": self.groups}, peers)
+        state = {**state, "param_groups": self.groups}
+        LoadUncast(value, numbered_state_dict(state, names_of(value, peers)), None).load()
+        return value
+
+
+def _spans(shape: tuple[int, ...], parameter: Tensor) -> bool:
+    """Factored state has length 1 along some axes."""
+    ours = shape if is_lazy(parameter) else parameter.shape
+    return len(shape) == len(ours) and all(a in (1, b) for a, b in zip(shape, ours, strict=True))
 
 
 def _flat_slots(optimizer: FlatOptimizer, names: Names) -> dict[str, Any]:

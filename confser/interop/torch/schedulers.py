@@ -1,35 +1,24 @@
-"""Schedulers and gradient scalers, whose state dicts mix state with settings."""
+"""Schedulers, gradient scalers and the like, whose state dicts mix state with settings."""
 
-import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from confser.checkpoint import (
-    Fill,
-    LoadStateDict,
-    Matcher,
-    Peers,
-    PlanningAdapter,
-    Restoration,
-    Snapshot,
-    Step,
-    nodes,
-    outline,
-)
+from confser.checkpoint import LoadStateDict, Matcher, Peers, Step, nodes, outline
 from confser.errors import CheckpointError
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import attributes_of
-from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner
+from confser.interop.torch.attributes import Attributes
+from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
+from confser.interop.torch.functions import constants_of, is_function
 from confser.interop.torch.optimizer_names import KIND, kind_of, require_kind
 from confser.interop.torch.optimizer_options import kept_options_key
-from confser.interop.torch.settings import AsBuilt, Judge, arguments_of, as_built, mark, same
+from confser.interop.torch.parts import CompletingAdapter
+from confser.interop.torch.replaying import Place, Replay, Schedule, driven_options, entries, replayed
+from confser.interop.torch.settings import AsBuilt, Judge, arguments_of, as_built, helpers_of, mark, same
 
 _OURS = (KIND, nodes.ATTRIBUTES, nodes.NOTES)
 
@@ -40,75 +29,81 @@ def _without_code(state: Any) -> Any:
         return {
             key: _without_code(part)
             for key, part in state.items()
-            if not (inspect.isroutine(part) or isinstance(part, partial | torch.optim.Optimizer))
-            and key not in _OURS
+            if not (is_function(part) or isinstance(part, Optimizer)) and key not in _OURS
         }
     return [_without_code(part) for part in state] if type(state) is list else state
 
 
-def _entries(
-    state: dict[str, Any], owner: Any, prefix: str = ""
-) -> Iterator[tuple[str, dict[str, Any], str, Any]]:
-    """Each value's name, dict, key and owner, also within the schedulers that it chains."""
-    inner = list(internals.chained(owner))
-    for key, value in state.items():
-        if isinstance(value, list) and inner and len(value) == len(inner) and {dict} == set(map(type, value)):
-            for number, (each, scheduler) in enumerate(zip(value, inner, strict=True)):
-                yield from _entries(each, scheduler, f"{prefix}{key}/{number}/")
-        else:
-            yield f"{prefix}{key}", state, key, owner
+def _functions(scheduler: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in vars(scheduler).items():
+        for number, each in enumerate(value if isinstance(value, list) else [value]):
+            path = f"{prefix}{name}/{number}" if isinstance(value, list) else prefix + name
+            if isinstance(each, LRScheduler) and each in internals.chained(scheduler):
+                yield from _functions(each, f"{path}/")
+            elif is_function(each):
+                yield path, each
 
 
-class _StateDictAdapter(PlanningAdapter):
+class _StateDictAdapter(CompletingAdapter):
     def is_setting(self, owner: Any, key: str) -> bool:
         """With no record of how the script built it."""
-        raise NotImplementedError
+        return key in arguments_of(owner)
 
     def note(self, value: Any, peers: Peers) -> None:
         self._as_built(value, is_exact=True)
+        note_objects(self._attributes(value))
 
-    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        """After a restore of a part."""
-        value.load_state_dict({key: part for key, part in state.items() if key not in _OURS})
-        return value
+    def get_state(self, value: Any, peers: Peers) -> Any:
+        ours = {
+            KIND: kind_of(value),
+            nodes.ATTRIBUTES: self._attributes(value).values,
+            nodes.NOTES: self._notes(value),
+        }
+        return _without_code(dict(value.state_dict())) | ours
 
-    def _attributes(self, value: Any) -> dict[str, Any]:
+    def _attributes(self, value: Any) -> Attributes:
+        """Those that its state dict leaves out."""
+        return Attributes(helpers_of(value)).add(value, value.state_dict().keys())
+
+    def _judged(self, value: Any) -> dict[str, Any]:
+        """The entries of its state dict that may be settings."""
+        found = entries(_without_code(dict(value.state_dict())), value)
+        return {name: place[key] for name, place, key, _ in found}
+
+    def _extras(self, value: Any) -> dict[str, Any]:
         return {}
 
-    def _values(self, value: Any) -> dict[str, Any]:
-        entries = _entries(_without_code(value.state_dict()), value)
-        return {name: place[key] for name, place, key, _ in entries} | self._attributes(value)
-
     def _as_built(self, value: Any, *, is_exact: bool) -> AsBuilt:
-        return as_built(value, self._values(value), is_exact=is_exact)
+        return as_built(
+            value, self._attributes(value), self._judged(value), is_exact, lambda: self._extras(value)
+        )
 
     def _notes(self, value: Any) -> dict[str, Any]:
-        return self._as_built(value, is_exact=False).notes(self._values(value))
+        return self._as_built(value, is_exact=False).notes(self._attributes(value), self._judged(value))
 
-    def _chosen(
-        self, value: Any, children: Mapping[Any, nodes.Node], path: str, matcher: Matcher
-    ) -> tuple[dict[str, Any], bool]:
-        """The state dict to load, and whether it has any of the script's settings in place of saved ones."""
+    def _plan_loading(
+        self, value: Any, children: Mapping[Any, nodes.Node], own: Any, path: str, matcher: Matcher
+    ) -> tuple[LoadStateDict, Judge]:
         notes = outline(children[nodes.NOTES]) if nodes.NOTES in children else {}
-        judge, ours = Judge(self._as_built(value, is_exact=True), notes, matcher, path), self._values(value)
+        judge, ours = Judge(self._as_built(value, is_exact=True), notes, matcher, path), self._judged(value)
         saved = nodes.DictNode({key: node for key, node in children.items() if key not in _OURS})
-        state, has_new = matcher.build(saved, _without_code(value.state_dict()), path), False
-        for name, place, key, owner in _entries(state, value):
-            if name in ours and not same(theirs := mark(place[key]), now := mark(ours[name])):
-                # What a new rate makes of torch's own counters is no clash of its own.
-                if key in internals.SCHEDULER_STATE:
-                    continue
+        state = matcher.build(saved, _without_code(dict(value.state_dict())), path)
+        for name, place, key, owner in entries(state, value):
+            # What a new rate makes of torch's own counters is no clash of its own.
+            if name not in ours or key in internals.SCHEDULER_STATE:
+                continue
+            if not same(theirs := mark(place[key]), now := mark(ours[name])):
                 verdict = judge.verdict(
                     name, theirs, now, is_argument=self.is_setting(owner, key), in_state_dict=True
                 )
                 if not judge.restores(verdict, name, theirs, now):
-                    place[key], has_new = ours[name], True
+                    place[key] = ours[name]
+        # First, so that the objects in its attributes have the last word.
+        matcher.add(step := LoadStateDict(value, state, own))
         if nodes.ATTRIBUTES in children:
-            planner = AttributePlanner(
-                {"": value}, self._attributes(value), judge, Assignments(matcher), path
-            )
+            planner = AttributePlanner(self._attributes(value), judge, Assignments(matcher), path)
             planner.plan(nodes.children_of(children[nodes.ATTRIBUTES]))
-        return state, has_new
+        return step, judge
 
 
 class SchedulerAdapter(_StateDictAdapter):
@@ -121,81 +116,88 @@ class SchedulerAdapter(_StateDictAdapter):
         is_torchs = type(owner).__module__.startswith("torch.optim.")
         return is_torchs or key == "base_lrs" or key in arguments_of(owner)
 
-    def get_state(self, value: Any, peers: Peers) -> Any:
-        ours = {
-            KIND: kind_of(value),
-            nodes.ATTRIBUTES: self._attributes(value),
-            nodes.NOTES: self._notes(value),
-        }
-        return _without_code(value.state_dict()) | ours
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+        children = require_kind(value, saved, {"last_epoch"})
+        step, judge = self._plan_loading(value, children, None, path, matcher)
+        if isinstance(value, ReduceLROnPlateau) or "last_epoch" not in step.state:
+            return step
+        schedule = Schedule(value, judge.built.start, step.state, path)
+        has_new = judge.has_kept or _has_new_function(schedule, judge, matcher)
+        if matcher.settings == "new":
+            key, memo = (Replay, id(value.optimizer)), matcher.peers.memo
+            if key not in memo:
+                memo[key] = Replay(value.optimizer, memo.setdefault(kept_options_key(value.optimizer), set()))
+                matcher.add(memo[key], around_others=True)
+            memo[key].schedules.append(schedule)
+            memo[key].has_new |= has_new
+        return step
+
+    def _extras(self, value: Any) -> dict[str, Any]:
+        constants = [constants_of(function, path) for path, function in _functions(value)]
+        return {"functions": {name: each for found in constants for name, each in found.items()}}
+
+    def _as_built(self, value: Any, *, is_exact: bool) -> AsBuilt:
+        built = super()._as_built(value, is_exact=is_exact)
+        if built.start is None:
+            built.start = Place(deepcopy(_without_code(value.state_dict())), driven_options(value.optimizer))
+        return built
+
+
+def _has_new_function(schedule: Schedule, judge: Judge, matcher: Matcher) -> bool:
+    """Whether the script's functions give another rate at the saved place, which is a clash."""
+    scheduler, _, state, path = schedule
+    theirs, ours = judge.notes.get("functions"), judge.built.extras["functions"]
+    is_as_saved = not isinstance(scheduler, LambdaLR) if theirs is None else same(theirs, ours)
+    if is_as_saved or (rates := internals.last_rates(state)) is None:
+        return False
+    if same(new := internals.last_rates(replayed(scheduler.optimizer, [schedule])[0].state), rates):
+        return False
+    if matcher.settings is None or (matcher.settings == "saved" and judge.has_record):
+        causes = "".join(
+            f"; {name.rpartition('/')[2]!r} was {theirs[name]} and is {value}"
+            for name, value in ours.items()
+            if not isinstance(value, bytes) and theirs and not same(theirs.get(name, value), value)
+        )
+        choice = "put the function back, or pass" if judge.has_record else 'choose with settings="saved" or'
+        matcher.problem(
+            path,
+            f"the rates are {rates} in the checkpoint, but the script's function gives {new} at that step"
+            f'{causes}; {choice} settings="new"',
+        )
+    return True
+
+
+class WrapperAdapter(_StateDictAdapter):
+    """For a wrapper of an optimizer or a scheduler, or a scheduler, that derives from none of torch's."""
+
+    name = "torch.Wrapper"
+
+    def handles(self, value: Any) -> bool:
+        if not all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict")):
+            return False
+        held = getattr(value, "__dict__", {}).values()
+        return (
+            any(isinstance(each, Optimizer | LRScheduler) for each in held)
+            and not any(isinstance(each, torch.nn.Module) for each in held)
+            and isinstance(value.state_dict(), Mapping)
+        )
+
+    def is_setting(self, owner: Any, key: str) -> bool:
+        return key in arguments_of(owner) or key.startswith("base_")
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
-        state, has_new = self._chosen(value, require_kind(value, saved, {"last_epoch"}), path, matcher)
-        if matcher.settings == "new" and not isinstance(value, ReduceLROnPlateau):
-            key = _Replay, id(value.optimizer)
-            if key not in matcher.peers.memo:
-                kept = matcher.peers.memo.setdefault(kept_options_key(value.optimizer), set())
-                matcher.peers.memo[key] = replay = _Replay(value.optimizer, kept, [])
-                matcher.add(replay, around_others=True)
-            matcher.peers.memo[key].schedules.append((value, state, has_new))
-        return matcher.add(LoadStateDict(value, state, None))
+        own = value.state_dict()
+        return self._plan_loading(value, require_kind(value, saved, set(own)), own, path, matcher)[0]
 
-    def _attributes(self, value: Any) -> dict[str, Any]:
-        """Those that a state dict of its own leaves out."""
-        return attributes_of(value, value.state_dict().keys())
-
-
-@dataclass(eq=False)
-class _Replay(Restoration):
-    """Under new settings, finds the rates of the place in the schedule by stepping to it from the start.
-
-    Most of torch's schedulers compute each rate from the last one, so the saved rate would lead them astray.
-    """
-
-    optimizer: torch.optim.Optimizer
-    kept: set[tuple[int, str]]
-    """The groups and options for which the script's values stay."""
-    schedules: list[tuple[Any, dict[str, Any], bool]]
-    """Each of its schedulers, the state dict that it will load, and whether that has new settings."""
-    _options: list[dict[str, Any]] | None = None
-
-    def begin(self) -> Iterator[Fill]:
-        if not (any(has_new for *_, has_new in self.schedules) or any("lr" in key for _, key in self.kept)):
-            return iter(())
-        groups = self.optimizer.param_groups
-        snapshot = Snapshot([each for each, *_ in self.schedules], [group["lr"] for group in groups])
-        try:
-            with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
-                for scheduler, state, _ in self.schedules:
-                    for _ in range(int(state["last_epoch"]) - int(scheduler.last_epoch)):
-                        scheduler.step()
-                    replayed = {
-                        name: place[key]
-                        for name, place, key, _ in _entries(scheduler.state_dict(), scheduler)
-                    }
-                    for name, place, key, _ in _entries(state, scheduler):
-                        if key in internals.SCHEDULER_STATE and name in replayed:
-                            place[key] = deepcopy(replayed[name])
-            driven = [("lr", "momentum", "betas") if "max_momentum" in group else ("lr",) for group in groups]
-            self._options = [
-                {key: deepcopy(group[key]) for key in keys if key in group}
-                for group, keys in zip(groups, driven, strict=True)
-            ]
-        finally:
-            snapshot.put_back()
-        return iter(())
-
-    def finish(self) -> None:
-        for group, options in zip(self.optimizer.param_groups, self._options or (), strict=False):
-            group.update(options)
+    def _judged(self, value: Any) -> dict[str, Any]:
+        """What it only passes on is judged where it lies."""
+        own = vars(value).keys() - {"state", "param_groups"}
+        return {name: each for name, each in super()._judged(value).items() if name in own}
 
 
 class ScalerAdapter(_StateDictAdapter):
     name = "torch.GradScaler"
     types = (torch.amp.GradScaler,)
-
-    def is_setting(self, owner: Any, key: str) -> bool:
-        return key in arguments_of(owner)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         # torch takes an empty one for that of a disabled scaler.
@@ -206,4 +208,7 @@ class ScalerAdapter(_StateDictAdapter):
         if not isinstance(saved, nodes.DictNode) or children.keys() - _OURS != value.state_dict().keys():
             state = "an enabled" if value.is_enabled() else "a disabled"
             raise CheckpointError(f"the target is {state} GradScaler, and what was saved is not")
-        return matcher.add(LoadStateDict(value, self._chosen(value, children, path, matcher)[0], vars(value)))
+        return self._plan_loading(value, children, vars(value), path, matcher)[0]
+
+    def _attributes(self, value: Any) -> Attributes:
+        return Attributes(())

@@ -7,8 +7,8 @@ changed by then, so a later start can compare what its script builds with what t
 import inspect
 import reprlib
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -19,6 +19,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from confser.checkpoint import ArraySource, Matcher, describe, digest, nodes, pack, read_bytes
+from confser.interop.torch.attributes import Attributes
 from confser.serial import to_plain
 
 _TILE_BYTES = 4 << 20
@@ -31,13 +32,22 @@ class AsBuilt:
     is_exact: bool
     """False if it was first met by a save, when the run may have changed it already."""
     tensors: dict[str, ref[torch.Tensor]]
-    extras: dict[str, Any] = field(default_factory=dict)
+    containers: dict[str, int]
+    """Their ids. Like the tensors, they are the object's own; one that the run put there may be another's."""
+    helpers: Collection[str]
+    extras: dict[str, Any]
+    start: Any = None
+    """Of a scheduler: where its schedule begins."""
 
-    def notes(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def notes(self, attributes: Attributes, others: Mapping[str, Any]) -> dict[str, Any]:
         """What a checkpoint keeps: the first mark of each value that has changed."""
-        now = marks_of(values)
+        now = marks_of({**others, **attributes.values})
         names = {} if now == self.marks else {**self.marks, **now}
-        pairs = ((name, self.marks.get(name, ABSENT)) for name in names)
+        pairs = (
+            (name, self.marks.get(name, ABSENT))
+            for name in names
+            if name in now or attributes.is_deleted(name)
+        )
         changed = {name: first for name, first in pairs if not same(first, now.get(name, ABSENT))}
         return {"exact": self.is_exact, "changed": changed, **self.extras}
 
@@ -46,12 +56,24 @@ _noted = WeakIdKeyDictionary()
 
 
 def as_built(
-    owner: Any, values: Mapping[str, Any], *, is_exact: bool, extras: Callable[[], dict[str, Any]] = dict
+    owner: Any,
+    attributes: Attributes,
+    others: Mapping[str, Any],
+    is_exact: bool,
+    extras: Callable[[], dict[str, Any]],
 ) -> AsBuilt:
     if owner not in _noted:
-        tensors = {name: ref(value) for name, value in values.items() if isinstance(value, torch.Tensor)}
-        _noted[owner] = AsBuilt(marks_of(values), is_exact, tensors, extras())
+        values = {**others, **attributes.values}
+        objects = [(name, value) for name, value in values.items() if type(value) not in nodes.PRIMITIVES]
+        tensors = {name: ref(value) for name, value in objects if isinstance(value, torch.Tensor)}
+        ids = {name: id(value) for name, value in objects if name not in tensors}
+        _noted[owner] = AsBuilt(marks_of(values), is_exact, tensors, ids, attributes.helpers, extras())
     return _noted[owner]  # type: ignore[no-any-return]
+
+
+def helpers_of(owner: Any) -> Collection[str] | None:
+    """The paths of those that the script built, or None if the object has not been met."""
+    return _noted[owner].helpers if owner in _noted else None
 
 
 def marks_of(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,12 +86,12 @@ def mark(value: Any) -> Any:
         return value
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return value.item()
-    if isinstance(value, list | tuple | deque | set | Mapping):
+    if isinstance(value, list | tuple | deque | set | frozenset | Mapping):
         if isinstance(value, Mapping):
             items = [[mark(key), mark(item)] for key, item in value.items()]
         else:
             items = list(value) if nodes.PRIMITIVES.issuperset(map(type, value)) else list(map(mark, value))
-        items = sorted(items, key=repr) if isinstance(value, set | Mapping) else items
+        items = sorted(items, key=repr) if isinstance(value, set | frozenset | Mapping) else items
         return items if len(items) <= 16 else digest([pack(items)])
     if isinstance(value, torch.Tensor | np.ndarray | ArraySource):
         arrays = nodes.arrays_in(describe(value))
@@ -98,7 +120,9 @@ class Judge:
     """Decides for the values of one object, given the notes in its checkpoint."""
 
     def __init__(self, built: AsBuilt, notes: Mapping[str, Any], matcher: Matcher, path: str) -> None:
-        self.built, self._matcher, self._path = built, matcher, path
+        self.built, self.notes, self._matcher, self._path = built, notes, matcher, path
+        self.has_kept = False
+        """Whether any value of the script's stays."""
         self.has_record: bool = notes.get("exact") is True
         self.changed: Mapping[str, Any] = notes.get("changed", {})
 
@@ -124,7 +148,9 @@ class Judge:
                 f"{name!r} is {_shown(saved)} in the checkpoint{first}, but the script sets {_shown(now)}; "
                 'choose with settings="saved" or settings="new"',
             )
-        return verdict is Verdict.RESTORE or settings == "saved"
+        restores = verdict is Verdict.RESTORE or settings == "saved"
+        self.has_kept |= not restores
+        return restores
 
 
 def _shown(marked: Any) -> str:
