@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import pickle
 import subprocess
 import sys
@@ -16,6 +17,7 @@ eqx = pytest.importorskip("equinox")
 
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
+from flax import struct  # noqa: E402
 
 from tests.interop import jax_runs  # noqa: E402
 from tests.interop.jax_runs import RUNS, STEPS, STOP, advanced, nnx_start, plain_values  # noqa: E402
@@ -134,7 +136,7 @@ def test_what_the_run_changed_comes_back_and_what_the_script_changed_stays(tmp_p
 def test_what_both_changed_is_an_error_until_settings_chooses(tmp_path):
     path = after_a_run(tmp_path)[0].latest()
     with pytest.raises(
-        cs.CheckpointMismatchError, match=r"temperature is 0\.5 in the checkpoint and 3\.0 here"
+        cs.CheckpointMismatchError, match=r"'temperature' is 0\.5 in the checkpoint.* sets 3\.0"
     ):
         cs.restore(path, {"model": (model := Annealed(3.0))})
     assert model.calls == 0
@@ -147,22 +149,87 @@ def test_after_a_bare_save_what_the_constructor_takes_is_a_setting():
     (ran := Annealed()).run()
     cs.restore(saved(ran), model := Annealed(3.0))
     assert (model.temperature, model.calls, model.dropout.deterministic) == (3.0, 1, True)
-    with pytest.raises(cs.CheckpointMismatchError, match=r"keep is 0\.9 in the checkpoint and 0\.5 here"):
+    with pytest.raises(cs.CheckpointMismatchError, match=r"'keep' is 0\.9 in the checkpoint.* sets 0\.5"):
         cs.restore(saved(ran), Annealed(rate=0.5))
     cs.restore(saved(nnx_start()), state := nnx_start(rate=0.5))
     assert state["model"].dropout.rate == 0.5
 
 
-def test_a_variable_that_only_one_side_has_is_refused():
-    ran = Annealed()
-    ran.cache = nnx.Cache(jnp.ones(2))
-    with pytest.raises(cs.CheckpointMismatchError, match=r"'cache'.*the target None"):
-        cs.restore(saved(ran), Annealed())
-    with pytest.raises(cs.CheckpointMismatchError, match="'cache'"):
-        cs.restore(saved(Annealed()), ran)
-    ran.seen = nnx.Intermediate(jnp.ones(1))
-    with pytest.raises(cs.CheckpointMismatchError, match="'seen': missing from the target"):
-        cs.restore(saved(ran), Annealed())
+def test_a_weight_that_only_one_side_has_is_refused():
+    def make(extra):
+        model = Annealed()
+        model.layer = nnx.Linear(2, 2, use_bias=extra != "no bias", rngs=nnx.Rngs(0))
+        if extra == "gain":
+            model.gain = nnx.Param(jnp.ones(1))
+        return model
+
+    for extra, name in ("no bias", "bias"), ("gain", "gain"):
+        for first, second in (extra, None), (None, extra):
+            with pytest.raises(cs.CheckpointMismatchError, match=name):
+                cs.restore(saved(make(first)), make(second))
+
+
+def test_a_decoding_cache_comes_back_and_decoding_goes_on():
+    def make():
+        return nnx.MultiHeadAttention(1, 3, decode=True, rngs=nnx.Rngs(0))
+
+    (ran := make()).init_cache((1, 4, 3))
+    ran(jax_runs.X[None, :1])
+    cs.restore(saved(ran), model := make())
+    assert jax.tree.structure(nnx.state(model)) == jax.tree.structure(nnx.state(ran))
+    decode = nnx.jit(lambda model: model(jax_runs.X[None, 1:2]))
+    assert (decode(model) == decode(ran)).all()
+
+
+class Tally(nnx.Variable):
+    pass
+
+
+class Phase(enum.Enum):
+    WARM = 1
+    MAIN = 2
+
+
+class Growing(nnx.Module):
+    def __init__(self, folder="a"):
+        self.log_path, self.phase, self.scratch, self.best = f"{folder}/log", Phase.WARM, 1, None
+        self.cache = nnx.data(None)
+
+    def run(self):
+        self.phase, self.seen, self.total = Phase.MAIN, 3, jnp.ones(1)
+        self.tally, self.cache = Tally(jnp.arange(2), unit="cm"), nnx.Cache(jnp.ones(2))
+        self.best = nnx.data(nnx.Param(jnp.ones(3)))
+        del self.scratch
+
+
+def test_what_the_run_added_or_deleted_follows_a_restore_and_a_rollback(tmp_path):
+    store = cs.Checkpoints(tmp_path)
+    store.restore(ran := Growing())
+    early = saved(ran)
+    ran.run()
+    store.save(1, ran)
+    store.restore(model := Growing("b"))
+    assert (model.phase, model.seen, model.log_path) == (Phase.MAIN, 3, "b/log")
+    assert (type(model.tally), model.tally.unit, hasattr(model, "scratch")) == (Tally, "cm", False)
+    assert plain_values(model) == plain_values(ran)
+    cs.restore(early, model)
+    assert vars(model).keys() == vars(Growing()).keys()
+    assert (model.phase, model.cache, model.best, model.scratch) == (Phase.WARM, None, None, 1)
+
+
+def test_a_module_that_is_no_pytree_keeps_its_variables():
+    class Loose(nnx.Module, pytree=False):
+        def __init__(self, number):
+            self.weight, self.more = nnx.Param(jnp.full(1, number)), [nnx.Param(jnp.full(1, number))]
+
+    cs.restore(saved(Loose(1)), model := Loose(2))
+    assert (model.weight[0], model.more[0][0]) == (1, 1)
+
+
+def test_a_pure_dict_fills_a_module():
+    trained, model = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (1, 2))
+    cs.restore(saved(nnx.to_pure_dict(nnx.state(trained))), model)
+    assert plain_values(model) == plain_values(trained)
 
 
 def test_a_module_may_refer_to_its_holder_and_keep_values_in_refs():
@@ -244,3 +311,50 @@ def test_a_dataclass_under_two_names_gets_both_values():
     cs.restore(saved({"params": Run({"w": jnp.ones(1)}), "ema": Run({"w": jnp.ones(1) / 2})}), state)
     assert state["params"] is run
     assert (run.weights["w"].item(), state["ema"].weights["w"].item()) == (1, 0.5)
+
+
+@jax.tree_util.register_pytree_node_class
+class Scaled:
+    def __init__(self, weight, scale=1.0):
+        self.weight, self.scale, self.calls, self.log = weight, scale, 0, []
+
+    def tree_flatten(self):
+        return (self.weight,), self.scale
+
+    @classmethod
+    def tree_unflatten(cls, scale, children):
+        return cls(*children, scale)
+
+
+def test_a_mutable_pytree_class_is_filled():
+    ran = Scaled(jnp.ones(1))
+    ran.calls, ran.log = 2, [0.5]
+    state = {"params": (held := Scaled(jnp.zeros(1), 3.0)), "ema": held}
+    log = held.log
+    cs.restore(saved({"params": ran, "ema": Scaled(jnp.full(1, 0.5))}), state)
+    assert (held.weight[0], held.scale, held.calls, log) == (1, 3.0, 2, [0.5])
+    assert (state["params"], state["ema"].weight[0], state["ema"].calls) == (held, 0.5, 0)
+
+
+@struct.dataclass
+class Frozen:
+    weight: object
+    epoch: int = struct.field(pytree_node=False, default=0)
+    width: int = struct.field(pytree_node=False, default=2)
+
+
+class Static(eqx.Module):
+    weight: object
+    epoch: int = eqx.field(static=True, default=0)
+    width: int = eqx.field(static=True, default=2)
+
+
+@pytest.mark.parametrize("cls", [Frozen, Static])
+def test_a_static_counter_comes_back_and_a_static_setting_stays(cls):
+    cs.restore(saved([cls(jnp.ones(1), 4)]), state := [before := cls(jnp.zeros(1), width=5)])
+    assert (state[0].weight[0], state[0].epoch, state[0].width, before.epoch) == (1, 4, 5, 0)
+
+
+def test_a_number_that_the_run_put_in_an_arrays_place_comes_back():
+    cs.restore(saved({"loss": 0.25}), state := {"loss": jnp.zeros(())})
+    assert (type(state["loss"]), state["loss"]) == (float, 0.25)

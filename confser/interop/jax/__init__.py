@@ -1,8 +1,8 @@
 """JAX arrays, random keys and pytrees in checkpoints, with the modules of flax and equinox."""
 
 from confser.interop.jax.arrays import ArrayAdapter, KeyAdapter, RefAdapter
-from confser.interop.jax.objects import DataclassAdapter, EquinoxAdapter, NnxAdapter, VariableAdapter
-from confser.interop.jax.pytrees import PytreeAdapter
+from confser.interop.jax.classes import EquinoxAdapter, PytreeAdapter
+from confser.interop.jax.nnx import NnxAdapter, VariableAdapter
 
 ADAPTERS = (
     ArrayAdapter(),
@@ -11,6 +11,5 @@ ADAPTERS = (
     VariableAdapter(),
     NnxAdapter(),
     EquinoxAdapter(),
-    DataclassAdapter(),
     PytreeAdapter(),
 )

@@ -54,8 +54,12 @@ class ArrayAdapter(_Immutable):
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         source = saved
         if not isinstance(saved, ArraySource):
-            # jit and eval_shape make such an array of a Python number.
-            if isinstance(saved, nodes.Leaf) and _stands_for(value, saved.value):
+            # jit makes an array of a Python number, and a script may put a number in an array's place.
+            if (
+                isinstance(saved, nodes.Leaf)
+                and type(saved.value) in (bool, int, float, complex)
+                and not value.shape
+            ):
                 return matcher.match(saved, None, path)
             source = nodes.children_of(saved).get(WEAK, saved)
         if not isinstance(source, ArraySource):
@@ -140,14 +144,6 @@ def _implementation(key: Any) -> str:
     names = []
     jax.eval_shape(lambda traced: names.append(_implementation(traced)), key)
     return names[0]
-
-
-def _stands_for(array: Any, number: Any) -> bool:
-    return (
-        type(number) in (bool, int, float, complex)
-        and not array.shape
-        and (array.dtype == jax.typeof(number).dtype and array.weak_type == jax.typeof(number).weak_type)
-    )
 
 
 def _require_values(array: Any) -> None:

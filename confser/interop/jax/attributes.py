@@ -1,24 +1,23 @@
-"""Tells the plain attributes that a run has changed from those that its script has."""
+"""The plain attributes of JAX's objects: which are saved, and which of them a restore brings back."""
 
-import inspect
-import weakref
 from collections import deque
-from copy import deepcopy
-from functools import cache
+from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from confser.checkpoint import differences, nodes
-from confser.errors import CheckpointError
+from confser.checkpoint import nodes
+from confser.interop.settings import ABSENT, Judge, Verdict, arguments_of, is_of_the_machine, mark, same
 
 # What `train`, `eval` and `inference_mode` set, though constructors take them too.
 _MODES = frozenset({"deterministic", "use_running_average", "inference"})
-_LIBRARIES = ("flax.", "equinox.")
-_ABSENT = object()
+_LIBRARIES = ("jax.", "flax.", "equinox.")
 
-_as_built: dict[int, dict[str, Any]] = {}
-"""By id, since a dataclass may have no hash."""
+
+def is_attribute(name: str, value: Any) -> bool:
+    is_member = isinstance(value, Enum) and type(value.value) in nodes.PRIMITIVES
+    return (is_member or is_plain(value)) and not is_of_the_machine(name)
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
@@ -35,73 +34,35 @@ def is_library_class(owner: Any) -> bool:
     return type(owner).__module__.startswith(_LIBRARIES)
 
 
-def note(owner: Any, attributes: dict[str, Any]) -> bool:
-    """Remember them as the script built them. False if that has happened before."""
-    if id(owner) in _as_built:
-        return False
-    if hasattr(owner, "__weakref__"):
-        _as_built[id(owner)] = deepcopy(attributes)
-        weakref.finalize(owner, _as_built.pop, id(owner))
-    return True
+def restored(owner: Any, ours: Mapping[str, Any], saved: Mapping[str, Any], judge: Judge) -> dict[str, Any]:
+    """The values that are to replace ours. `ABSENT` stands for one that is to go."""
+    taken, verdicts = {}, {}
+    for name, value in saved.items():
+        theirs, now = mark(value), mark(ours.get(name, ABSENT))
+        if not same(theirs, now):
+            is_argument = name in ours and _is_argument(owner, name, ours[name])
+            verdict = judge.verdict(name, theirs, now, is_argument=is_argument, in_state_dict=False)
+            verdicts[name] = verdict, theirs, now
+        elif type(value) is not type(ours.get(name)):
+            taken[name] = value
+    # With no record, a number may be state, or follow from a setting that has changed.
+    is_in_doubt = not judge.has_record and any(each[0] is not Verdict.RESTORE for each in verdicts.values())
+    for name, (verdict, theirs, now) in verdicts.items():
+        if verdict is Verdict.RESTORE and is_in_doubt and type(now) is float and name not in judge.changed:
+            verdict = Verdict.CLASH
+        if judge.restores(verdict, name, theirs, now):
+            taken[name] = saved[name]
+    return taken | {name: ABSENT for name in ours if name not in saved and came_later(name, judge)}
 
 
-def notes_on(owner: Any, attributes: dict[str, Any]) -> dict[str, Any] | None:
-    """How those were built that the run has changed, or None if nobody saw the object as it was built."""
-    built = _as_built.get(id(owner))
-    if built is None:
-        return None
-    return {name: old for name, old in built.items() if not _same(old, attributes.get(name, old))}
+def came_later(name: str, judge: Judge) -> bool:
+    """For what only the target has: whether the run added it after the checkpoint, or had deleted it."""
+    return name in judge.changed or (judge.built.is_exact and judge.built.marks.get(name, ABSENT) is ABSENT)
 
 
-def restored(
-    owner: Any,
-    ours: dict[str, Any],
-    saved: dict[str, Any],
-    notes: dict[str, Any] | None,
-    settings: str | None,
-) -> dict[str, Any]:
-    """The saved attributes that are to replace ours."""
-    if notes is not None:
-        note(owner, ours)
-    differing = {name: value for name, value in saved.items() if not _same(value, ours.get(name, _ABSENT))}
-    if settings == "saved" or not differing:
-        return differing
-    built = _as_built.get(id(owner))
-    state = {name for name in differing if name not in ours}
-    clashes: set[str] = set()
-    if notes is not None and built is not None:
-        for name in differing.keys() - state:
-            before, now = notes.get(name, saved[name]), built.get(name, _ABSENT)
-            if now is _ABSENT or _same(now, before) or _same(now, saved[name]):
-                state.add(name)
-            elif name in notes:
-                (state if name in _MODES else clashes).add(name)
-    else:
-        state |= {name for name in differing if _looks_like_state(owner, name, ours.get(name))}
-        if len(state) < len(differing):  # A number may follow from the setting that the script has changed.
-            clashes = {name for name in state if isinstance(ours.get(name), float)}
-    if clashes and settings is None:
-        both = (
-            f"{name} is {saved[name]!r} in the checkpoint and {ours[name]!r} here" for name in sorted(clashes)
-        )
-        raise CheckpointError(f'{"; ".join(both)}; choose with settings="saved" or settings="new"')
-    return {name: value for name, value in differing.items() if name in state - clashes}
-
-
-def _looks_like_state(owner: Any, name: str, value: Any) -> bool:
+def _is_argument(owner: Any, name: str, value: Any) -> bool:
     if name in _MODES or is_library_class(owner):
-        return name in _MODES
-    is_counter = type(value) is int and value == 0
-    return is_counter or name.lstrip("_") not in _arguments(type(owner))  # type: ignore[arg-type]
-
-
-@cache
-def _arguments(cls: type) -> frozenset[str]:
-    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-    return frozenset(name.lstrip("_") for each in constructors for name in inspect.signature(each).parameters)
-
-
-def _same(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    return (type(a) in nodes.PRIMITIVES and a == b) or not differences(a, b)
+        return name not in _MODES
+    # A dataclass takes its counters and histories as arguments too.
+    is_empty = type(value) in (int, list) and not value
+    return not is_empty and name in arguments_of(owner)

@@ -1,235 +1,122 @@
-"""Pytrees whose children are attributes: flax nnx's objects, mutable dataclasses and equinox's modules."""
+"""Restores an object that has children, which are state, and plain attributes, which may be settings."""
 
 import dataclasses
-import sys
 from abc import abstractmethod
 from collections import deque
-from copy import copy
+from copy import copy, deepcopy
+from enum import Enum
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from confser.checkpoint import (
-    Adapt,
-    Adapter,
-    Matcher,
-    Peers,
-    PlanningAdapter,
-    Step,
-    has_own_state,
-    memo_of,
-    nodes,
-    note_as_built,
-)
+from confser.checkpoint import Adapt, Adapter, Matcher, Peers, PlanningAdapter, Step, nodes, note_as_built
 from confser.errors import CheckpointError
 from confser.interop.jax import attributes
-from confser.interop.jax.pytrees import NAME, children_of, is_pytree, masked, unmasked
+from confser.interop.jax.pytrees import NAME, unmasked
+from confser.interop.settings import ABSENT, AsBuilt, Judge, as_built
 
 # nnx keeps its own books in attributes that begin so. Release 0.1 saved one of them.
-_BOOKS = "_pytree__"
+BOOKS = "_pytree__"
 
 
-class _Parts(NamedTuple):
+class Parts(NamedTuple):
     children: dict[str, Any]
     plain: dict[str, Any]
     """Each of these may be state or a setting."""
 
 
-class _ObjectAdapter(PlanningAdapter):
+class ObjectAdapter(PlanningAdapter):
     name = NAME
 
     @abstractmethod
-    def parts(self, value: Any, peers: Peers) -> _Parts: ...
+    def parts(self, value: Any, peers: Peers) -> Parts: ...
 
-    def assign(self, value: Any, name: str, new: Any, in_place: bool) -> None:
-        old = getattr(value, name, None)
-        new = unmasked(old, new)
-        object.__setattr__(value, name, _in_place(old, new) if in_place else new)
+    def watched(self, parts: Parts) -> dict[str, Any]:
+        """The values of which a checkpoint says how they began."""
+        return parts.plain
+
+    def record(self, value: Any, parts: Parts, peers: Peers, *, is_exact: bool) -> AsBuilt:
+        return as_built(value, self.watched(parts), is_exact=is_exact)
+
+    def notes(self, value: Any, parts: Parts, peers: Peers) -> dict[str, Any]:
+        return self.record(value, parts, peers, is_exact=False).notes(self.watched(parts))
+
+    def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
+        """Settle what is a child on one side only. Returns further attributes to set."""
+        return {}
+
+    def is_taken(self, value: Any, path: str, matcher: Matcher) -> bool:
+        """Whether the object gets other values elsewhere in the target, so that a copy must get these."""
+        return False
+
+    def filled(self, value: Any, children: dict[str, Any], plain: dict[str, Any], in_a_copy: bool) -> Any:
+        owner = copy(value) if in_a_copy else value
+        for name, new in (children | plain).items():
+            assign(owner, name, new, in_place=not in_a_copy)  # A copy shares its lists with the original.
+        return owner
 
     def get_state(self, value: Any, peers: Peers) -> Any:
-        state, plain = self.parts(value, peers)
-        if plain:
-            state[nodes.ATTRIBUTES] = plain
-            if (notes := attributes.notes_on(value, plain)) is not None:
-                state[nodes.NOTES] = notes
-        return state
+        parts = self.parts(value, peers)
+        state = parts.children | ({nodes.ATTRIBUTES: parts.plain} if parts.plain else {})
+        notes = self.notes(value, parts, peers)
+        is_needed = any(notes.values()) if parts.plain else any(notes[k] for k in notes.keys() - {"exact"})
+        return state | ({nodes.NOTES: notes} if is_needed else {})
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        for name, new in (state | state.get(nodes.ATTRIBUTES, {})).items():
-            if name not in (nodes.ATTRIBUTES, nodes.NOTES):
-                self.assign(value, name, new, in_place=False)
-        return value
+        children = {name: new for name, new in state.items() if name not in (nodes.ATTRIBUTES, nodes.NOTES)}
+        return self.filled(value, children, state.get(nodes.ATTRIBUTES, {}), self.is_immutable(value))
+
+    def is_immutable(self, value: Any) -> bool:
+        return False
 
     def note(self, value: Any, peers: Peers) -> None:
-        children, plain = self.parts(value, peers)
-        if attributes.note(value, plain):
-            note_as_built(children)
+        parts = self.parts(value, peers)
+        self.record(value, parts, peers, is_exact=True)
+        # The peers of a part would not know what holds it.
+        if id(value) not in _noting:
+            _noting.add(id(value))
+            try:
+                note_as_built(parts.children)
+            finally:
+                _noting.remove(id(value))
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         if not isinstance(saved, nodes.DictNode):
             raise CheckpointError(
                 f"the checkpoint has {nodes.noun(saved)}, the target a {type(value).__name__}"
             )
-        children, plain = self.parts(value, matcher.peers)
+        children, plain = parts = self.parts(value, matcher.peers)
         theirs = dict(saved.children)
-        self.align(value, children, plain, theirs)
-        saved_plain = _plain_values(theirs.pop(nodes.ATTRIBUTES, None), plain, path, matcher) or {}
-        notes = _plain_values(theirs.pop(nodes.NOTES, None), plain, path, matcher)
-        for name in saved_plain.keys() - plain.keys():  # The run has added it, unless the name is taken.
-            if name in children or name.startswith((_BOOKS, "__")) or not _is_free(value, name):
-                del saved_plain[name]
+        notes = matcher.build(theirs[nodes.NOTES], None, path) if nodes.NOTES in theirs else {}
+        judge = Judge(self.record(value, parts, matcher.peers, is_exact=True), notes, matcher, path)
+        taken = self.align(value, parts, theirs, judge)
+        theirs.pop(nodes.NOTES, None)
+        saved_plain = {
+            name: matcher.build(node, plain.get(name), nodes.join(path, name))
+            for name, node in nodes.children_of(theirs.pop(nodes.ATTRIBUTES, nodes.DictNode({}))).items()
+            if _has_a_place(value, name, node, parts, judge)
+        }
         for name in sorted(children.keys() ^ theirs.keys(), key=str):
             matcher.problem(
                 nodes.join(path, name), f"missing from the {'target' if name in theirs else 'checkpoint'}"
             )
             (theirs if name in theirs else children).pop(name)
         for name, node in theirs.items():
-            if children.get(name, ...) is None and _needs_a_class(node, value):
+            if children[name] is None and name not in judge.changed and _is_a_weight(node, value):
+                matcher.problem(
+                    nodes.join(path, name), f"the checkpoint has {nodes.noun(node)}, the target None"
+                )
+            elif children[name] is None and isinstance(node, nodes.Adapted) and node.adapter == NAME:
                 matcher.problem(
                     nodes.join(path, name),
-                    f"the checkpoint has {nodes.noun(node)}, the target None; make it before the restore",
+                    "the checkpoint has an object, the target None; make it before the restore",
                 )
-        taken = attributes.restored(value, plain, saved_plain, notes, matcher.settings)
-        assignment = _Assignment(self, taken, self.needs_a_copy(value, saved, path, matcher))
-        return Adapt(assignment, children, matcher.match(nodes.DictNode(theirs), children, path))
-
-    def align(
-        self, value: Any, children: dict[str, Any], plain: dict[str, Any], theirs: dict[str, Any]
-    ) -> None:
-        """Settle what is a child on one side only."""
-
-    def needs_a_copy(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> bool:
-        """Whether the object itself cannot take what was saved. It may raise to refuse."""
-        return False
+        taken |= attributes.restored(value, plain, saved_plain, judge)
+        if not (in_a_copy := self.is_immutable(value)) and self.is_taken(value, path, matcher):
+            in_a_copy, taken = True, deepcopy(plain) | taken  # The original will have changed by then.
+        step = matcher.match(nodes.DictNode(theirs), children, path)
+        return Adapt(_Assignment(self, taken, in_a_copy), children, step)
 
 
-class VariableAdapter(_ObjectAdapter):
-    def handles(self, value: Any) -> bool:
-        return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Variable)
-
-    def parts(self, value: Any, peers: Peers) -> _Parts:
-        return _Parts({"value": masked(value.get_raw_value())}, {})
-
-    def assign(self, value: Any, name: str, new: Any, in_place: bool) -> None:
-        value.set_raw_value(unmasked(value.get_raw_value(), new))
-
-    def note(self, value: Any, peers: Peers) -> None:
-        pass
-
-    def needs_a_copy(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> bool:
-        first, first_path = memo_of(matcher.peers).setdefault((VariableAdapter, saved), (value, path))
-        if first is not value:
-            raise CheckpointError(
-                f"it was one variable with {nodes.place(first_path)}, but the target has two"
-            )
-        return False
-
-
-class NnxAdapter(_ObjectAdapter):
-    """Modules, optimizers, metrics and `Rngs`."""
-
-    def handles(self, value: Any) -> bool:
-        return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Pytree)
-
-    def parts(self, value: Any, peers: Peers) -> _Parts:
-        parts = _Parts({}, {})
-        # A module may refer to one that holds it. Objects are visited from the root down.
-        holders = memo_of(peers).setdefault(NnxAdapter, {})
-        above = {id(value), *holders.get(id(value), ())}
-        for name, each in sorted(vars(value).items()):
-            if name.startswith(_BOOKS) or id(each) in above:
-                continue
-            if not value._pytree__nodes.get(name) and attributes.is_plain(each):
-                parts.plain[name] = each
-            elif value._pytree__nodes.get(name) or self._holds_state(each):
-                parts.children[name] = masked(each)
-                holders.setdefault(id(each), above)
-        return parts
-
-    def align(
-        self, value: Any, children: dict[str, Any], plain: dict[str, Any], theirs: dict[str, Any]
-    ) -> None:
-        if theirs.pop(f"{_BOOKS}state", None):  # Release 0.1 saved only what nnx calls data.
-            for name in children.keys() - theirs.keys():
-                if not value._pytree__nodes.get(name):
-                    del children[name]
-        for name in theirs.keys() & plain.keys():
-            children[name] = plain.pop(name)
-
-    def _holds_state(self, value: Any) -> bool:
-        leaves = [] if callable(value) and not self.handles(value) else jax.tree.leaves(value, self.handles)
-        return any(isinstance(leaf, np.ndarray) or has_own_state(leaf) for leaf in leaves)
-
-
-class DataclassAdapter(_ObjectAdapter):
-    """A mutable dataclass whose children are its fields."""
-
-    def handles(self, value: Any) -> bool:
-        if not dataclasses.is_dataclass(value) or isinstance(value, type) or not is_pytree(value):
-            return False
-        return not value.__dataclass_params__.frozen and self._fields(value) is not None  # type: ignore[attr-defined]
-
-    def parts(self, value: Any, peers: Peers) -> _Parts:
-        children = self._fields(value) or {}
-        names = [field.name for field in dataclasses.fields(value) if field.name not in children]
-        others = {name: getattr(value, name, ...) for name in names}
-        return _Parts(masked(children), {k: each for k, each in others.items() if attributes.is_plain(each)})
-
-    def needs_a_copy(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> bool:
-        # As with a dict, `ema=params` names one object twice only until the first step.
-        first = memo_of(matcher.peers).setdefault((DataclassAdapter, id(value)), path)
-        return bool(first != path)
-
-    def replaces(self, value: Any) -> bool:
-        return True
-
-    def _fields(self, value: Any) -> dict[str, Any] | None:
-        """The children under the names that JAX gives them, if each is the field of that name."""
-        children = children_of(value)[0]
-        return children if all(getattr(value, k, ...) is each for k, each in children.items()) else None
-
-
-class EquinoxAdapter(_ObjectAdapter):
-    """A module cannot change, so a copy of it is filled."""
-
-    def handles(self, value: Any) -> bool:
-        return (equinox := sys.modules.get("equinox")) is not None and isinstance(value, equinox.Module)
-
-    def parts(self, value: Any, peers: Peers) -> _Parts:
-        fields = children_of(value)[0]
-        plain = {
-            name: each for name, each in fields.items() if each is not None and attributes.is_plain(each)
-        }
-        return _Parts({k: masked(each, _is_no_array) for k, each in fields.items() if k not in plain}, plain)
-
-    def align(
-        self, value: Any, children: dict[str, Any], plain: dict[str, Any], theirs: dict[str, Any]
-    ) -> None:
-        saved_plain = dict(nodes.children_of(theirs.get(nodes.ATTRIBUTES, nodes.DictNode({}))))
-        for name in theirs.keys() & plain.keys():
-            if nodes.arrays_in(theirs[name]):  # jit has made an array of the number.
-                children[name] = plain.pop(name)
-            else:  # As release 0.1 saved it, or None.
-                saved_plain[name] = theirs.pop(name)
-        for name in saved_plain.keys() & children.keys():
-            if children[name] is None:
-                plain[name] = children.pop(name)
-            else:
-                theirs[name] = saved_plain.pop(name)
-        theirs[nodes.ATTRIBUTES] = nodes.DictNode(saved_plain)
-
-    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        return super().set_state(copy(value), state, peers)
-
-    def note(self, value: Any, peers: Peers) -> None:
-        """Each step makes new modules, so nothing that is noted of one would last."""
-
-    def needs_a_copy(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> bool:
-        return True
-
-    def replaces(self, value: Any) -> bool:
-        return True
+_noting: set[int] = set()
 
 
 @dataclasses.dataclass(eq=False)
@@ -237,48 +124,47 @@ class _Assignment(Adapter):
     """Gives an object, or a copy that takes its place, its filled children and some plain attributes."""
 
     name = NAME
-    adapter: _ObjectAdapter
+    adapter: ObjectAdapter
     taken: dict[str, Any]
-    to_a_copy: bool
+    in_a_copy: bool
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         return self.adapter.get_state(value, peers)
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        owner = copy(value) if self.to_a_copy else value
-        for name, new in (state | self.taken).items():
-            # A copy shares its lists with the original.
-            self.adapter.assign(owner, name, new, in_place=not self.to_a_copy and attributes.is_plain(new))
-        return owner
+        return self.adapter.filled(value, state, self.taken, self.in_a_copy)
 
     def replaces(self, value: Any) -> bool:
-        return self.to_a_copy
+        return self.in_a_copy
 
 
-def _plain_values(node: Any, ours: dict[str, Any], path: str, matcher: Matcher) -> dict[str, Any] | None:
-    if node is None:
-        return None
-    parts = nodes.children_of(node).items()
-    return {str(name): matcher.build(part, ours.get(name), nodes.join(path, name)) for name, part in parts}
+def assign(owner: Any, name: str, new: Any, *, in_place: bool) -> None:
+    if new is ABSENT:
+        vars(owner).pop(name, None)
+        return
+    old = getattr(owner, name, None)
+    new = unmasked(old, new)
+    object.__setattr__(owner, name, _in_place(old, new) if in_place and attributes.is_plain(new) else new)
 
 
-def _is_free(owner: Any, name: str) -> bool:
-    """Whether the object has no such attribute, or only a plain default in its class."""
-    return attributes.is_plain(getattr(type(owner), name, None)) and name not in getattr(
-        owner, "__dict__", ()
+def _has_a_place(owner: Any, name: Any, node: nodes.Node, parts: Parts, judge: Judge) -> bool:
+    """Whether a saved attribute concerns the target. The run may have added it."""
+    if getattr(node, "adapter", None) == nodes.TYPED + "enum" and name not in judge.changed:
+        return isinstance(parts.plain.get(name), Enum)  # Only a member tells the class.
+    if name in parts.plain:
+        return True
+    return (
+        isinstance(name, str)
+        and name not in parts.children
+        and not name.startswith((BOOKS, "__"))
+        and name not in getattr(owner, "__dict__", {name})
+        and attributes.is_attribute(name, getattr(type(owner), name, None))
     )
 
 
-def _needs_a_class(saved: nodes.Node, owner: Any) -> bool:
-    """Whether a saved child cannot take the place of None: an object, or a weight that a layer lacks."""
-    if isinstance(saved, nodes.Adapted) and saved.adapter == NAME:
-        return True
-    return attributes.is_library_class(owner) and bool(nodes.arrays_in(saved))
-
-
-def _is_no_array(leaf: Any) -> bool:
-    is_data = isinstance(leaf, np.ndarray | np.generic) or has_own_state(leaf)
-    return not is_data and jax.tree_util.all_leaves([leaf])
+def _is_a_weight(saved: nodes.Node, owner: Any) -> bool:
+    """Such as the bias that a layer is now built without."""
+    return attributes.is_library_class(owner) and callable(owner) and bool(nodes.arrays_in(saved))
 
 
 def _in_place(old: Any, new: Any) -> Any:

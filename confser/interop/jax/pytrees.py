@@ -1,4 +1,4 @@
-"""Registered pytree classes, which a restore builds anew, and the functions among their leaves."""
+"""A pytree's children, and the functions among their leaves."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,34 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from confser.checkpoint import Adapter, Peers, has_own_state, nodes, note_as_built, register_adapter
+from confser.checkpoint import Adapter, Peers, has_own_state, nodes, register_adapter
 from confser.errors import CheckpointError
 
 NAME = "jax.Pytree"
 
 _NEVER_CODE = nodes.PRIMITIVES | {np.ndarray, complex}
-
-
-class PytreeAdapter(Adapter):
-    """A class as its children by name. Its static fields and its functions stay the target's."""
-
-    name = NAME
-
-    def handles(self, value: Any) -> bool:
-        return is_pytree(value)
-
-    def get_state(self, value: Any, peers: Peers) -> Any:
-        return masked(children_of(value)[0])
-
-    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        children, structure = children_of(value)
-        return jax.tree.unflatten(structure, [unmasked(old, state[name]) for name, old in children.items()])
-
-    def note(self, value: Any, peers: Peers) -> None:
-        note_as_built(self.get_state(value, peers))
-
-    def replaces(self, value: Any) -> bool:
-        return True
 
 
 def is_pytree(value: Any) -> bool:

@@ -1,0 +1,137 @@
+"""The modules, optimizers, metrics, `Rngs` and variables of flax nnx, which are all filled in place."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from confser.checkpoint import Adapt, Matcher, Peers, PlanningAdapter, Step, has_own_state, memo_of, nodes
+from confser.errors import CheckpointError
+from confser.interop.jax import attributes
+from confser.interop.jax.objects import BOOKS, ObjectAdapter, Parts
+from confser.interop.jax.pytrees import NAME, masked, unmasked
+from confser.interop.settings import ABSENT, Judge
+
+_CHILD = "@child"
+"""Stands for a child in the record of what was built."""
+
+
+def _is_a(value: Any, *names: str) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, tuple(getattr(nnx, name) for name in names))
+
+
+class VariableAdapter(PlanningAdapter):
+    name = NAME
+
+    def handles(self, value: Any) -> bool:
+        return _is_a(value, "Variable")
+
+    def get_state(self, value: Any, peers: Peers) -> Any:
+        return {"value": masked(value.get_raw_value())}
+
+    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
+        value.set_raw_value(unmasked(value.get_raw_value(), state["value"]))
+        return value
+
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+        if type(saved) is nodes.DictNode and "value" in saved.children:
+            first, first_path = memo_of(matcher.peers).setdefault((VariableAdapter, saved), (value, path))
+            if first is not value:
+                raise CheckpointError(
+                    f"it was one variable with {nodes.place(first_path)}, but the target has two"
+                )
+        else:  # As in what `nnx.to_pure_dict` gives.
+            saved = nodes.DictNode({"value": saved})
+        state = self.get_state(value, matcher.peers)
+        return Adapt(self, state, matcher.match(saved, state, path))
+
+
+class NnxAdapter(ObjectAdapter):
+    def handles(self, value: Any) -> bool:
+        return _is_a(value, "Pytree")
+
+    def parts(self, value: Any, peers: Peers) -> Parts:
+        parts = Parts({}, {})
+        # A module may refer to one that holds it. Objects are visited from the root down.
+        holders = memo_of(peers).setdefault(NnxAdapter, {})
+        above = {id(value), *holders.get(id(value), ())}
+        for name, each in sorted(vars(value).items()):
+            if name.startswith(BOOKS) or id(each) in above:
+                continue
+            if not value._pytree__nodes.get(name) and attributes.is_attribute(name, each):
+                parts.plain[name] = each
+            elif value._pytree__nodes.get(name) or _holds_state(each):
+                parts.children[name] = masked(each)
+                holders.setdefault(id(each), above)
+        return parts
+
+    def watched(self, parts: Parts) -> dict[str, Any]:
+        return parts.plain | {name: None if each is None else _CHILD for name, each in parts.children.items()}
+
+    def notes(self, value: Any, parts: Parts, peers: Peers) -> dict[str, Any]:
+        """They also say how to make each variable that the run has added."""
+        notes = super().notes(value, parts, peers)
+        added = {
+            name: [type(each).__qualname__, dict(each.get_metadata())]
+            for name, each in parts.children.items()
+            if _is_a(each, "Variable") and (name in notes["changed"] or _is_a(each, "Cache", "Intermediate"))
+        }
+        added = {name: recipe for name, recipe in added.items() if attributes.is_plain(recipe)}
+        return notes | ({"variables": added} if added else {})
+
+    def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
+        children, plain = parts
+        if theirs.pop(f"{BOOKS}state", None):  # Release 0.1 saved only what nnx calls data.
+            for name in children.keys() - theirs.keys():
+                if not value._pytree__nodes.get(name):
+                    del children[name]
+        for name in theirs.keys() & plain.keys():
+            children[name] = plain.pop(name)
+        recipes = judge.notes.get("variables", {})
+        for name in theirs.keys() - {nodes.ATTRIBUTES, nodes.NOTES}:
+            if getattr(value, str(name), None) is None and (name in recipes or name in judge.changed):
+                children[name] = _variable(*recipes[name]) if name in recipes else None
+        # What the run has added since the checkpoint, or had taken away by then.
+        saved_plain = nodes.children_of(theirs.get(nodes.ATTRIBUTES, nodes.DictNode({})))
+        taken = {}
+        for name in list(children):
+            node = theirs.get(name, saved_plain.get(name))
+            is_none = isinstance(node, nodes.Leaf) and node.value is None
+            was_none = judge.built.is_exact and judge.built.marks.get(name, ABSENT) is None
+            if (node is None or is_none) and (was_none or attributes.came_later(name, judge)):
+                taken[name] = None if is_none else ABSENT
+                del children[name]
+                theirs.pop(name, None)
+        return taken
+
+    def filled(self, value: Any, children: dict[str, Any], plain: dict[str, Any], in_a_copy: bool) -> Any:
+        is_data = sys.modules["flax.nnx"].is_data
+        added = [
+            name for name, new in children.items() if getattr(value, name, None) is None and is_data(new)
+        ]
+        if added and value._pytree__is_pytree:
+            vars(value)[f"{BOOKS}nodes"] = value._pytree__nodes.update(dict.fromkeys(added, True))
+        return super().filled(value, children, plain, in_a_copy)
+
+
+def _holds_state(value: Any) -> bool:
+    def is_node(each: Any) -> bool:
+        return _is_a(each, "Pytree", "Variable")
+
+    leaves = [] if callable(value) and not is_node(value) else jax.tree.leaves(value, is_node)
+    return any(isinstance(leaf, np.ndarray) or has_own_state(leaf) for leaf in leaves)
+
+
+def _variable(class_name: str, metadata: dict[str, Any]) -> Any:
+    """One with no value yet, or None if the program has no such class. Nothing is imported."""
+    classes = {cls.__qualname__: cls for cls in _with_subclasses(sys.modules["flax.nnx"].Variable)}
+    return classes[class_name].from_metadata(None, metadata) if class_name in classes else None
+
+
+def _with_subclasses(cls: Any) -> Iterator[Any]:
+    yield cls
+    for each in cls.__subclasses__():
+        yield from _with_subclasses(each)
