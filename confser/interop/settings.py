@@ -8,11 +8,11 @@ import inspect
 import re
 import reprlib
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 from weakref import finalize, ref
 
 import numpy as np
@@ -22,7 +22,25 @@ from confser.serial import to_plain
 
 _TILE_BYTES = 4 << 20
 ABSENT: Any = b"\0absent"
-_OF_THE_MACHINE = re.compile(r"(^|_)(rank|world_size|devices?|device_ids|path|dir|folder|pid|host(name)?)$")
+# What describes the machine is neither state nor a setting. Only its value tells `data_dir` from `drop_path`.
+_OF_THE_MACHINE = re.compile(
+    r"(^|_)((local|global|node)_rank|world_size|devices?|device_ids|pid|(?P<rank>rank)"
+    r"|(?P<text>path|dir|folder|host(name)?|password|secret|(api|access|auth|hub|hf)_(key|token)))$"
+)
+_match_machine = lru_cache(maxsize=4096)(_OF_THE_MACHINE.search)
+
+
+class Attributes(Protocol):
+    """The plain attributes of an object, by name."""
+
+    @property
+    def values(self) -> Mapping[str, Any]: ...
+
+    @property
+    def helpers(self) -> Collection[str]: ...
+
+    def is_deleted(self, name: str) -> bool:
+        """Of one that has no value here. It may instead have come to hold what a checkpoint cannot."""
 
 
 @dataclass
@@ -31,13 +49,22 @@ class AsBuilt:
     is_exact: bool
     """False if it was first met by a save, when the run may have changed it already."""
     tensors: dict[str, ref[Any]]
-    extras: dict[str, Any] = field(default_factory=dict)
+    containers: dict[str, int]
+    """Their ids. Like the tensors, they are the object's own; one that the run put there may be another's."""
+    helpers: Collection[str]
+    extras: dict[str, Any]
+    start: Any = None
+    """Of a scheduler: where its schedule begins."""
 
-    def notes(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def notes(self, attributes: Attributes, others: Mapping[str, Any]) -> dict[str, Any]:
         """What a checkpoint keeps: the first mark of each value that has changed."""
-        now = marks_of(values)
+        now = marks_of({**others, **attributes.values})
         names = {} if now == self.marks else {**self.marks, **now}
-        pairs = ((name, self.marks.get(name, ABSENT)) for name in names)
+        pairs = (
+            (name, self.marks.get(name, ABSENT))
+            for name in names
+            if name in now or attributes.is_deleted(name)
+        )
         changed = {name: first for name, first in pairs if not same(first, now.get(name, ABSENT))}
         return {"exact": self.is_exact, "changed": changed, **self.extras}
 
@@ -47,20 +74,27 @@ _noted: dict[int, AsBuilt] = {}
 
 
 def as_built(
-    owner: Any, values: Mapping[str, Any], *, is_exact: bool, extras: Callable[[], dict[str, Any]] = dict
+    owner: Any,
+    attributes: Attributes,
+    others: Mapping[str, Any],
+    is_exact: bool,
+    extras: Callable[[], dict[str, Any]],
 ) -> AsBuilt:
     if (built := _noted.get(id(owner))) is None:
-        tensors = {name: ref(value) for name, value in values.items() if _is_tensor(value)}
-        built = AsBuilt(marks_of(values), is_exact, tensors, extras())
+        values = {**others, **attributes.values}
+        objects = [(name, value) for name, value in values.items() if type(value) not in nodes.PRIMITIVES]
+        tensors = {name: ref(value) for name, value in objects if _is_tensor(value)}
+        ids = {name: id(value) for name, value in objects if name not in tensors}
+        built = AsBuilt(marks_of(values), is_exact, tensors, ids, attributes.helpers, extras())
         if type(owner).__weakrefoffset__:
             _noted[id(owner)] = built
             finalize(owner, _noted.pop, id(owner))
     return built
 
 
-def _is_tensor(value: Any) -> bool:
-    """Whether it is an array of any library but numpy."""
-    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
+def helpers_of(owner: Any) -> Collection[str] | None:
+    """The paths of those that the script built, or None if the object has not been met."""
+    return _noted[id(owner)].helpers if id(owner) in _noted else None
 
 
 def marks_of(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,12 +107,12 @@ def mark(value: Any) -> Any:
         return value
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return value.item()
-    if isinstance(value, list | tuple | deque | set | Mapping):
+    if isinstance(value, list | tuple | deque | set | frozenset | Mapping):
         if isinstance(value, Mapping):
             items = [[mark(key), mark(item)] for key, item in value.items()]
         else:
             items = list(value) if nodes.PRIMITIVES.issuperset(map(type, value)) else list(map(mark, value))
-        items = sorted(items, key=repr) if isinstance(value, set | Mapping) else items
+        items = sorted(items, key=repr) if isinstance(value, set | frozenset | Mapping) else items
         return items if len(items) <= 16 else digest([pack(items)])
     if isinstance(value, np.ndarray | ArraySource) or _is_tensor(value):
         arrays = nodes.arrays_in(describe(value))
@@ -108,6 +142,8 @@ class Judge:
 
     def __init__(self, built: AsBuilt, notes: Mapping[str, Any], matcher: Matcher, path: str) -> None:
         self.built, self.notes, self._matcher, self._path = built, notes, matcher, path
+        self.has_kept = False
+        """Whether any value of the script's stays."""
         self.has_record: bool = notes.get("exact") is True
         self.changed: Mapping[str, Any] = notes.get("changed", {})
 
@@ -133,7 +169,9 @@ class Judge:
                 f"{name!r} is {_shown(saved)} in the checkpoint{first}, but the script sets {_shown(now)}; "
                 'choose with settings="saved" or settings="new"',
             )
-        return verdict is Verdict.RESTORE or settings == "saved"
+        restores = verdict is Verdict.RESTORE or settings == "saved"
+        self.has_kept |= not restores
+        return restores
 
 
 def _shown(marked: Any) -> str:
@@ -159,7 +197,16 @@ def _arguments_of_class(cls: type) -> frozenset[str]:
     return frozenset(names | {f"_{name}" for name in names})
 
 
-@lru_cache(maxsize=4096)
-def is_of_the_machine(name: str) -> bool:
-    """What describes the machine, such as a path or a rank, is neither state nor a setting."""
-    return bool(_OF_THE_MACHINE.search(name))
+def is_of_the_machine(name: str, value: Any, world_size: Callable[[], int]) -> bool:
+    if not (match := _match_machine(name)):
+        return False
+    if match["text"]:
+        return value is None or isinstance(value, str)
+    if match["rank"] and isinstance(value, int):  # A larger one is that of a matrix.
+        return value < world_size()
+    return not _is_tensor(value)
+
+
+def _is_tensor(value: Any) -> bool:
+    """Whether it is an array of any library but numpy."""
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)

@@ -193,9 +193,10 @@ class Phase(enum.Enum):
 class Growing(nnx.Module):
     def __init__(self, folder="a"):
         self.log_path, self.phase, self.scratch, self.best = f"{folder}/log", Phase.WARM, 1, None
-        self.cache = nnx.data(None)
+        self.cache, self.drop_path, self.hook = nnx.data(None), 0.0, None
 
     def run(self):
+        self.drop_path, self.hook = 0.25, print
         self.phase, self.seen, self.total = Phase.MAIN, 3, jnp.ones(1)
         self.tally, self.cache = Tally(jnp.arange(2), unit="cm"), nnx.Cache(jnp.ones(2))
         self.best = nnx.data(nnx.Param(jnp.ones(3)))
@@ -210,6 +211,7 @@ def test_what_the_run_added_or_deleted_follows_a_restore_and_a_rollback(tmp_path
     store.save(1, ran)
     store.restore(model := Growing("b"))
     assert (model.phase, model.seen, model.log_path) == (Phase.MAIN, 3, "b/log")
+    assert (model.drop_path, model.hook) == (0.25, None)
     assert (type(model.tally), model.tally.unit, hasattr(model, "scratch")) == (Tally, "cm", False)
     assert plain_values(model) == plain_values(ran)
     cs.restore(early, model)

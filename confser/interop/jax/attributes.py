@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from confser.checkpoint import nodes
@@ -15,9 +16,20 @@ _MODES = frozenset({"deterministic", "use_running_average", "inference"})
 _LIBRARIES = ("jax.", "flax.", "equinox.")
 
 
+class Watched(NamedTuple):
+    """The values of an object of which a checkpoint says how they began."""
+
+    owner: Any
+    values: Mapping[str, Any]
+    helpers: tuple[str, ...] = ()
+
+    def is_deleted(self, name: str) -> bool:
+        return hasattr(self.owner, "__dict__") and name not in vars(self.owner)
+
+
 def is_attribute(name: str, value: Any) -> bool:
     is_member = isinstance(value, Enum) and type(value.value) in nodes.PRIMITIVES
-    return (is_member or is_plain(value)) and not is_of_the_machine(name)
+    return (is_member or is_plain(value)) and not is_of_the_machine(name, value, jax.process_count)
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:

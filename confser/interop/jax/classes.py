@@ -13,7 +13,7 @@ from confser.checkpoint import Matcher, Peers, has_own_state, memo_of, nodes
 from confser.interop.jax import attributes
 from confser.interop.jax.objects import ObjectAdapter, Parts, assign
 from confser.interop.jax.pytrees import children_of, is_pytree, masked, unmasked
-from confser.interop.settings import Judge, is_of_the_machine
+from confser.interop.settings import Judge
 
 
 class PytreeAdapter(ObjectAdapter):
@@ -72,8 +72,11 @@ class EquinoxAdapter(ObjectAdapter):
 
     def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
         children, plain = parts
+        # Release 0.1 saved what describes the machine too.
         for name in theirs.keys() - children.keys() - plain.keys():
-            if is_of_the_machine(name) and attributes.is_plain(getattr(value, name, ...)):
+            if attributes.is_plain(each := getattr(value, name, ...)) and not attributes.is_attribute(
+                name, each
+            ):
                 del theirs[name]
         saved_plain = dict(nodes.children_of(theirs.get(nodes.ATTRIBUTES, nodes.DictNode({}))))
         for name in theirs.keys() & plain.keys():

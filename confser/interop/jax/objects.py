@@ -34,10 +34,11 @@ class ObjectAdapter(PlanningAdapter):
         return parts.plain
 
     def record(self, value: Any, parts: Parts, peers: Peers, *, is_exact: bool) -> AsBuilt:
-        return as_built(value, self.watched(parts), is_exact=is_exact)
+        return as_built(value, attributes.Watched(value, self.watched(parts)), {}, is_exact, dict)
 
     def notes(self, value: Any, parts: Parts, peers: Peers) -> dict[str, Any]:
-        return self.record(value, parts, peers, is_exact=False).notes(self.watched(parts))
+        built = self.record(value, parts, peers, is_exact=False)
+        return built.notes(attributes.Watched(value, self.watched(parts)), {})
 
     def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
         """Settle what is a child on one side only. Returns further attributes to set."""
@@ -158,7 +159,7 @@ def _has_a_place(owner: Any, name: Any, node: nodes.Node, parts: Parts, judge: J
         and name not in parts.children
         and not name.startswith((BOOKS, "__"))
         and name not in getattr(owner, "__dict__", {name})
-        and attributes.is_attribute(name, getattr(type(owner), name, None))
+        and attributes.is_plain(getattr(type(owner), name, None))
     )
 
 
