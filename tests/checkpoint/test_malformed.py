@@ -67,6 +67,7 @@ def test_an_array_is_put_together_from_its_boxes():
     [
         {"specs": [spec([1 << 38])]},
         {"specs": [spec(strides=[-8])]},
+        {"specs": [spec(strides=b"\x08")]},
         {"specs": [spec([-1])]},
         {"specs": [spec([1 << 40, 1 << 40], [0, 0])]},
         {"specs": [spec(dtype="|O8")]},
@@ -187,3 +188,36 @@ def test_any_mutation_is_read_or_refused(tmp_path, count):
     read, refused = map(int, result.stdout.split())
     print(f"mutations: {read} reads and {refused} refusals")
     assert min(read, refused) > count // 2
+
+
+def test_boxes_serve_one_array():
+    change = boxes((0, 0), (2, 16)) | {"arrays": [[0, -1, 0, 0]] * 2}
+    with pytest.raises(cs.CorruptCheckpointError, match="same entry"):
+        cs.load(io.BytesIO(forged(saved(np.ones(4)), lambda manifest: manifest.update(change))))
+
+
+def shared_at_two_depths():
+    deep = model(0, inner=nested(None))
+    return [deep, nested(deep)]
+
+
+def nested(value):
+    for _ in range(60):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        shared_at_two_depths(),
+        [model(0, inner=dict.fromkeys(range(20_000)))] * 600,
+        np.zeros((0, 1 << 50), np.uint8),
+        np.void(b""),
+        {np.datetime64(1, "ns"): "a time", 1: "a number"},
+    ],
+)
+def test_what_would_not_load_as_it_is_is_not_saved(tmp_path, tree):
+    with pytest.raises(cs.CheckpointError):
+        cs.save(tmp_path / "f.h5", tree)
+    assert not list(tmp_path.iterdir())

@@ -8,12 +8,13 @@ import numpy as np
 
 from confser.checkpoint.arrays.flat import unpack_table
 from confser.checkpoint.arrays.sources import ArraySource
-from confser.checkpoint.storage.packing import unpack
+from confser.checkpoint.storage.packing import pack, unpack
 from confser.checkpoint.tree.describing import buffers_fit
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
     PRIMITIVES,
     Adapted,
+    Branch,
     ConfigNode,
     DictNode,
     Flat,
@@ -27,8 +28,10 @@ from confser.checkpoint.tree.nodes import (
     Values,
     adapted,
     rank_key,
+    unwrap,
 )
 from confser.dtypes import dtype_name, dtype_named
+from confser.errors import CheckpointError
 
 # References to objects could otherwise make a small file stand for a tree that nobody can walk.
 _MAX_REPEATED_NODES = 10_000_000
@@ -40,8 +43,16 @@ class Encoder:
         self.paths: list[str | None] = []
         """Of each array; None for a flat buffer."""
         self.tables: list[tuple[str, bytes, dict[str, int]]] = []
+        self.wrapped: list[int] = []
+        """The arrays that are all the state of an object, which is then what their path means."""
         self._objects: dict[Node, int] = {}
+        self._repeats = False
         self.tree = self._encode(root, "")
+        if self._repeats:
+            try:
+                Decoder(unpack(pack(self.tree)), self.arrays)
+            except ValueError as error:
+                raise CheckpointError(f"with each object counted wherever it stands, {error}") from None
 
     def _encode(self, node: Node, path: str) -> Any:
         if isinstance(node, ArraySource):
@@ -61,8 +72,11 @@ class Encoder:
             self.tables.append((path, node.table.packed, indices))
             return "views", node.table.packed, indices
         if node in self._objects:
+            self._repeats |= isinstance(unwrap(node), Branch)
             return "same", self._objects[node]
         if isinstance(node, Adapted):
+            if isinstance(node.state, ArraySource):
+                self.wrapped.append(len(self.arrays))
             return self._numbered(node, ("adapted", node.adapter, self._encode(node.state, path)))
         prefix = f"{path}/" if path else ""
         children = [self._encode(child, f"{prefix}{key}") for key, child in node.children.items()]

@@ -9,7 +9,7 @@ import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views
 from confser.checkpoint.arrays.boxed import Boxed
-from confser.checkpoint.arrays.boxes import Shape
+from confser.checkpoint.arrays.boxes import Shape, is_shape
 from confser.checkpoint.arrays.memory import ALIGNMENT, Column, Space, column
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided
@@ -83,8 +83,13 @@ def lay_out(
         raise CheckpointError(f"a file holds at most {MAX_BLOCKS:,} large arrays, each of under 4 TiB")
     rows, boxes = table.rows(addresses)
     identities = list((shards or {}).values())
+    if unfit := [shape for _, shape, *_ in table.specs if not is_shape(shape)]:
+        raise CheckpointError(f"an array has the shape {unfit[0]}, which is too large for a checkpoint")
+    paths = encoder.paths.copy()
+    for at in encoder.wrapped:
+        paths[at] = None
     manifest = pack_manifest(
-        encoder.tree, list(table.specs), rows, encoder.paths, boxes, identities, metrics, modes or {}
+        encoder.tree, list(table.specs), rows, paths, boxes, identities, metrics, modes or {}
     )
 
     chunks = int((-(-block_sizes // CHUNK_BYTES)).sum())

@@ -141,7 +141,10 @@ class Manifest:
                 files.tolist(), addresses.tolist(), map(specs.__getitem__, numbers.tolist()), strict=True
             )
         ]
-        for row in np.flatnonzero(files == IN_BOXES).tolist():
+        boxed = np.flatnonzero(files == IN_BOXES).tolist()
+        if len(set(addresses[boxed].tolist())) < len(boxed):
+            raise ValueError("two arrays have the same entry of boxes")
+        for row in boxed:
             arrays[row] = self._boxed(arrays[row].address, arrays[row].dtype, arrays[row].shape, spaces)
         if any(spec.tags for spec in specs.values()):
             for array, number in zip(arrays, numbers.tolist(), strict=True):
@@ -193,7 +196,9 @@ def _spec(
     if not nbytes:
         strides = None
     if strides is not None:
-        if not all(type(stride) is int and abs(stride) < MAX_BLOCK_BYTES for stride in strides):
+        if type(strides) is not tuple or not all(
+            type(n) is int and abs(n) < MAX_BLOCK_BYTES for n in strides
+        ):
             raise ValueError(f"an array has the strides {reprlib.repr(strides)}")
         low, high = Strided(HOST, 0, dtype, shape, strides, nbytes).bounds
         if high - low > MAX_BLOCK_BYTES:

@@ -85,7 +85,11 @@ class Description:
         if kind is ARRAY:
             return self._array(in_host(value), path)
         if kind is LEAF:
-            if isinstance(value, np.generic) and value.itemsize and dtype_name(value.dtype) is None:
+            if (
+                isinstance(value, np.generic)
+                and value.dtype.kind not in "SU"
+                and dtype_name(value.dtype) is None
+            ):
                 raise _unsupported_dtype(value.dtype, path)
             return Leaf(value)
         if type(kind) is not Kind or kind in (OBJECT, TYPED_VALUE, WITH_STATE_DICT):
@@ -204,7 +208,7 @@ def _packed(config: Any, path: str) -> bytes:
 
 
 def _key(key: Any, path: str) -> Any:
-    if isinstance(key, np.generic):
+    if isinstance(key, np.generic) and key.dtype.kind not in "MmV":  # Those would become numbers or bytes.
         key = key.item()
     if type(key) is tuple:
         return tuple(_key(part, path) for part in key)
