@@ -1,7 +1,7 @@
 """`confser diff`."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,14 @@ from confser.serial.values import TAG
 class _Side:
     """One of the two paths. Its configs are in their current versions, with every field."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, opened: ExitStack) -> None:
         self.path = path
-        self.file = None if sources.kind_of(path).is_config else sources.checkpoint_of(path)
-        if self.file is None:
+        self.file = None
+        if sources.kind_of(path).is_config:
             self._text = ConfigFile(path)
         else:
-            self.index = checkpoint.read_index(self.file)
+            self.file = opened.enter_context(checkpoint.open(sources.checkpoint_of(path)))
+            self.index = self.file.index
             self.configs = {place: _current(tree) for place, tree in self.index.configs.items()}
 
     def main_config(self, cls: type | None, other: "_Side") -> Any:
@@ -54,7 +55,11 @@ def _current(tree: Any) -> Any:
 
 def diff(path_a: Path, path_b: Path, cls: type | None, everything: bool, as_json: bool) -> bool:
     """Whether the two are the same. Beside a config, only a checkpoint's config counts."""
-    a, b = _Side(path_a), _Side(path_b)
+    with ExitStack() as opened:
+        return _diff(_Side(path_a, opened), _Side(path_b, opened), cls, everything, as_json)
+
+
+def _diff(a: _Side, b: _Side, cls: type | None, everything: bool, as_json: bool) -> bool:
     both_saved = a.file is not None and b.file is not None
     changes = (
         list(_config_changes(a, b))
@@ -110,8 +115,7 @@ def _config_changes(a: _Side, b: _Side) -> Iterator[tuple[str, Change]]:
 def _state_differences(a: _Side, b: _Side) -> list[Difference]:
     """Those outside configs. No class is needed, and the arrays are read a part at a time."""
     assert a.file is not None and b.file is not None
-    with checkpoint.open(a.file) as first, checkpoint.open(b.file) as second:
-        return list(checkpoint.compare(first.all_nodes, second.all_nodes, configs=False))
+    return list(checkpoint.compare(a.file.all_nodes, b.file.all_nodes, configs=False))
 
 
 def _parting(a: CheckpointIndex, b: CheckpointIndex) -> dict[str, int | None] | None:

@@ -1,6 +1,7 @@
 """`confser convert`."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +57,11 @@ def convert(
         _write_checkpoint(source, run, target)
         what = "a checkpoint"
     else:
-        held = importing.read_weights(source, dl4j_options) if is_dl4j else sources.checkpoint_of(source)
-        with weights.unread_weights(held, part) as arrays:
-            weight_files.write_weights(target, arrays)
-        what = counted(len(arrays), "array")
+        write = partial(_write_weights, part=part, target=target)
+        if is_dl4j:
+            what = write(importing.read_weights(source, dl4j_options))
+        else:
+            what = sources.read_checkpoint(source, write)
 
     if as_json:
         print_json({"path": target, "bytes": target.stat().st_size, "import": imported})
@@ -69,12 +71,18 @@ def convert(
         say(f"wrote {what} to {target}")
 
 
+def _write_weights(source: Any, part: str | None, target: Path) -> str:
+    with weights.unread_weights(source, part) as arrays:
+        weight_files.write_weights(target, arrays)
+    return counted(len(arrays), "array")
+
+
 def _config_in(source: Path, cls: type | None, part: str | None) -> Any:
     if sources.kind_of(source).is_config:
         if part is not None:
             raise BadParameter("a config is written whole", param_hint="--part")
         return ConfigFile(source, cls).load(opaque=True)
-    configs = checkpoint.read_index(sources.checkpoint_of(source)).configs
+    configs = sources.read_checkpoint(source, checkpoint.read_index).configs
     place = sources.main_config(source, configs) if part is None else part
     if place not in configs:
         raise CheckpointError(f"{source} has no config at {place!r}, only at {listing(configs)}")
@@ -89,4 +97,4 @@ def _write_checkpoint(source: Path, run: Trainer | None, target: Path) -> None:
         config = read_trainer_config(source)
         Trainer(config.model, config.training).save(target)
     else:
-        checkpoint.consolidate(sources.checkpoint_of(source), target)
+        sources.read_checkpoint(source, lambda file: checkpoint.consolidate(file, target))

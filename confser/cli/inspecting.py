@@ -43,7 +43,7 @@ def inspect(
             ]
     if kind is Kind.DL4J:
         del report["format"], report["environment"]
-    report["bytes"] = report["path"].stat().st_size
+    report["bytes"] = path.stat().st_size if index is None or kind is Kind.DL4J else index.file_bytes
     if plot is not None:
         plotting.draw(plot, path, index, report.get("checkpoints", []))
     if as_json:
@@ -54,14 +54,17 @@ def inspect(
 
 def _folder(folder: Path) -> tuple[list[Report], Path, CheckpointIndex]:
     """Every checkpoint, and the latest whose index is sound: finding one that is wholly so would read it."""
-    listed: list[Report] = []
-    latest = None
-    for step, path in sources.checkpoints_in(folder).items():
+    latest: tuple[Path, CheckpointIndex] | None = None
+
+    def report(path: Path, step: int) -> Report:
+        nonlocal latest
         try:
             latest = path, checkpoint.read_index(path)
-            listed.append({"step": step, "path": path, "metrics": latest[1].metrics, "problem": None})
         except CheckpointError as error:
-            listed.append({"step": step, "path": path, "metrics": {}, "problem": explain(error)})
+            return {"step": step, "path": path, "metrics": {}, "problem": explain(error)}
+        return {"step": step, "path": path, "metrics": latest[1].metrics, "problem": None}
+
+    listed = list(sources.reports_on(folder, report))
     if latest is None:
         raise CheckpointError(f"no checkpoint in {folder} can be read: {listed[-1]['problem']}")
     return listed, *latest

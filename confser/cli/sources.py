@@ -1,12 +1,13 @@
 """Tells what a path holds, and opens it."""
 
 import io
+import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from confser import checkpoint
 from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join
@@ -15,6 +16,8 @@ from confser.errors import CheckpointError, ConfserError
 from confser.optim.plan import listing
 from confser.serial.values import TAG, children
 from confser.training import Mpi, Trainer
+
+T = TypeVar("T")
 
 CHECKPOINT_SUFFIXES = (".h5", ".hdf5")
 TRAINER_TAG = "confser.TrainerConfig"
@@ -70,22 +73,31 @@ def kind_of(path: Path) -> Kind:
     return named_kind(path) or looks_like
 
 
-def checkpoints_in(folder: Path) -> dict[int, Path]:
-    store = Checkpoints(folder)
-    if not (steps := store.steps()):
-        raise CheckpointError(f"the folder {folder} holds no checkpoint")
-    return {step: folder / store.path(step).name for step in steps}
+def reports_on(folder: Path, report: Callable[[Path, int], dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A report on each checkpoint, given with its step. One that a running job has deleted is left out."""
+    reported = False
+    while not reported:
+        if not (steps := Checkpoints(folder).files()):
+            raise CheckpointError(f"the folder {folder} holds no checkpoint")
+        for listed, step in steps.items():
+            result = report(folder / listed.name, step)
+            if result["problem"] is None or os.path.lexists(listed):
+                reported = True
+                yield result
 
 
-def checkpoint_of(path: Path, ranks: Mpi | None = None) -> File:
-    """The checkpoint itself, a folder's latest sound one, or one made in memory from a DL4J zip."""
+def read_checkpoint(path: Path, read: Callable[[File], T], ranks: Mpi | None = None) -> T:
+    """What `read` makes of the checkpoint that a path stands for, also beside a job that deletes files."""
+    if path.is_dir():
+        return Checkpoints(path, ranks=ranks).read_latest(lambda latest: read(path / latest.name))
+    return read(checkpoint_of(path))
+
+
+def checkpoint_of(path: Path) -> File:
+    """The checkpoint or folder itself, or a checkpoint made in memory from a DL4J zip."""
     kind = kind_of(path)
     if kind.is_config:
         raise CheckpointError(f"{path} is a config, which has no weights; `confser train` makes them")
-    if kind is Kind.FOLDER:
-        if (latest := Checkpoints(path, ranks=ranks).latest()) is None:
-            raise CheckpointError(f"the folder {path} holds no checkpoint")
-        return path / latest.name
     return _in_memory(importing.load(path, {})) if kind is Kind.DL4J else path
 
 
@@ -99,7 +111,10 @@ def load_run(path: Path, dl4j_options: Mapping[str, str], ranks: Mpi | None = No
     """The one trainer that a path holds, at its root or further in."""
     if kind_of(path) is Kind.DL4J:
         return importing.load(path, dl4j_options)
-    file = checkpoint_of(path, ranks)
+    return read_checkpoint(path, lambda file: _run_in(file, path, ranks), ranks)
+
+
+def _run_in(file: File, path: Path, ranks: Mpi | None) -> Trainer:
     places = [
         place for place, config in checkpoint.read_index(file).configs.items() if config[TAG] == TRAINER_TAG
     ]

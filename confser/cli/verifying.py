@@ -39,18 +39,28 @@ def verify(paths: Sequence[Path], cls: type | None, as_json: bool) -> bool:
 
 def _results(paths: Sequence[Path], cls: type | None) -> Iterator[dict[str, Any]]:
     for path in paths:
-        result = {"path": path, "sound": False, "edited": False, "problem": None, "arrays": []}
         try:
             if path.is_dir():
-                yield from _results(list(sources.checkpoints_in(path).values()), cls)
+                yield from sources.reports_on(path, lambda file, step: _result(file, cls))
             else:
-                _check(path, cls)
-                yield result | {"sound": True}
-        except EditedError:
-            yield result | {"edited": True, "problem": f"{path} {_EDITED}"}
+                yield _result(path, cls)
         except (ConfserError, OSError) as error:
-            arrays = error.arrays if isinstance(error, DamageError) else []
-            yield result | {"problem": explain(error), "arrays": arrays}
+            yield _report(path, error)
+
+
+def _result(path: Path, cls: type | None) -> dict[str, Any]:
+    try:
+        _check(path, cls)
+    except (ConfserError, OSError) as error:
+        return _report(path, error)
+    return _report(path, None)
+
+
+def _report(path: Path, error: ConfserError | OSError | None) -> dict[str, Any]:
+    edited = isinstance(error, EditedError)
+    problem = None if error is None else f"{path} {_EDITED}" if edited else explain(error)
+    arrays = error.arrays if isinstance(error, DamageError) else []
+    return {"path": path, "sound": error is None, "edited": edited, "problem": problem, "arrays": arrays}
 
 
 def _check(path: Path, cls: type | None) -> None:

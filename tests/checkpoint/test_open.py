@@ -154,3 +154,39 @@ def test_a_url_is_not_taken_for_a_local_path(tmp_path, monkeypatch, call):
     with pytest.raises(cs.CheckpointError, match="s3:// is a URL") as caught:
         call("s3://key:secret@bucket/run")
     assert "secret" not in str(caught.value) and not list(tmp_path.iterdir())
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+
+class WrapperAdapter(cs.Adapter):
+    name, types = "tests.OpenWrapper", (Wrapper,)
+
+    def get_state(self, value, peers):
+        return value.inner
+
+    def set_state(self, value, state, peers):
+        return value
+
+    def build(self, state):
+        return Wrapper(state)
+
+
+def test_an_object_around_one_array_comes_as_that_object(tmp_path):
+    cs.register_adapter(WrapperAdapter())
+    cs.save(tmp_path / "f.h5", {"x": Wrapper(Wrapper(np.arange(3)))})
+    with cs.open(tmp_path / "f.h5") as file:
+        assert file["x"].inner.inner.tolist() == file.array("x")[:].tolist() == [0, 1, 2]
+
+
+def test_a_folders_open_checkpoint_outlives_its_shards(tmp_path):
+    def save(ranks):
+        cs.Checkpoints(tmp_path, ranks=ranks).save(1, {"own": np.full(3, ranks.rank)})
+
+    on_threads(2, save)
+    with cs.open(tmp_path, rank=1) as file:
+        cs.Checkpoints(tmp_path, cs.Latest(1)).save(2, {})
+        assert [path.name for path in tmp_path.iterdir()] == ["step-00000002.h5"]
+        assert file["own"].tolist() == [1, 1, 1]

@@ -67,6 +67,13 @@ class Checkpoints:
         self.wait()
         return self._new_catalog().steps()
 
+    def files(self) -> dict[Path, int]:
+        """The step of each file, in order. One that was set aside comes before that which took its name."""
+        self.wait()
+        catalog = self._new_catalog()
+        catalog.refresh()
+        return {self.folder / each.name: each.step for each in catalog.files}
+
     def save(
         self, step: int, tree: Any, *, metrics: Mapping[str, float] | None = None, rewind: bool = False
     ) -> Path:

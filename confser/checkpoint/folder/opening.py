@@ -15,4 +15,6 @@ def open(source: File, *, rank: int | None = None) -> CheckpointFile:
     """
     if not is_folder(source):
         return CheckpointFile(source, rank)
-    return Checkpoints(cast(FilePath, source)).read_latest(lambda path: CheckpointFile(path, rank))
+    return Checkpoints(cast(FilePath, source)).read_latest(
+        lambda path: CheckpointFile(path, rank).holding_shards()
+    )

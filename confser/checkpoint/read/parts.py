@@ -8,14 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from confser.checkpoint.arrays.boxed import pieces_of
 from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.sources import Array, ArraySource
+from confser.checkpoint.arrays.strided import by_space, spans
 from confser.checkpoint.read.index import CheckpointIndex, index_of
 from confser.checkpoint.read.loading import tree_for
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.tree.building import Builder, loaded
-from confser.checkpoint.tree.nodes import Node, children_of, noun, place, unwrap
+from confser.checkpoint.tree.nodes import Node, arrays_in, children_of, noun, place, unwrap
 from confser.checkpoint.tree.selection import MissingPathError, node_at
 from confser.errors import CheckpointError
 
@@ -73,6 +75,17 @@ class CheckpointFile:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def holding_shards(self) -> Self:
+        """Open its shards now, so that they can still be read once retention has deleted them."""
+        try:
+            if self._reader.manifest.shards:
+                for space, (_, arrays) in by_space(pieces_of(arrays_in(self.all_nodes))).items():
+                    space.require(*spans(arrays))
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     @property
     def all_nodes(self) -> Node:
