@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 from confser.checkpoint import (
     BLUEPRINT_KEY,
     Alone,
+    CheckpointFile,
     Checkpoints,
     IsSound,
     Lineage,
     Ranks,
     Retention,
     SavedStep,
+    compare,
+    describe,
     read_index,
     restore,
 )
@@ -135,6 +138,9 @@ class Filing:
                     "whose checkpoints would be deleted; use another folder"
                 )
             self._adopt(store, latest)
+        elif not (store.ranks or store.lineage.is_at(run.step)) and _holds(store.path(run.step), run):
+            # The script has saved this very run through another store.
+            self._adopt(store, store.path(run.step))
         if latest not in ahead and edits.made and edits.made[-1][0] == run.step:
             self._metrics = None  # They rated other parameters than those that the caller has put in since.
         self._folders[store.folder] = store.lineage
@@ -158,6 +164,14 @@ class Filing:
 
 def _step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
+
+
+def _holds(path: Path, run: "Trainer") -> bool:
+    try:
+        with CheckpointFile(path) as file:
+            return next(compare(describe(run), file.all_nodes), None) is None
+    except CheckpointError:
+        return False
 
 
 def _stage_of(run: "Trainer", data: Identity) -> Any:

@@ -179,3 +179,17 @@ def test_a_fit_is_refused_once_another_has_saved_in_its_folder(tmp_path):
     with pytest.raises(cs.CheckpointError, match="another run"):
         trained(dense(seed=1), epochs=1, checkpoints=tmp_path, listeners=[Intruder()])
     assert cs.differences(cs.Trainer.load(tmp_path).params, trained(dense(seed=2), epochs=1).params) == []
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_rating_the_step_of_a_running_job_changes_only_its_metrics(tmp_path, restores):
+    job, judge = cs.Checkpoints(tmp_path), cs.Checkpoints(tmp_path)
+    job.save(1, {"w": np.ones(2), "step": 1})
+    state = {"step": 1, "w": np.ones(2)}
+    if restores:
+        judge.restore(state)
+    for loss in 0.7, 0.5:
+        judge.save(1, state, metrics={"loss": loss})
+    job.save(2, {"w": np.zeros(2), "step": 2})
+    assert job.best("loss") == job.path(1)
+    assert list(cs.load(job.path(1))) == ["w", "step"]

@@ -90,3 +90,23 @@ def test_a_folder_without_a_record_of_edits(tmp_path):
         with pytest.warns(cs.ConfserWarning, match="too old"):
             run = cs.Trainer(plain.model, plain.config, params=plain.params)
             assert run.fit(**data, epochs=epochs, checkpoints=tmp_path).epoch == epochs
+
+
+def test_a_script_may_save_its_run_itself_between_two_fits(tmp_path):
+    x = np.random.default_rng(0).normal(size=(32, 3))
+    y = (x[:, 0] > 0).astype(int)
+    net = cs.Sequential([cs.Dense(2)], input=cs.FeedForward(3))
+    run = cs.Trainer(net, cs.TrainingConfig(cs.CrossEntropy(), batch_size=16))
+    store = cs.Checkpoints(tmp_path)
+    run.fit(x, y, epochs=1, checkpoints=store).fit(x, y, epochs=2, checkpoints=tmp_path)
+    run.fit(x, y, epochs=3, checkpoints=store).train_batch(x[:16], y[:16])
+    cs.Checkpoints(tmp_path).save(run.step, run)
+    run.fit(x, y, epochs=4, checkpoints=tmp_path)
+    assert cs.differences(cs.Trainer.load(tmp_path), run) == []
+
+    other = cs.Trainer.load(tmp_path)
+    for each, part in (run, slice(16)), (other, slice(16, None)):
+        each.train_batch(x[part], y[part])
+    cs.Checkpoints(tmp_path).save(other.step, other)
+    with pytest.raises(cs.CheckpointError, match="another run"):
+        run.fit(x, y, epochs=5, checkpoints=tmp_path)

@@ -1,8 +1,8 @@
 """One save into a folder: whether it may be written, with which metrics, and what is deleted after it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from math import inf
 
 from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry, name_of
@@ -27,7 +27,9 @@ class Commit:
     checked: bool = False
     """Whether this process has looked at the folder; of ranks that save together, only one does."""
     _writing: bool = False
+    _rating: bool = False
     _old: Entry | None = None
+    _readers: ExitStack = field(default_factory=ExitStack)
 
     def check(self) -> None:
         """Raise the refusals that do not depend on the content."""
@@ -44,7 +46,8 @@ class Commit:
         with self.catalog.store.locked() as alone:
             self.check()
             try:
-                yield self._admit
+                with self._readers:
+                    yield self._admit
                 self._note_file()
             except BaseException:
                 # The file may be in place all the same, and must not pass for another run's.
@@ -57,7 +60,7 @@ class Commit:
             self.catalog.clear_orphans(inf if alone else self.step)
 
     def _admit(self, root: Node) -> Admission | None:
-        self._writing = False
+        self._writing = self._rating = False
         old = self._old = self.catalog.entry(name_of(self.step))
         metrics = self.metrics
         if old is None:
@@ -67,9 +70,15 @@ class Commit:
         if self._holds(old, root):
             # A save on pre-emption often repeats the last step, which must still count as the best.
             metrics = {**had, **metrics}
+            rates = pack(metrics) != pack(had)
+            if rates and old.fingerprint != self.lineage.written and not old.shards:
+                # Another's file gets only the metrics, so that it loses nothing and its run still knows it.
+                reader = self._readers.enter_context(Reader(self.catalog.location(old.listed.name)))
+                self._rating = True
+                return self._admission(metrics)._replace(root=reader.root)
             # Its own file is written again for what no comparison sees, such as an adapter's notes.
             stays = old.status.read_only or not self.lineage.owns(old)
-            return None if stays and pack(metrics) == pack(had) else self._admission(metrics)
+            return None if stays and not rates else self._admission(metrics)
         if not self.rewind:
             self.lineage.require_next(self.step)
             self.lineage.require_replaceable(old)
@@ -116,6 +125,8 @@ class Commit:
             self.catalog.forget(name_of(self.step))
         if entry := self.catalog.entry(name_of(self.step)):
             entry.sound = entry.saved is not None
+            if self._writing and not self._rating:
+                self.lineage.written = entry.fingerprint
         self.lineage.carry_on_from(self.step, entry)
 
     def _delete_others(self) -> None:

@@ -22,6 +22,8 @@ class Lineage:
         self._passed_over: set[str] = set()
         self._last: Entry | None = None
         self._reached: int | None = None
+        self.written = b""
+        """The fingerprint of the last tree that the store wrote itself."""
         with suppress(CheckpointError):  # The first call that needs the folder reports that.
             self.note_latest(max(catalog.steps(), default=None))
 
@@ -49,6 +51,11 @@ class Lineage:
         if self._last is None and earlier._last is not None:
             self._process, self._reached, self._last = earlier._process, earlier._reached, earlier._last
             self._own, self._passed_over = dict(earlier._own), set(earlier._passed_over)
+            self.written = earlier.written
+
+    def is_at(self, step: int) -> bool:
+        """Whether this is the step that the store saved or restored last."""
+        return self._last is not None and self._reached == step
 
     def owns(self, entry: Entry) -> bool:
         return self._own.get(entry.listed.step) == entry.fingerprint

@@ -16,6 +16,8 @@ class Admission(NamedTuple):
     modes: Mapping[str, str]
     replace: bool = True
     """If not, and another writer takes the name meanwhile, its file stays and `Admit` is asked again."""
+    root: "Node | None" = None
+    """A tree to write in place of the one that was offered."""
 
 
 Admit = Callable[[Node], Admission | None]
@@ -29,7 +31,7 @@ def write_if_admitted(
 ) -> bool:
     def write(admission: Admission | None) -> bool:
         if admission:
-            content = lay_out(root, admission.metrics, shards, admission.modes)
+            content = lay_out(admission.root or root, admission.metrics, shards, admission.modes)
             write_file(location, content, replace=admission.replace)
         return admission is not None
 
