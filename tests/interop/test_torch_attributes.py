@@ -196,3 +196,57 @@ def test_assert_resumes_sees_a_plain_attribute():
     assert_resumes(make, step, steps=2)
     with pytest.raises(AssertionError, match=r"resumed after step 1(.|\n)*calls': 2 against 1"):
         assert_resumes(make, leaking_step, steps=2)
+
+
+def test_a_script_may_drop_an_enum():
+    assert restored(started(holding(phase=Phase.MAIN)), holding(phase=None)).phase is None
+
+
+def test_an_unseeded_script_gets_back_its_draws_and_keeps_its_formulas():
+    def build(base, length):
+        drawn = {"seed": torch.randint(2**40, ()).item(), "noise": torch.randn(4)}
+        return holding(**drawn, powers=base ** -torch.arange(4.0), mask=torch.ones(length))
+
+    resumed = restored(run := started(build(10.0, 2)), build(2.0, 3))
+    assert resumed.powers.tolist() == [1, 1 / 2, 1 / 4, 1 / 8] and len(resumed.mask) == 3
+    assert resumed.seed == run.seed and torch.equal(resumed.noise, run.noise)
+
+
+def test_extra_state_does_not_put_a_setting_back():
+    class Decaying(nn.Module):
+        def __init__(self, decay):
+            super().__init__()
+            self.decay, self.count = decay, 0
+
+        def get_extra_state(self):
+            return {"decay": self.decay, "count": self.count}
+
+        def set_extra_state(self, state):
+            vars(self).update(state)
+
+    (run := started(Decaying(0.9))).count = 3
+    assert restored(run, Decaying(0.5)).get_extra_state() == {"decay": 0.5, "count": 3}
+
+
+def test_what_a_failed_hook_did_to_a_helper_or_through_numpy_is_taken_back():
+    def spoil(module, *others):
+        module.annealer.step()
+        module.weight.detach().numpy()[:] = 7
+        raise ZeroDivisionError
+
+    before = (target := with_helpers()).weight.item()
+    target.register_load_state_dict_pre_hook(spoil)
+    with pytest.raises(ZeroDivisionError):
+        restored(with_helpers(), target)
+    assert (target.annealer.value, target.weight.item()) == (1, before)
+
+
+def test_a_draw_is_told_from_a_formula_whatever_the_weights_say():
+    def build(scale, seed):
+        module = holding(noise=torch.randn(200), waves=scale * torch.arange(200.0).cos())
+        nn.init.constant_(module.weight, seed)
+        return module
+
+    for seed in 0, 1:
+        resumed = restored(run := started(build(1, 0)), build(2, seed))
+        assert torch.equal(resumed.noise, run.noise) and torch.equal(resumed.waves, 2 * run.waves)

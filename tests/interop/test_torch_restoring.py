@@ -197,6 +197,15 @@ def test_a_hook_sees_the_saved_values_and_may_keep_them():
     assert torch.equal(target.kept, source.weight) and target.total == source.bias.sum().item()
 
 
+def test_a_hook_may_convert_what_it_is_given():
+    def convert(module, state, *others):
+        state.update(weight=state["weight"].float().contiguous(), bias=state["bias"].double())
+
+    source, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    target.register_load_state_dict_pre_hook(convert)
+    assert not cs.differences(restored(source, target), source)
+
+
 def test_a_tie_is_kept_or_the_restore_is_refused():
     def build(tie):
         model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
@@ -298,3 +307,54 @@ def test_a_part_of_an_optimizer(steps):
 def test_a_part_does_not_put_a_setting_back():
     with pytest.raises(cs.CheckpointMismatchError, match=r"the script sets 0\.5"):
         restored(train(started(training())), training(rate=0.5), only="optimizer/param_groups")
+
+
+def test_what_is_loaded_after_the_model_sees_its_saved_weights():
+    class Mastered(optim.SGD):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.masters = [each.tolist() for each in self.param_groups[0]["params"]]
+
+    run, target, teacher = train(training(Mastered)), training(Mastered), nn.Identity()
+    failing = teacher.register_load_state_dict_pre_hook(fail)
+    with pytest.raises(ZeroDivisionError):
+        restored(run | {"teacher": nn.Identity()}, target | {"teacher": teacher})
+    assert weights(target) == weights(training())
+    failing.remove()
+    restored(run, target)
+    assert target["optimizer"].masters == weights(run)
+
+    target, seen = training(), []
+    teacher.register_load_state_dict_post_hook(lambda *_: seen.extend(weights(target)))
+    restored([run["model"], nn.Identity()], [target["model"], teacher])
+    assert seen == weights(run)
+
+
+def test_the_waiting_gradient_of_a_tensor_that_is_no_parameter():
+    def build():
+        (model := nn.Identity()).gain = torch.ones(1, requires_grad=True)
+        return {"model": model, "optimizer": optim.SGD([model.gain])}
+
+    (3 * (run := build())["model"].gain).backward()
+    assert restored(run, build())["model"].gain.grad.item() == 3
+
+
+class Average:
+    def __init__(self, decay):
+        self.decay, self.count, self.shadow = decay, 0, [torch.zeros(1)]
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_the_decay_of_a_moving_average_is_a_setting():
+    run = started(Average(0.9))
+    run.count, run.shadow = 2, [torch.ones(1)]
+    with pytest.raises(cs.CheckpointMismatchError, match=r"'decay' is 0\.9.*sets 0\.5"):
+        restored(run, Average(0.5))
+    assert vars(restored(run, Average(0.5), settings="new")) == vars(run) | {"decay": 0.5}
+    (empty := Average(0.9)).shadow = None
+    assert vars(restored(run, empty)) == vars(run)

@@ -54,6 +54,7 @@ from confser.checkpoint.tree.kinds import (
 )
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
+    NOTES,
     PRIMITIVES,
     TYPED,
     Adapted,
@@ -298,6 +299,10 @@ class Matcher:
         state = unwrap(getattr(saved, "whole", saved))
         if isinstance(own, Mapping) and not isinstance(state, _FITTING[DICT]):
             return self._wrong_kind(saved, target, path)
+        if isinstance(state, DictNode) and NOTES in state.children:  # An adapter saved it, with notes.
+            state = DictNode(
+                {key: node for key, node in state.children.items() if not str(key).startswith("@")}
+            )
         return self.add(LoadStateDict(target, self.build(state, own, path), own))
 
     def _object(self, saved: Node, target: Stateful, path: str) -> Step:

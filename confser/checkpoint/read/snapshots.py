@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from confser.checkpoint.arrays.copying import Transfer, load_arrays
@@ -19,12 +20,12 @@ _MUTABLE = (dict, list, set, deque)
 
 class Snapshot:
     """The attributes of an object, the containers in them, and so on for the objects with a state dict that
-    it holds. Only the arrays of the tree `values` are copied."""
+    it holds; of any other object, just its attributes. Only the arrays of the tree `values` are copied."""
 
     def __init__(self, root: Any, values: Any = None) -> None:
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._classes: dict[int, tuple[Any, type]] = {}
-        waiting = [root]
+        waiting, others = [root], []
         while waiting:
             value = waiting.pop()
             if id(value) in self._containers or id(value) in self._classes:
@@ -36,6 +37,10 @@ class Snapshot:
             elif hasattr(type(value), "state_dict") and hasattr(value, "__dict__"):
                 self._classes[id(value)] = value, type(value)
                 waiting.append(vars(value))
+            elif type(own := getattr(value, "__dict__", None)) is dict and not isinstance(value, ModuleType):
+                others.append(own)
+        for own in others:
+            self._containers.setdefault(id(own), (own, dict(own)))
         self._sinks: list[ArraySink] = []
         with suppress(CheckpointError):  # What cannot be saved cannot be copied either.
             arrays = arrays_in(Description(values).root)

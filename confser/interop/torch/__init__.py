@@ -8,7 +8,7 @@ from confser.interop.torch.modules import ModuleAdapter, StateDictAdapter
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_state import OptimizerAdapter
 from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
-from confser.interop.torch.schedulers import ScalerAdapter, SchedulerAdapter, WrapperAdapter
+from confser.interop.torch.schedulers import CompanionAdapter, ScalerAdapter, SchedulerAdapter
 from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
 from confser.interop.torch.translation import convert_optimizer
 
@@ -30,7 +30,7 @@ ADAPTERS = (
     ScalerAdapter(),
     GeneratorAdapter(),
     PlainLoaderAdapter(),
-    WrapperAdapter(),
+    CompanionAdapter(),
 )
 
 # These classes derive from none of torch's, so they do not lead to the entry point.

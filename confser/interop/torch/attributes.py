@@ -127,10 +127,10 @@ def _items_of(container: Any) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-def holds(value: Any, kinds: tuple[type, ...] = (*_GENERATORS, *RUN_OBJECTS)) -> bool:
+def holds(value: Any, kinds: tuple[type, ...] = (*_GENERATORS, *RUN_OBJECTS), depth: int = 0) -> bool:
     """By default, whether there is an object in it that is restored in place."""
     if isinstance(value, _CONTAINERS):
-        return any(holds(item, kinds) for item in _items_of(value))
+        return depth < _MAX_DEPTH and any(holds(item, kinds, depth + 1) for item in _items_of(value))
     return isinstance(value, kinds)
 
 

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, is_dataclass
+from enum import Enum
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -11,12 +12,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from confser.checkpoint import ArraySource, Matcher, Restoration, Strided, describe, nodes, note_as_built
+from confser.checkpoint import (
+    ArraySource,
+    Matcher,
+    Restoration,
+    Strided,
+    describe,
+    nodes,
+    note_as_built,
+)
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import RUN_OBJECTS, Attributes, holds
+from confser.interop.torch.chance import differs_by_chance
 from confser.interop.torch.settings import ABSENT, Judge, Verdict, arguments_of, mark, same
 
 _OF_SETTINGS = re.compile(r"(^|_)(config|cfg|args|opts?|options|h?params|settings)$")
+_OF_CHANCE = re.compile(r"(^|[._])(seed|perm|permutation)s?$")
 _REFILLED = (list, dict, set, deque)
 
 
@@ -90,7 +101,12 @@ class SetAttributes(Restoration):
     changes: list[tuple[Any, str, Any, Any, bool, bool]] = field(default_factory=list)
     """An owner, a name, the old value and the new one, whether it is a buffer, and whether it is filled."""
 
+    kept: list[tuple[Any, str, Any]] = field(default_factory=list)
+    """The script's settings, which `set_extra_state` or a hook may have put back."""
+
     def finish(self) -> None:
+        for owner, name, value in self.kept:
+            vars(owner)[name] = value
         for owner, name, old, new, is_buffer, is_filled in self.changes:
             values = internals.members(owner).buffers if is_buffer else vars(owner)
             if values.get(name, ABSENT) is not old:
@@ -139,6 +155,8 @@ class AttributePlanner:
             for name, node in differing.items()
             if not nodes.arrays_in(node) and not holds(ours.get(name))
         }
+        for name in [name for name, node in plain.items() if self._has_lost_its_enum(name, node)]:
+            plain[name] = nodes.unwrap(plain[name])
         values = self._matcher.build(nodes.DictNode(plain), dict(ours), self._path) if plain else {}
         verdicts = {name: self._verdict(name, mark(value)) for name, value in values.items()}
         for name in [name for name, verdict in verdicts.items() if verdict is not Verdict.RESTORE]:
@@ -159,6 +177,14 @@ class AttributePlanner:
                 self._set(self._owners[name.rpartition(".")[0]], name, ABSENT, False)
         self._matcher.add(self._step)
 
+    def _has_lost_its_enum(self, name: str, node: nodes.Node) -> bool:
+        """The script has another value there now, so the member need not be built."""
+        is_enum = isinstance(node, nodes.Adapted) and node.adapter == f"{nodes.TYPED}enum"
+        is_scripts = name not in self._judge.changed and self._matcher.settings != "saved"
+        return (
+            is_enum and is_scripts and self._judge.has_record and not isinstance(self._ours.get(name), Enum)
+        )
+
     def _owner(self, name: str) -> Any:
         path, _, key = name.rpartition(".")
         owner = self._owners.get(path)
@@ -173,7 +199,10 @@ class AttributePlanner:
     def _verdict(self, name: str, saved: Any) -> Verdict:
         if same(saved, now := self._now(name)) or (name in self._judge.changed and name.endswith("time")):
             return Verdict.RESTORE  # A clock reads differently at each start.
-        return self._judge.verdict(name, saved, now, is_argument=self._is_argument(name), in_state_dict=False)
+        is_argument = self._is_argument(name)
+        if not (self.is_seeded or is_argument) and _OF_CHANCE.search(name):
+            return Verdict.RESTORE
+        return self._judge.verdict(name, saved, now, is_argument=is_argument, in_state_dict=False)
 
     def _is_argument(self, name: str) -> bool:
         path, _, key = name.rpartition(".")
@@ -202,6 +231,8 @@ class AttributePlanner:
             verdict = Verdict.CLASH
         if self._judge.restores(verdict, name, saved, now):
             self._set(owner, name, value, is_buffer)
+        elif self._judge.has_record and (key := name.rpartition(".")[2]) in vars(owner):
+            self._step.kept.append((owner, key, vars(owner)[key]))
 
     def _plan_arrays(self, owner: Any, name: str, node: nodes.Node, is_buffer: bool) -> None:
         old, path, judge = self._ours.get(name), nodes.join(self._path, name), self._judge
@@ -215,7 +246,7 @@ class AttributePlanner:
         # One that differs from start to start with no change to the script is random, and part of the run.
         if not _is_meta(_held(owner, name.rpartition(".")[2])) and (
             self._follows_new_settings(name)
-            or (judge.has_record and self.is_seeded)
+            or (judge.has_record and not differs_by_chance(node, old, is_seeded=self.is_seeded))
             or (is_argument and not is_buffer)
         ):
             saved, now = (

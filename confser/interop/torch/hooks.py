@@ -7,15 +7,18 @@ hooks see what they would under torch's own loading, at the cost in memory of on
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from confser.checkpoint import ArraySource, Fill, Transfer
+from confser.checkpoint import ArraySource, Fill, LoadStateDict, Transfer
 from confser.interop.torch.internals import is_in_use
-from confser.interop.torch.tensors import as_sink, has_values, torch_dtype
+from confser.interop.torch.tensors import as_sink, has_values, storage_behind, torch_dtype
 
 # What needs no values. `data` and `detach` give another tensor in the same storage, which is what counts.
 _HARMLESS = frozenset(
@@ -32,8 +35,13 @@ _HARMLESS = frozenset(
         "__len__",
     }
 )
+# They give the tensor itself if it needs no converting.
+_CONVERSIONS = frozenset({"to", "type_as", "contiguous", "cpu", "float", "double", "half", "bfloat16"})
 _IN_PLACE_OPERATORS = frozenset(
     {
+        # What is done to an array cannot be seen.
+        "numpy",
+        "__array__",
         "__setitem__",
         *(
             f"__i{name}__"
@@ -44,8 +52,10 @@ _IN_PLACE_OPERATORS = frozenset(
 
 
 class LoadingOnUse(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, planned: Sequence[Fill]) -> None:
+        """The `planned` fills are those of other objects, whose tensors a hook may look at too."""
         super().__init__()
+        self._planned = planned
         # Each by the storage that it is for.
         self._stand_ins: dict[torch.UntypedStorage, Fill] = {}
         self._copies: dict[torch.UntypedStorage, list[tuple[Fill, torch.Tensor]]] = defaultdict(list)
@@ -84,7 +94,9 @@ class LoadingOnUse(TorchFunctionMode):
         name = func.__self__.__name__ if called in ("__get__", "__set__") else called  # type: ignore[attr-defined]
         if called == "__set__" and name == "data":
             self._keep(args[0], with_values=False)
-        elif name == "copy_" and len(args) == 2 and self._note_copy(*args):
+        elif (name == "copy_" and len(args) == 2 and self._note_copy(*args)) or (
+            name in _CONVERSIONS and func(*args, **kwargs) is args[0]
+        ):
             return args[0]
         elif name not in _HARMLESS and not (name.startswith("is_") and not name.endswith("nonzero")):
             for tensor in _tensors_in([args, kwargs]):
@@ -113,8 +125,19 @@ class LoadingOnUse(TorchFunctionMode):
             for fill, target in self._copies.pop(storage, ()):
                 self._keep(target, with_values=True)
                 fills.append(fill)
+            if planned := self._planned_in.pop(storage, None):
+                whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                self._keep(whole, with_values=True)
+                fills = planned + fills
             for fill in fills:
                 Transfer([(fill.source, fill.sink)]).run()
+
+    @cached_property
+    def _planned_in(self) -> dict[torch.UntypedStorage | None, list[Fill]]:
+        found = defaultdict(list)
+        for fill in self._planned:
+            found[storage_behind(fill.sink)].append(fill)
+        return found
 
     def _keep(self, tensor: torch.Tensor, *, with_values: bool) -> None:
         if is_lazy(tensor) or has_values(tensor):
@@ -122,6 +145,25 @@ class LoadingOnUse(TorchFunctionMode):
             # One that repeats its elements cannot be written, by the hook or by `put_back`.
             with_values = with_values and (tensor.is_sparse or 0 not in memory.stride())
             self._changed.append((tensor, type(tensor), memory, memory.clone() if with_values else None))
+
+
+@dataclass(eq=False)
+class LoadAfterFills(LoadStateDict):
+    """Its method finds the saved values in the tensors that it looks at, as if the model had been loaded."""
+
+    planned: Sequence[Fill] = ()
+    _loading: LoadingOnUse = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._loading = LoadingOnUse(self.planned)
+
+    def load(self) -> None:
+        with self._loading if self.planned else nullcontext():
+            super().load()
+
+    def undo(self) -> None:
+        self._loading.put_back()
+        super().undo()
 
 
 def _storage_of(tensor: Any) -> torch.UntypedStorage | None:

@@ -1,7 +1,7 @@
 """Plans how a saved state dict reaches a module."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -55,7 +55,18 @@ def plan_tensors(
             real[name] = node
     own = table.state_dict() if real else {}
     values = matcher.build(nodes.DictNode(real), own, path)
-    matcher.add(_LoadWithHooks(table, saved, values, versions, path, matcher.plan.source_name, is_whole))
+    matcher.add(
+        _LoadWithHooks(
+            table,
+            saved,
+            values,
+            versions,
+            path,
+            matcher.plan.source_name,
+            is_whole,
+            LoadingOnUse(matcher.plan.fills),
+        )
+    )
 
 
 def _plan_copies(
@@ -148,7 +159,7 @@ class _LoadWithHooks(Restoration):
     path: str
     source_name: str
     is_whole: bool
-    _loading: LoadingOnUse = field(default_factory=LoadingOnUse)
+    _loading: LoadingOnUse
     _snapshot: Snapshot | None = None
 
     def begin(self) -> Iterator[Fill]:

@@ -71,10 +71,8 @@ class Names:
                 name = f"#{number}.{at}" if not name or name in self.all else name
                 self.all[name] = named[name] = parameter
             self.groups.append(named)
-        self.loose = {
-            name: each for name, each in self.all.items() if id(each) in loose and id(each) not in found
-        }
-        """Those that stand in the tree outside any module, which would have saved their gradients."""
+        self.loose = {name: each for name, each in self.all.items() if id(each) not in found}
+        """Those that are no module's, which would have saved their gradients."""
 
 
 def names_of(optimizer: Optimizer, peers: Peers) -> Names:

@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from confser.checkpoint import (
     ArraySource,
-    LoadStateDict,
     Matcher,
     Restoration,
     Step,
     nodes,
 )
+from confser.interop.torch.hooks import LoadAfterFills
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_names import has_usual_layout
 from confser.interop.torch.tensors import as_sink, fits, torch_dtype
@@ -103,7 +103,7 @@ def _beside(parameter: torch.Tensor, slot: Any) -> Any:
     return slot.to(parameter.device)
 
 
-class LoadUncast(LoadStateDict):
+class LoadUncast(LoadAfterFills):
     """`load_state_dict` casts state to its parameter's dtype, which would change the run."""
 
     def load(self) -> None:

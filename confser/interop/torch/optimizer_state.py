@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from confser.checkpoint import (
     Adapt,
-    LoadStateDict,
     Matcher,
     Peers,
     Step,
@@ -24,6 +23,7 @@ from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.gradients import gradients_of, plan_gradients
+from confser.interop.torch.hooks import LoadAfterFills
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_names import (
     ADDED_KEYS,
@@ -110,7 +110,7 @@ class OptimizerAdapter(CompletingAdapter):
             state = matcher.build(
                 nodes.DictNode({key: children[key] for key in children if key not in ADDED_KEYS}), own, path
             )
-            step = matcher.add(LoadStateDict(value, state, own))
+            step = matcher.add(LoadAfterFills(value, state, own, planned=matcher.plan.fills))
             groups = matcher.build(children[OPTIONS], None, path) if OPTIONS in children else []
             chosen = [options.chosen(*pair) for pair in enumerate(groups[: len(value.param_groups)])]
             matcher.add(SetOptions(value, chosen, ()))
@@ -147,7 +147,9 @@ class OptimizerAdapter(CompletingAdapter):
         own = named_state_dict(value, names) if not isinstance(value, FlatOptimizer) else None
         if own is not None:
             state = matcher.build(rest, own, path) | {"param_groups": groups}
-            return matcher.add(LoadUncast(value, numbered_state_dict(state, names), own))
+            return matcher.add(
+                LoadUncast(value, numbered_state_dict(state, names), own, planned=matcher.plan.fills)
+            )
         # It keeps its state in buffers of its own, so the slots are read straight into those.
         shown = outline(rest)
         migrates = any(value.check_state_dict(shown | {"param_groups": groups}))

@@ -5,15 +5,17 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from confser.checkpoint import LoadStateDict, Matcher, Peers, Step, nodes, outline
 from confser.errors import CheckpointError
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import Attributes
+from confser.interop.torch.attributes import Attributes, holds
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.functions import constants_of, is_function
+from confser.interop.torch.hooks import LoadAfterFills
 from confser.interop.torch.optimizer_names import KIND, kind_of, require_kind
 from confser.interop.torch.optimizer_options import kept_options_key
 from confser.interop.torch.parts import CompletingAdapter
@@ -21,6 +23,7 @@ from confser.interop.torch.replaying import Place, Replay, Schedule, driven_opti
 from confser.interop.torch.settings import AsBuilt, Judge, arguments_of, as_built, helpers_of, mark, same
 
 _OURS = (KIND, nodes.ATTRIBUTES, nodes.NOTES)
+_RATES = frozenset({"decay", "ema_decay", "momentum", "beta", "tau"})
 
 
 def _without_code(state: Any) -> Any:
@@ -99,7 +102,7 @@ class _StateDictAdapter(CompletingAdapter):
                 if not judge.restores(verdict, name, theirs, now):
                     place[key] = ours[name]
         # First, so that the objects in its attributes have the last word.
-        matcher.add(step := LoadStateDict(value, state, own))
+        matcher.add(step := LoadAfterFills(value, state, own, planned=matcher.plan.fills if own else ()))
         if nodes.ATTRIBUTES in children:
             planner = AttributePlanner(self._attributes(value), judge, Assignments(matcher), path)
             planner.plan(nodes.children_of(children[nodes.ATTRIBUTES]))
@@ -167,32 +170,41 @@ def _has_new_function(schedule: Schedule, judge: Judge, matcher: Matcher) -> boo
     return True
 
 
-class WrapperAdapter(_StateDictAdapter):
-    """For a wrapper of an optimizer or a scheduler, or a scheduler, that derives from none of torch's."""
+class CompanionAdapter(_StateDictAdapter):
+    """For what has a state dict and derives from none of torch's classes: a wrapper of an optimizer or a
+    scheduler, a scheduler, or a moving average of weights."""
 
-    name = "torch.Wrapper"
+    name = "torch.Companion"
 
     def handles(self, value: Any) -> bool:
-        if not all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict")):
+        if not (hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")):
             return False
-        held = getattr(value, "__dict__", {}).values()
-        return (
-            any(isinstance(each, Optimizer | LRScheduler) for each in held)
-            and not any(isinstance(each, torch.nn.Module) for each in held)
-            and isinstance(value.state_dict(), Mapping)
-        )
+        is_average = not _RATES.isdisjoint(arguments_of(value)) and _has(value, torch.Tensor, nn.Module)
+        return (is_average or _steers(value)) and isinstance(value.state_dict(), Mapping)
 
     def is_setting(self, owner: Any, key: str) -> bool:
-        return key in arguments_of(owner) or key.startswith("base_")
+        return key in _RATES or (_steers(owner) and (key in arguments_of(owner) or key.startswith("base_")))
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
-        own = value.state_dict()
-        return self._plan_loading(value, require_kind(value, saved, set(own)), own, path, matcher)[0]
+        if not isinstance(saved, nodes.DictNode):
+            raise CheckpointError(f"the checkpoint has {nodes.noun(saved)}, the target a {kind_of(value)}")
+        return self._plan_loading(value, saved.children, value.state_dict(), path, matcher)[0]
+
+    def _attributes(self, value: Any) -> Attributes:
+        return super()._attributes(value) if _steers(value) else Attributes(())
 
     def _judged(self, value: Any) -> dict[str, Any]:
         """What it only passes on is judged where it lies."""
-        own = vars(value).keys() - {"state", "param_groups"}
-        return {name: each for name, each in super()._judged(value).items() if name in own}
+        own, found = vars(value).keys() - {"state", "param_groups"}, super()._judged(value).items()
+        return {name: each for name, each in found if name in own and not holds(each, (torch.Tensor,))}
+
+
+def _steers(value: Any) -> bool:
+    return hasattr(value, "step") and _has(value, Optimizer, LRScheduler) and not _has(value, nn.Module)
+
+
+def _has(value: Any, *kinds: type) -> bool:
+    return any(holds(each, kinds) for each in getattr(value, "__dict__", {}).values())
 
 
 class ScalerAdapter(_StateDictAdapter):

@@ -110,6 +110,14 @@ class _TensorElsewhere(ArraySink):
             self._tensor[box.slices].copy_(to_tensor(np.array(values)))
 
 
+def storage_behind(sink: ArraySink) -> torch.UntypedStorage | None:
+    """Of the tensor that `as_sink` was given."""
+    owner = (
+        sink._tensor.untyped_storage() if isinstance(sink, _TensorElsewhere) else getattr(sink, "owner", None)
+    )
+    return owner if isinstance(owner, torch.UntypedStorage) else None
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether a checkpoint can hold it."""
     try:
