@@ -360,3 +360,18 @@ def test_a_static_counter_comes_back_and_a_static_setting_stays(cls):
 def test_a_number_that_the_run_put_in_an_arrays_place_comes_back():
     cs.restore(saved({"loss": 0.25}), state := {"loss": jnp.zeros(())})
     assert (type(state["loss"]), state["loss"]) == (float, 0.25)
+
+
+def test_a_class_that_refuses_its_saved_values_leaves_the_target_as_it_was():
+    @struct.dataclass
+    class Bounded:
+        weight: object
+
+        def __post_init__(self):
+            if self.weight > 1:
+                raise ValueError("too large")
+
+    state = [nnx.Param(jnp.zeros(())), Bounded(jnp.zeros(()))]
+    with pytest.raises(cs.CheckpointMismatchError, match=r"Bounded refuses.*too large"):
+        cs.restore(saved([nnx.Param(jnp.ones(())), {"weight": jnp.ones(()) * 2}]), state)
+    assert state[0][...] == 0

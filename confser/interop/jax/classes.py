@@ -2,14 +2,15 @@
 
 import dataclasses
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from copy import copy
 from typing import Any
 
 import jax
 import numpy as np
 
-from confser.checkpoint import Matcher, Peers, has_own_state, memo_of, nodes
+from confser.checkpoint import Adapt, Fill, Matcher, Peers, Restoration, Step, has_own_state, memo_of, nodes
+from confser.errors import CheckpointMismatchError
 from confser.interop.jax import attributes
 from confser.interop.jax.objects import ObjectAdapter, Parts, assign
 from confser.interop.jax.pytrees import children_of, is_pytree, masked, unmasked
@@ -37,13 +38,12 @@ class PytreeAdapter(ObjectAdapter):
         return bool(first != path)
 
     def filled(self, value: Any, children: dict[str, Any], plain: dict[str, Any], in_a_copy: bool) -> Any:
-        old, structure = children_of(value)
-        is_immutable = self.is_immutable(value)
-        if not is_immutable and all(getattr(value, name, ...) is each for name, each in old.items()):
+        if self._is_assigned(value):
             return super().filled(value, children, plain, in_a_copy)
+        old, structure = children_of(value)
         leaves = [unmasked(each, children[name]) for name, each in old.items()]
         owner = new = jax.tree.unflatten(structure, leaves)
-        if not is_immutable:
+        if not self.is_immutable(value):
             # Only the class knows in which attributes its children stand, and what follows from them.
             owner = copy(value) if in_a_copy else value
             for name, each in _attributes(new).items():
@@ -53,8 +53,46 @@ class PytreeAdapter(ObjectAdapter):
             assign(owner, name, each, in_place=not in_a_copy)
         return owner
 
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+        step = super().plan(value, saved, path, matcher)
+        if (
+            isinstance(step, Adapt)
+            and not attributes.is_library_class(value)
+            and not self._is_assigned(value)
+        ):
+            matcher.add(_Rehearsal(value, step, path, matcher))
+        return step
+
+    def _is_assigned(self, value: Any) -> bool:
+        """Whether its children can be set as attributes, with none of the class's own code."""
+        named = children_of(value)[0].items()
+        return not self.is_immutable(value) and all(getattr(value, k, ...) is each for k, each in named)
+
     def replaces(self, value: Any) -> bool:
         return True
+
+
+@dataclasses.dataclass(eq=False)
+class _Rehearsal(Restoration):
+    """Lets a class refuse its new arrays while the target is still as it was."""
+
+    value: Any
+    step: Adapt
+    path: str
+    matcher: Matcher
+
+    def begin(self) -> Iterator[Fill]:
+        old, structure = children_of(self.value)
+        new = self.matcher.plan.preview(self.step.step, self.step.state)
+        leaves = [new[name] if isinstance(new.get(name), jax.Array) else each for name, each in old.items()]
+        try:
+            jax.tree.unflatten(structure, leaves)
+        except Exception as error:
+            raise CheckpointMismatchError(
+                f"{nodes.place(self.path)}: {type(self.value).__name__} refuses the saved values, "
+                f"so the target is unchanged: {error!r}"
+            ) from error
+        return iter(())
 
 
 class EquinoxAdapter(ObjectAdapter):
