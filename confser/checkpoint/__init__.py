@@ -52,6 +52,8 @@ from confser.checkpoint.tree import nodes as nodes
 from confser.checkpoint.tree.adapters import Adapter, register_adapter
 from confser.checkpoint.tree.adapters import Peers as Peers
 from confser.checkpoint.tree.adapters import memo_of as memo_of
+from confser.checkpoint.tree.adapters import noting_in as noting_in
+from confser.checkpoint.tree.adapters import run_notes as run_notes
 from confser.checkpoint.tree.building import BLUEPRINT_KEY as BLUEPRINT_KEY
 from confser.checkpoint.tree.building import outline as outline
 from confser.checkpoint.tree.compare import Difference, differences

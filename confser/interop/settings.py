@@ -79,13 +79,14 @@ def as_built(
     others: Mapping[str, Any],
     is_exact: bool,
     extras: Callable[[], dict[str, Any]],
+    inherited: AsBuilt | None = None,
 ) -> AsBuilt:
     if (built := _noted.get(id(owner))) is None:
         values = {**others, **attributes.values}
         objects = [(name, value) for name, value in values.items() if type(value) not in nodes.PRIMITIVES]
         tensors = {name: ref(value) for name, value in objects if _is_tensor(value)}
         ids = {name: id(value) for name, value in objects if name not in tensors}
-        built = AsBuilt(marks_of(values), is_exact, tensors, ids, attributes.helpers, extras())
+        built = inherited or AsBuilt(marks_of(values), is_exact, tensors, ids, attributes.helpers, extras())
         if type(owner).__weakrefoffset__:
             _noted[id(owner)] = built
             finalize(owner, _noted.pop, id(owner))
@@ -141,7 +142,7 @@ class Judge:
     """Decides for the values of one object, given the notes in its checkpoint."""
 
     def __init__(self, built: AsBuilt, notes: Mapping[str, Any], matcher: Matcher, path: str) -> None:
-        self.built, self.notes, self._matcher, self._path = built, notes, matcher, path
+        self.built, self.notes, self.matcher, self._path = built, notes, matcher, path
         self.has_kept = False
         """Whether any value of the script's stays."""
         self.has_record: bool = notes.get("exact") is True
@@ -161,10 +162,10 @@ class Judge:
 
     def restores(self, verdict: Verdict, name: str, saved: Any, now: Any) -> bool:
         """Whether the saved value is taken. A clash is a problem until `settings=` has chosen."""
-        settings = self._matcher.settings
+        settings = self.matcher.settings
         if verdict is Verdict.CLASH and settings is None:
             first = f", which began as {_shown(self.changed[name])}" if name in self.changed else ""
-            self._matcher.problem(
+            self.matcher.problem(
                 self._path,
                 f"{name!r} is {_shown(saved)} in the checkpoint{first}, but the script sets {_shown(now)}; "
                 'choose with settings="saved" or settings="new"',

@@ -73,11 +73,14 @@ def assert_resumes(
         raise ValueError(f"stop_at needs one or more stops from 0 to steps - 1 = {steps - 1}, not {stops}")
     with tempfile.TemporaryDirectory() as folder:
         saved = [Path(folder, f"{done}.h5") for done in range(steps + 1)]
-        checkpoint.note_as_built(state := make())  # As a folder's first `restore` does.
-        checkpoint.save(saved[0], state)
+        notes: dict[Any, Any] = {}
+        with checkpoint.noting_in(notes):  # As a folder does, from its first `restore` on.
+            checkpoint.note_as_built(state := make())
+            checkpoint.save(saved[0], state)
         for path in saved[1:]:
             state = _advance(step, state)
-            checkpoint.save(path, state)
+            with checkpoint.noting_in(notes):
+                checkpoint.save(path, state)
         if not checkpoint.differences(checkpoint.load(saved[0]), state):
             raise AssertionError(f"the state is the same after {steps} steps, so resuming it proves nothing")
         _follow(make(), step, saved, 0, "the loop does not repeat even with no interruption: a second run")

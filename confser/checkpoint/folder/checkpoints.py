@@ -17,6 +17,7 @@ from confser.checkpoint.folder.retention import Retention, modes_of
 from confser.checkpoint.read.matching import Settings
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.storage.locating import locate_folder
+from confser.checkpoint.tree.adapters import noting_in
 from confser.checkpoint.tree.describing import note_as_built
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.background import BackgroundSaver
@@ -54,6 +55,7 @@ class Checkpoints:
             raise CheckpointError(f"keep takes policies such as [confser.Latest(3)], not {keep!r}")
         self.background = background
         self.ranks = ranks
+        self._notes: dict[Any, Any] = {}
         self._saver = BackgroundSaver()
         # Only whoever holds the saver's turn, or its thread, uses this catalog.
         self._catalog = self._new_catalog()
@@ -92,7 +94,7 @@ class Checkpoints:
             commit.check()
             self._saver.start(root, finish)
 
-        with self._saver.turn():
+        with self._saver.turn(), noting_in(self._notes):
             self._check_metric_names(commit.metrics)
             location = self._catalog.location(name_of(step))
             dispatch(location, tree, commit.guard, self.ranks, later if self.background else None, step)
@@ -146,9 +148,11 @@ class Checkpoints:
             restore, target=target, only=patterns, steps=steps, ranks=self.ranks, rank=rank, settings=settings
         )
         # A rank reads only its part, but must not settle on another step than the others.
-        found = self._find_latest(read, verify=(self.ranks or current_ranks()).size > 1)
+        with noting_in(self._notes):
+            found = self._find_latest(read, verify=(self.ranks or current_ranks()).size > 1)
+            if found is None:
+                note_as_built(target)
         if found is None:
-            note_as_built(target)
             self.lineage.note_nothing_to_restore()
             return None
         self.lineage.carry_on_from(found.step, found.entry)

@@ -3,6 +3,8 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any, ClassVar
 
@@ -13,6 +15,19 @@ Peers = Iterable[tuple[str, Any]]
 def memo_of(peers: Peers) -> dict[Any, Any]:
     """For what several adapters work out alike. It lasts for one save or restore."""
     return getattr(peers, "memo", {})
+
+
+run_notes: ContextVar[dict[Any, Any] | None] = ContextVar("run_notes", default=None)
+"""For what adapters note of objects that each step builds anew. A folder sets it."""
+
+
+@contextmanager
+def noting_in(notes: dict[Any, Any]) -> Iterator[None]:
+    token = run_notes.set(notes)
+    try:
+        yield
+    finally:
+        run_notes.reset(token)
 
 
 class Adapter(ABC):

@@ -3,6 +3,7 @@
 from confser.interop.jax.arrays import ArrayAdapter, KeyAdapter, RefAdapter
 from confser.interop.jax.classes import EquinoxAdapter, PytreeAdapter
 from confser.interop.jax.nnx import NnxAdapter, VariableAdapter
+from confser.interop.jax.optax import HyperparamsAdapter
 
 ADAPTERS = (
     ArrayAdapter(),
@@ -11,5 +12,6 @@ ADAPTERS = (
     VariableAdapter(),
     NnxAdapter(),
     EquinoxAdapter(),
+    HyperparamsAdapter(),
     PytreeAdapter(),
 )

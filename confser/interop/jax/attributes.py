@@ -1,7 +1,7 @@
 """The plain attributes of JAX's objects: which are saved, and which of them a restore brings back."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -24,7 +24,9 @@ class Watched(NamedTuple):
     helpers: tuple[str, ...] = ()
 
     def is_deleted(self, name: str) -> bool:
-        return hasattr(self.owner, "__dict__") and name not in vars(self.owner)
+        return name not in getattr(self.owner, "__dict__", ()) or isinstance(
+            getattr(self.owner, name), jax.Array
+        )
 
 
 def is_attribute(name: str, value: Any) -> bool:
@@ -65,6 +67,33 @@ def restored(owner: Any, ours: Mapping[str, Any], saved: Mapping[str, Any], judg
         if judge.restores(verdict, name, theirs, now):
             taken[name] = saved[name]
     return taken | {name: ABSENT for name in ours if name not in saved and came_later(name, judge)}
+
+
+def number_of(value: Any) -> Any:
+    """A number, or that of a scalar array or variable, in its shortest decimal form. Otherwise None."""
+    leaves = jax.tree.leaves(value)
+    if len(leaves) != 1 or not isinstance(leaves[0], jax.Array | np.ndarray | np.number | int | float):
+        return None
+    if isinstance(leaves[0], jax.core.Tracer) or np.shape(leaves[0]) or _is_deleted(leaves[0]):
+        return None
+    number = np.asarray(leaves[0])[()]
+    return float(str(number)) if jax.numpy.issubdtype(number.dtype, np.floating) else number.item()
+
+
+def _is_deleted(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.is_deleted()
+
+
+def kept_numbers(ours: Mapping[str, Any], theirs: Mapping[Any, nodes.Node], judge: Judge) -> Iterator[str]:
+    """Of children that are numbers: those that the script has changed, and that so stay as it has them."""
+    for name, now in ours.items():
+        if name not in theirs or judge.changed.get(name) == ABSENT:  # Or the run began with no values.
+            continue
+        saved = number_of(judge.matcher.build(theirs[name], None, ""))
+        if saved is not None and not same(saved, now):
+            verdict = judge.verdict(name, saved, now, is_argument=True, in_state_dict=True)
+            if not judge.restores(verdict, name, saved, now):
+                yield name
 
 
 def came_later(name: str, judge: Judge) -> bool:

@@ -27,6 +27,18 @@ class PytreeAdapter(ObjectAdapter):
         children = children_of(value)[0]
         return Parts(masked(children), _static_attributes(value, children))
 
+    def watched(self, parts: Parts) -> dict[str, Any]:
+        return parts.plain | _numbers(parts.children)
+
+    def judges(self, parts: Parts) -> bool:
+        return bool(self.watched(parts))
+
+    def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
+        if judge.has_record:
+            for name in list(attributes.kept_numbers(_numbers(parts.children), theirs, judge)):
+                del parts.children[name], theirs[name]
+        return {}
+
     def is_immutable(self, value: Any) -> bool:
         is_open = dataclasses.is_dataclass(value) or hasattr(value, "__dict__")
         has_own_setter = "__setattr__" in {name for base in type(value).__mro__[:-1] for name in vars(base)}
@@ -41,7 +53,7 @@ class PytreeAdapter(ObjectAdapter):
         if self._is_assigned(value):
             return super().filled(value, children, plain, in_a_copy)
         old, structure = children_of(value)
-        leaves = [unmasked(each, children[name]) for name, each in old.items()]
+        leaves = [unmasked(each, children.get(name, each)) for name, each in old.items()]
         owner = new = jax.tree.unflatten(structure, leaves)
         if not self.is_immutable(value):
             # Only the class knows in which attributes its children stand, and what follows from them.
@@ -151,6 +163,17 @@ def _static_attributes(value: Any, children: Collection[str]) -> dict[str, Any]:
         for name, each in sorted(found.items())
         if name not in children and not name.startswith("__") and attributes.is_attribute(name, each)
     }
+
+
+def _numbers(children: dict[str, Any]) -> dict[str, Any]:
+    """Python's numbers, and the weak scalars that jit makes of them."""
+    found = {
+        name: attributes.number_of(each)
+        for name, each in children.items()
+        if (type(each) in (int, float) or getattr(each, "weak_type", False))
+        and attributes.is_attribute(name, 0)
+    }
+    return {name: number for name, number in found.items() if number is not None}
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -36,6 +36,12 @@ class VariableAdapter(PlanningAdapter):
         value.set_raw_value(unmasked(value.get_raw_value(), state["value"]))
         return value
 
+    def build(self, state: Any) -> Any:
+        """For every pytree. Notes on no attribute would be in the way of those who read its children."""
+        if isinstance(state, dict) and nodes.ATTRIBUTES not in state:
+            return {name: each for name, each in state.items() if name != nodes.NOTES}
+        return state
+
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         if type(saved) is nodes.DictNode and "value" in saved.children:
             first, first_path = memo_of(matcher.peers).setdefault((VariableAdapter, saved), (value, path))

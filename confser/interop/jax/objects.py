@@ -11,7 +11,8 @@ from confser.checkpoint import Adapt, Adapter, Matcher, Peers, PlanningAdapter, 
 from confser.errors import CheckpointError
 from confser.interop.jax import attributes
 from confser.interop.jax.pytrees import NAME, unmasked
-from confser.interop.settings import ABSENT, AsBuilt, Judge, as_built
+from confser.interop.jax.records import Record, paths_of
+from confser.interop.settings import ABSENT, Judge
 
 # nnx keeps its own books in attributes that begin so. Release 0.1 saved one of them.
 BOOKS = "_pytree__"
@@ -33,12 +34,15 @@ class ObjectAdapter(PlanningAdapter):
         """The values of which a checkpoint says how they began."""
         return parts.plain
 
-    def record(self, value: Any, parts: Parts, peers: Peers, *, is_exact: bool) -> AsBuilt:
-        return as_built(value, attributes.Watched(value, self.watched(parts)), {}, is_exact, dict)
+    def judges(self, parts: Parts) -> bool:
+        """Whether the object has any value that may be a setting."""
+        return bool(parts.plain)
+
+    def record(self, value: Any, parts: Parts, peers: Peers) -> Record:
+        return Record(value, self.watched(parts), parts.children, peers)
 
     def notes(self, value: Any, parts: Parts, peers: Peers) -> dict[str, Any]:
-        built = self.record(value, parts, peers, is_exact=False)
-        return built.notes(attributes.Watched(value, self.watched(parts)), {})
+        return self.record(value, parts, peers).notes()
 
     def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
         """Settle what is a child on one side only. Returns further attributes to set."""
@@ -58,7 +62,7 @@ class ObjectAdapter(PlanningAdapter):
         parts = self.parts(value, peers)
         state = parts.children | ({nodes.ATTRIBUTES: parts.plain} if parts.plain else {})
         notes = self.notes(value, parts, peers)
-        is_needed = any(notes.values()) if parts.plain else any(notes[k] for k in notes.keys() - {"exact"})
+        is_needed = any(each for key, each in notes.items() if key != "exact" or self.judges(parts))
         return state | ({nodes.NOTES: notes} if is_needed else {})
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
@@ -70,12 +74,12 @@ class ObjectAdapter(PlanningAdapter):
 
     def note(self, value: Any, peers: Peers) -> None:
         parts = self.parts(value, peers)
-        self.record(value, parts, peers, is_exact=True)
+        self.record(value, parts, peers).note()
         # The peers of a part would not know what holds it.
         if id(value) not in _noting:
             _noting.add(id(value))
             try:
-                note_as_built(parts.children)
+                note_as_built(dict.fromkeys(paths_of(value, parts.children, peers), parts.children))
             finally:
                 _noting.remove(id(value))
 
@@ -87,7 +91,7 @@ class ObjectAdapter(PlanningAdapter):
         children, plain = parts = self.parts(value, matcher.peers)
         theirs = dict(saved.children)
         notes = matcher.build(theirs[nodes.NOTES], None, path) if nodes.NOTES in theirs else {}
-        judge = Judge(self.record(value, parts, matcher.peers, is_exact=True), notes, matcher, path)
+        judge = Judge(self.record(value, parts, matcher.peers).at_restore(matcher), notes, matcher, path)
         taken = self.align(value, parts, theirs, judge)
         theirs.pop(nodes.NOTES, None)
         saved_plain = {
