@@ -250,3 +250,14 @@ def test_a_draw_is_told_from_a_formula_whatever_the_weights_say():
     for seed in 0, 1:
         resumed = restored(run := started(build(1, 0)), build(2, seed))
         assert torch.equal(resumed.noise, run.noise) and torch.equal(resumed.waves, 2 * run.waves)
+
+
+def test_ranks_that_began_from_seeds_of_their_own_save_the_same_module(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    modules = [started(holding(rank=rank, is_main=rank == 0)) for rank in range(2)]
+    monkeypatch.undo()
+    assert modules[0].weight != modules[1].weight
+    modules[1].load_state_dict(modules[0].state_dict())  # As DDP does.
+    modules[1].rank = 0
+    assert saved(modules[0]).getvalue() == saved(modules[1]).getvalue()

@@ -31,6 +31,7 @@ _LEFT_OUT = frozenset({"in_features", "out_features", "_is_hf_initialized", "_is
 # What describes the machine is neither state nor a setting. Only its value tells `data_dir` from `drop_path`.
 _OF_THE_MACHINE = re.compile(
     r"(^|_)((local|global|node)_rank|world_size|devices?|device_ids|pid|(?P<rank>rank)"
+    r"|is_(local_)?(main|master)(_process)?|is_(global|rank)_zero|(gpu|device)_id|num_processes"
     r"|(?P<text>path|dir|folder|host(name)?|password|secret|(api|access|auth|hub|hf)_(key|token)))$"
 )
 _MAX_DEPTH = 16
@@ -86,12 +87,16 @@ class Attributes:
 _match_machine = lru_cache(maxsize=4096)(_OF_THE_MACHINE.search)
 
 
+def count_of_ranks() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1
+
+
 def _is_of_the_machine(match: re.Match[str], value: Any) -> bool:
     if match["text"]:
         return value is None or isinstance(value, str)
     if match["rank"] and isinstance(value, int):  # A larger one is that of a matrix.
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return value < (torch.distributed.get_world_size() if is_distributed else 1)
+        return value < count_of_ranks()
     return not isinstance(value, torch.Tensor)
 
 

@@ -11,13 +11,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from confser.checkpoint import ArraySource, Fill, LoadStateDict, Transfer
-from confser.interop.torch.internals import is_in_use
 from confser.interop.torch.tensors import as_sink, has_values, storage_behind, torch_dtype
 
 # What needs no values. `data` and `detach` give another tensor in the same storage, which is what counts.
@@ -56,24 +56,21 @@ class LoadingOnUse(TorchFunctionMode):
         """The `planned` fills are those of other objects, whose tensors a hook may look at too."""
         super().__init__()
         self._planned = planned
-        # Each by the storage that it is for.
-        self._stand_ins: dict[torch.UntypedStorage, Fill] = {}
+        # Each by the storage that it is for, which lives for as long as any tensor lies in it.
+        self._stand_ins = WeakKeyDictionary[torch.UntypedStorage, tuple[str, ArraySource]]()
         self._copies: dict[torch.UntypedStorage, list[tuple[Fill, torch.Tensor]]] = defaultdict(list)
         self._changed: list[tuple[torch.Tensor, type[torch.Tensor], torch.Tensor, torch.Tensor | None]] = []
 
     def stand_in(self, path: str, source: ArraySource) -> torch.Tensor:
         # Its pages cost nothing until they are written, as `torch.empty` does in deterministic mode.
         storage = torch.UntypedStorage(source.nbytes, device="cpu")  # type: ignore[no-untyped-call]
-        tensor = (
-            torch.empty(0, dtype=torch_dtype(source.dtype), device="cpu").set_(storage).view(source.shape)
-        )
         if source.nbytes:
-            self._stand_ins[storage] = Fill(path, source, as_sink(tensor))
-        return tensor
+            self._stand_ins[storage] = path, source
+        return _tensor_in(storage, source)
 
     def remaining(self) -> Iterator[Fill]:
         """The copies that were only noted, and the values of the stand-ins that a hook has kept."""
-        yield from (fill for storage, fill in self._stand_ins.items() if is_in_use(storage))
+        yield from map(self._fill_of, list(self._stand_ins))
         yield from (fill for copies in self._copies.values() for fill, _ in copies)
 
     def put_back(self) -> None:
@@ -107,11 +104,17 @@ class LoadingOnUse(TorchFunctionMode):
                 self._keep(tensor, with_values=True)
         return func(*args, **kwargs)
 
+    def _fill_of(self, storage: torch.UntypedStorage) -> Fill:
+        path, source = self._stand_ins.pop(storage)
+        return Fill(path, source, as_sink(_tensor_in(storage, source)))
+
     def _note_copy(self, target: torch.Tensor, given: Any) -> bool:
         storage, target_storage = _storage_of(given), _storage_of(target)
-        if storage not in self._stand_ins or target_storage is None or target_storage in self._stand_ins:
+        if storage is None or target_storage is None:
             return False
-        path, source, _ = self._stand_ins[storage]
+        if storage not in self._stand_ins or target_storage in self._stand_ins:
+            return False
+        path, source = self._stand_ins[storage]
         sink = as_sink(target)
         if (sink.shape, sink.dtype) != (source.shape, source.dtype) or not sink.writeable:
             return False
@@ -121,7 +124,7 @@ class LoadingOnUse(TorchFunctionMode):
     def _settle(self, tensor: torch.Tensor) -> None:
         """Give it the values that it should have by now."""
         if (storage := _storage_of(tensor)) is not None:
-            fills = [self._stand_ins.pop(storage)] if storage in self._stand_ins else []
+            fills = [self._fill_of(storage)] if storage in self._stand_ins else []
             for fill, target in self._copies.pop(storage, ()):
                 self._keep(target, with_values=True)
                 fills.append(fill)
@@ -164,6 +167,10 @@ class LoadAfterFills(LoadStateDict):
     def undo(self) -> None:
         self._loading.put_back()
         super().undo()
+
+
+def _tensor_in(storage: torch.UntypedStorage, like: ArraySource) -> torch.Tensor:
+    return torch.empty(0, dtype=torch_dtype(like.dtype), device="cpu").set_(storage).view(like.shape)
 
 
 def _storage_of(tensor: Any) -> torch.UntypedStorage | None:

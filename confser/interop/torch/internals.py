@@ -109,11 +109,6 @@ def skip_towards(scheduler: Any, place: int) -> None:
         scheduler.last_epoch = place - 1
 
 
-def is_in_use(storage: torch.UntypedStorage) -> bool:
-    """Whether any tensor lies in it."""
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
-
-
 def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """As they lie. Coalescing would change the order of later sums."""
     return {"indices": tensor._indices(), "values": tensor._values()}

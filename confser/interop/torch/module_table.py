@@ -10,7 +10,7 @@ from torch import nn
 
 from confser.checkpoint import Peers, digest, memo_of, pack
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import Attributes
+from confser.interop.torch.attributes import Attributes, count_of_ranks
 from confser.interop.torch.settings import AsBuilt, as_built, helpers_of, mark
 from confser.interop.torch.tensors import has_values
 from confser.serial import is_config, to_dict, to_plain
@@ -183,7 +183,12 @@ class ModuleTable:
         return digests
 
     def _sample(self) -> Any:
-        """A few first values, which are the same at every start of a script that seeds its generators."""
+        """A few first values, which are the same at every start of a script that seeds its generators.
+
+        None where each rank may have its own, which would tie the checkpoint to their number.
+        """
+        if count_of_ranks() > 1 and not any(isinstance(each, _PARALLEL) for _, each in self.wrappers):
+            return None
         matrices = [
             each for each in self.parameters.values() if has_values(each) and each.ndim > 1 and each.numel()
         ]

@@ -181,7 +181,7 @@ def _plan_attributes(
     planner.reconfigured |= {
         path for path, each in built["configs"].items() if notes["configs"].get(path, each) != each
     }
-    planner.is_seeded = notes["sample"] == built["sample"]
+    planner.is_seeded = None in (notes["sample"], built["sample"]) or notes["sample"] == built["sample"]
     planner.plan({**nodes.children_of(runtime[nodes.ATTRIBUTES]), **buffers}, buffers)
 
 
