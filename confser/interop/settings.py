@@ -25,6 +25,7 @@ ABSENT: Any = b"\0absent"
 # What describes the machine is neither state nor a setting. Only its value tells `data_dir` from `drop_path`.
 _OF_THE_MACHINE = re.compile(
     r"(^|_)((local|global|node)_rank|world_size|devices?|device_ids|pid|(?P<rank>rank)"
+    r"|is_(local_)?(main|master)(_process)?|is_(global|rank)_zero|(gpu|device)_id|num_processes"
     r"|(?P<text>path|dir|folder|host(name)?|password|secret|(api|access|auth|hub|hf)_(key|token)))$"
 )
 _match_machine = lru_cache(maxsize=4096)(_OF_THE_MACHINE.search)

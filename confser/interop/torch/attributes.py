@@ -1,7 +1,6 @@
 """The plain attributes of modules, optimizers and schedulers: which of them a checkpoint holds."""
 
 import random
-import re
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -18,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from confser.checkpoint import has_own_state, nodes
+from confser.interop.settings import is_of_the_machine
 from confser.interop.torch import internals
 from confser.interop.torch.tensors import has_values
 
@@ -28,12 +28,6 @@ RUN_OBJECTS = (Optimizer, LRScheduler, torch.amp.GradScaler)
 """A restore cannot build these; it only fills them."""
 # Shapes say the first two as well, and the others are marks that libraries leave.
 _LEFT_OUT = frozenset({"in_features", "out_features", "_is_hf_initialized", "_is_torch_compile"})
-# What describes the machine is neither state nor a setting. Only its value tells `data_dir` from `drop_path`.
-_OF_THE_MACHINE = re.compile(
-    r"(^|_)((local|global|node)_rank|world_size|devices?|device_ids|pid|(?P<rank>rank)"
-    r"|is_(local_)?(main|master)(_process)?|is_(global|rank)_zero|(gpu|device)_id|num_processes"
-    r"|(?P<text>path|dir|folder|host(name)?|password|secret|(api|access|auth|hub|hf)_(key|token)))$"
-)
 _MAX_DEPTH = 16
 _MAX_HELPER_DEPTH, _MAX_HELPER_ATTRIBUTES = 2, 32
 
@@ -58,7 +52,7 @@ class Attributes:
         self.owners[path] = owner
         for name in sorted(own.keys() - others - _LEFT_OUT):
             value = own[name]
-            if (match := _match_machine(name)) and _is_of_the_machine(match, value):
+            if is_of_the_machine(name, value, count_of_ranks):
                 continue
             if type(value) in nodes.PRIMITIVES or _is_state(value, owner, 0):
                 self.values[prefix + name] = value
@@ -84,20 +78,9 @@ class Attributes:
                 self.add(item, (), path)
 
 
-_match_machine = lru_cache(maxsize=4096)(_OF_THE_MACHINE.search)
-
-
 def count_of_ranks() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_world_size() if is_distributed else 1
-
-
-def _is_of_the_machine(match: re.Match[str], value: Any) -> bool:
-    if match["text"]:
-        return value is None or isinstance(value, str)
-    if match["rank"] and isinstance(value, int):  # A larger one is that of a matrix.
-        return value < count_of_ranks()
-    return not isinstance(value, torch.Tensor)
 
 
 def _is_state(value: Any, owner: Any, depth: int) -> bool:

@@ -21,10 +21,10 @@ from confser.checkpoint import (
     nodes,
     note_as_built,
 )
+from confser.interop.settings import ABSENT, Judge, Verdict, arguments_of, mark, same
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import RUN_OBJECTS, Attributes, holds
 from confser.interop.torch.chance import differs_by_chance
-from confser.interop.torch.settings import ABSENT, Judge, Verdict, arguments_of, mark, same
 
 _OF_SETTINGS = re.compile(r"(^|_)(config|cfg|args|opts?|options|h?params|settings)$")
 _OF_CHANCE = re.compile(r"(^|[._])(seed|perm|permutation)s?$")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from confser.checkpoint import digest, nodes, pack
-from confser.interop.torch.settings import mark
+from confser.interop.settings import mark
 
 _MAX_DEPTH = 6
 

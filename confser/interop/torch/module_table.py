@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from confser.checkpoint import Peers, digest, memo_of, pack
+from confser.interop.settings import AsBuilt, as_built, helpers_of, mark
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes, count_of_ranks
-from confser.interop.torch.settings import AsBuilt, as_built, helpers_of, mark
 from confser.interop.torch.tensors import has_values
 from confser.serial import is_config, to_dict, to_plain
 

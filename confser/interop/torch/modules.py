@@ -19,6 +19,7 @@ from confser.checkpoint import (
     outline,
 )
 from confser.errors import CheckpointError
+from confser.interop.settings import Judge
 from confser.interop.torch import internals
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.buckets import bucket_state, set_bucket_state
@@ -26,7 +27,6 @@ from confser.interop.torch.gradients import gradients_of, plan_gradients
 from confser.interop.torch.module_table import ModuleTable, table_of
 from confser.interop.torch.module_tensors import plan_tensors
 from confser.interop.torch.parts import whole
-from confser.interop.torch.settings import Judge
 from confser.interop.torch.tensors import fits
 
 RUNTIME = "@runtime"

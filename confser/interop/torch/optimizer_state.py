@@ -19,6 +19,7 @@ from confser.checkpoint import (
     outline,
 )
 from confser.errors import CheckpointError
+from confser.interop.settings import AsBuilt, Judge, as_built, helpers_of, marks_of
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
@@ -43,7 +44,6 @@ from confser.interop.torch.optimizer_names import (
 from confser.interop.torch.optimizer_options import NO_OPTIONS, OptionJudge, SetOptions, options_of
 from confser.interop.torch.optimizer_slots import LoadUncast, plan_slots
 from confser.interop.torch.parts import CompletingAdapter
-from confser.interop.torch.settings import AsBuilt, Judge, as_built, helpers_of, marks_of
 from confser.interop.torch.tensors import room_for
 
 

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from confser.checkpoint import LoadStateDict, Matcher, Peers, Step, nodes, outline
 from confser.errors import CheckpointError
+from confser.interop.settings import AsBuilt, Judge, arguments_of, as_built, helpers_of, mark, same
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes, holds
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
@@ -20,7 +21,6 @@ from confser.interop.torch.optimizer_names import KIND, kind_of, require_kind
 from confser.interop.torch.optimizer_options import kept_options_key
 from confser.interop.torch.parts import CompletingAdapter
 from confser.interop.torch.replaying import Place, Replay, Schedule, driven_options, entries, replayed
-from confser.interop.torch.settings import AsBuilt, Judge, arguments_of, as_built, helpers_of, mark, same
 
 _OURS = (KIND, nodes.ATTRIBUTES, nodes.NOTES)
 _RATES = frozenset({"decay", "ema_decay", "momentum", "beta", "tau"})
