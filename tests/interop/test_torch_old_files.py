@@ -14,13 +14,18 @@ FOLDER = Path(__file__).with_name("release_0_1")
 
 @pytest.mark.parametrize("name", ["LambdaLR", "OneCycleLR", "SWA"])
 def test_an_unchanged_script_resumes(name):
-    make, step = RUNS[name]
-    step(unbroken := make()), step(unbroken)
-    losses = carry_on(name, unbroken)["losses"]
-    cs.restore(file := FOLDER / f"{name}.h5", resumed := make())
-    assert cs.differences(cs.load(file), resumed) == []
-    # Another processor may have rounded the first two steps otherwise.
-    assert carry_on(name, resumed)["losses"] == pytest.approx(losses, rel=1e-4)
+    make, file = RUNS[name][0], FOLDER / f"{name}.h5"
+    by_torch = make()
+    for key, part in cs.load(file).items():
+        if hasattr(by_torch[key], "load_state_dict"):
+            by_torch[key].load_state_dict(part)
+    cs.restore(file, by_torch, only="random")
+    right = carry_on(name, by_torch)
+
+    cs.restore(file, resumed := make())
+    # A scheduler's entries vary with the version of torch.
+    assert [each for each in cs.differences(cs.load(file), resumed) if each.path != "schedule/verbose"] == []
+    assert carry_on(name, resumed) == right != carry_on(name, make())
 
 
 def test_a_changed_function_is_noticed():
