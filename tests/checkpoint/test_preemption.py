@@ -79,3 +79,30 @@ def test_an_earlier_handler_that_ends_the_process_waits_for_the_save(tmp_path):
     source = "import os, signal; signal.signal(signal.SIGTERM, lambda *_: os._exit(7))" + dedent(LOOP)
     assert run_python(source, tmp_path, "SIGTERM").returncode == 7
     assert load(Checkpoints(tmp_path).latest()) == {"begun": 3, "done": 3}
+
+
+SAVE_IN_A_HANDLER = """
+    import signal, sys
+    import numpy as np
+    import confser as cs
+
+    class Signalling(cs.ArraySource):
+        dtype, shape, nbytes = np.dtype("f8"), (1,), 8
+
+        def read(self, box):
+            signal.raise_signal(signal.SIGUSR1)
+            return np.ones(1)
+
+    signal.alarm(60)
+    with cs.Checkpoints(sys.argv[1], background=sys.argv[2] == "True") as store:
+        signal.signal(signal.SIGUSR1, lambda *_: store.save(1, {"x": np.full(4, 7.0)}))
+        store.save(0, {"x": np.zeros(4)})
+        store.save(2, {"x": np.ones(4), "signalling": Signalling()})
+"""
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_signal_handler_can_save_in_the_midst_of_a_save(tmp_path, background):
+    done = run_python(SAVE_IN_A_HANDLER, tmp_path, background)
+    assert done.returncode == 0, done.stderr
+    assert [load(path)["x"].tolist() for path in Checkpoints(tmp_path).files()] == [[0] * 4, [7] * 4, [1] * 4]

@@ -1,5 +1,6 @@
 """One save into a folder: whether it may be written, with which metrics, and what is deleted after it."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,10 +11,28 @@ from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of, unwanted
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.storage.packing import pack
+from confser.checkpoint.storage.store import FolderStore
 from confser.checkpoint.tree.compare import compare
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.admission import Admission, Admit
 from confser.errors import CheckpointError
+
+_this_thread = threading.local()
+
+
+@contextmanager
+def _locked(store: FolderStore) -> Iterator[bool]:
+    """A signal handler may save in the midst of a save, and must not wait for its own thread's lock."""
+    held, folder = vars(_this_thread).setdefault("folders", set()), store.address("")
+    if folder in held:
+        yield False
+        return
+    try:
+        held.add(folder)
+        with store.locked() as alone:
+            yield alone
+    finally:
+        held.discard(folder)
 
 
 @dataclass
@@ -43,7 +62,7 @@ class Commit:
 
     @contextmanager
     def guard(self) -> Iterator[Admit]:
-        with self.catalog.store.locked() as alone:
+        with _locked(self.catalog.store) as alone:
             self.check()
             try:
                 with self._readers:

@@ -53,15 +53,20 @@ class BackgroundSaver:
     def turn(self) -> Iterator[None]:
         """Wait for the last save, and keep other threads from starting one. Its failure is raised last."""
         with self._lock:
-            self._finished.wait()
-            failed = bool(self._errors)
-            yield
+            self._turns += 1
+            try:
+                self._finished.wait()
+                failed = bool(self._errors)
+                yield
+            finally:
+                self._turns -= 1
             if failed:
                 self.wait()
 
     def start(self, root: Node, finish: Callable[[Node], None]) -> None:
         """Run `finish` on a copy of the tree. The caller holds the `turn`."""
-        if not _waits_for_threads():
+        # A second turn is a signal handler's, and the save that it interrupts will use the memory.
+        if self._turns > 1 or not _waits_for_threads():
             finish(root)
             return
         # Imported here, since the thread may run while the interpreter exits or the program forks.
@@ -109,6 +114,7 @@ class BackgroundSaver:
         self._finished = threading.Event()
         self._finished.set()
         self._errors = []
+        self._turns = 0
 
     def _allocate(self, sizes: Column) -> tuple[list[Bytes], Column, Column]:
         """The memory of the last save if it is enough, since its pages are mapped already."""
