@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -82,6 +82,7 @@ class Scratch(threading.local):
 
     _memory = memoryview(b"")
     _address = 0
+    _busy = False
 
     def for_request(self, offset: int, size: int) -> tuple[memoryview, int]:
         """Room for bytes of a file, and its address.
@@ -94,6 +95,17 @@ class Scratch(threading.local):
             self._memory, self._address = memory.data, address_of(memory)
         start = (offset + _PAGE // 2 - self._address) % _PAGE
         return self._memory[start : start + size], self._address + start
+
+    def lent(self, serve: Callable[[Any, "Scratch"], None], request: Any) -> None:
+        """Serve a request with a buffer that nothing else uses meanwhile, not even a signal handler."""
+        if self._busy:
+            serve(request, Scratch())
+            return
+        try:
+            self._busy = True
+            serve(request, self)
+        finally:
+            self._busy = False
 
 
 def window(address: int, size: int) -> memoryview:

@@ -185,7 +185,7 @@ class Reader(Space):
         self.require(starts, sizes)
         store, damage = self._location.store, []
 
-        def serve(request: Request) -> None:
+        def serve(request: Request, scratch: Scratch) -> None:
             if request.offset + request.size > self.file_bytes:
                 damage.extend(self._cut_chunks())
                 return
@@ -196,7 +196,7 @@ class Reader(Space):
                 self._download.read(zip((in_request + request.offset).tolist(), buffers, strict=True))
                 places = None
             else:
-                data, address = _scratch.for_request(request.offset, request.size)
+                data, address = scratch.for_request(request.offset, request.size)
                 self._download.read([(request.offset, data)])
                 buffers = [data]
             for number, found in request.digests(buffers):
@@ -205,7 +205,10 @@ class Reader(Space):
             if places is not None and not damage:
                 move(places, in_request + address, lengths)
 
-        tasks = [(serve, (request,)) for request in self._blocks.requests(starts, sizes, store.read_bytes)]
+        tasks = [
+            (_scratch.lent, (serve, request))
+            for request in self._blocks.requests(starts, sizes, store.read_bytes)
+        ]
         with self._reading():
             run_tasks(tasks, store.parallelism if sizes.sum() > THREADED_BYTES else 1, in_order=True)
         if damage:

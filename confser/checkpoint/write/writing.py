@@ -109,8 +109,8 @@ class _Data:
         """The digests of all chunks."""
         digests = [b""] * self._chunk_count
 
-        def serve(request: Request) -> None:
-            data, address = _scratch.for_request(request.offset, request.size)
+        def serve(request: Request, scratch: Scratch) -> None:
+            data, address = scratch.for_request(request.offset, request.size)
             for parts in split_by(request.parts, self._space_numbers[request.parts[:, 0]]):
                 arrays, in_array, in_request, sizes = parts.T
                 space = self._spaces[self._space_numbers[arrays[0]]]
@@ -120,7 +120,7 @@ class _Data:
             if write:
                 write(request.offset, data)
 
-        tasks = [(serve, (request,)) for request in self._requests]
+        tasks = [(_scratch.lent, (serve, request)) for request in self._requests]
         run_tasks(tasks, threads if self._threaded else 1, in_order=True)
         return b"".join(digests)
 
