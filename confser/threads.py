@@ -1,10 +1,10 @@
 """Shares independent tasks among the cores."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -41,6 +41,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=shared_pool.cache_clear)
 
 
+_this_thread = threading.local()
+
+
+def offer(pool: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future[Any] | None:
+    """None if no pool takes work: the interpreter is shutting down, or this is a signal handler that has
+    interrupted an offer, whose lock it would wait for in vain."""
+    if getattr(_this_thread, "is_offering", False):
+        return None
+    try:
+        _this_thread.is_offering = True
+        return pool.submit(function, *arguments)
+    except RuntimeError:
+        return None
+    finally:
+        _this_thread.is_offering = False
+
+
 def run_tasks(tasks: Sequence[Task], threads: int, *, in_order: bool = False) -> None:
     """Run the tasks on this thread and on up to `threads - 1` others. None is running once this ends.
 
@@ -66,10 +83,9 @@ def run_tasks(tasks: Sequence[Task], threads: int, *, in_order: bool = False) ->
 
     helpers = []
     try:
-        # The pool takes no work once the interpreter is shutting down; this thread then does it all.
-        with suppress(RuntimeError):
-            for _ in range(min(threads, len(tasks)) - 1):
-                helpers.append(shared_pool().submit(work, waiting.popleft if in_order else waiting.pop))
+        for _ in range(min(threads, len(tasks)) - 1):
+            if helper := offer(shared_pool(), work, waiting.popleft if in_order else waiting.pop):
+                helpers.append(helper)
         work(waiting.popleft)
     finally:
         started = [helper for helper in helpers if not helper.cancel()]

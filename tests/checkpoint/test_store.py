@@ -262,3 +262,28 @@ def test_a_misspelt_metric_costs_no_checkpoint(tmp_path):
             store.save(step, {"step": step}, metrics={"loss": loss})
     assert store.best("loss") == store.path(1)
     assert store.best("los") is None
+
+
+def test_a_linked_step_of_another_run_is_never_written(tmp_path):
+    theirs = cs.Checkpoints(tmp_path / "a")
+    theirs.save(5, {"x": np.ones(2)})
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b" / theirs.latest().name).symlink_to(theirs.latest())
+    ours, tree = cs.Checkpoints(tmp_path / "b", keep=Latest(1)), {"x": np.zeros(2)}
+    ours.restore(tree)
+    ours.save(5, tree)
+    tree["x"] += 1
+    with pytest.raises(cs.CheckpointError, match="read-only"):
+        ours.save(5, tree)
+    ours.save(6, tree)
+    assert cs.load(theirs.latest())["x"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_strided_array_in_two_places_stays_one(tmp_path, background):
+    strided = np.arange(9.0)[::2]
+    with cs.Checkpoints(tmp_path, background=background) as store:
+        store.save(1, {"a": strided, "b": strided})
+    loaded = cs.load(store.latest())
+    assert np.shares_memory(loaded["a"], loaded["b"])
+    assert loaded["a"].tolist() == [0, 2, 4, 6, 8]

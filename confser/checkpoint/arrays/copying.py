@@ -97,12 +97,23 @@ def load_arrays(sources: Sequence[ArraySource], host_allocator: Allocator = allo
             return copies
         for index, copy in zip(indices, copies, strict=True):
             loaded[index] = copy
-    others = dict.fromkeys(source for source, array in zip(sources, loaded, strict=True) if array is None)
-    for space, (_, arrays) in by_space(pieces_of(others)).items():
+    others = {
+        _identity(source): source for source, array in zip(sources, loaded, strict=True) if array is None
+    }
+    for space, (_, arrays) in by_space(pieces_of(others.values())).items():
         space.require(*spans(arrays))
-    made = {source: np.empty(source.shape, source.dtype) for source in others}
-    Transfer((source, in_host(copy)) for source, copy in made.items()).run()
-    return [made[source] if array is None else array for source, array in zip(sources, loaded, strict=True)]
+    made = {key: np.empty(source.shape, source.dtype) for key, source in others.items()}
+    Transfer((others[key], in_host(copy)) for key, copy in made.items()).run()
+    return [
+        made[_identity(source)] if array is None else array
+        for source, array in zip(sources, loaded, strict=True)
+    ]
+
+
+def _identity(source: ArraySource) -> object:
+    if type(source) is Strided:
+        return source.space, source.address, source.dtype, source.shape, source.strides
+    return source
 
 
 def _load_from(space: Space, arrays: Sequence[Strided], allocator: Allocator) -> list[Array]:

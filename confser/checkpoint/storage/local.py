@@ -25,7 +25,7 @@ from confser.checkpoint.storage.locks import (
 from confser.checkpoint.storage.store import Download, FolderStore, Status, Upload
 from confser.checkpoint.storage.streams import SeekingDownload
 from confser.errors import CheckpointError
-from confser.threads import usable_cores
+from confser.threads import offer, usable_cores
 
 if sys.platform != "win32":
     import fcntl
@@ -42,8 +42,9 @@ class LocalStore(FolderStore):
     write_bytes = 2 << 20
     writes_in_order = False
 
-    def __init__(self, folder: str) -> None:
-        self._shown = folder
+    def __init__(self, folder: str, *, spares_links: bool = False) -> None:
+        """With `spares_links` a link counts as read-only, since its file may be another run's."""
+        self._shown, self._spares_links = folder, spares_links
         # The working directory may change while a file is open, or is saved in the background.
         self._folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
         self.parallelism = min(usable_cores(), _MAX_THREADS)
@@ -85,7 +86,7 @@ class LocalStore(FolderStore):
         except FileNotFoundError:
             return Status(0, None, False, False, 0) if os.path.islink(path) else None
         version = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-        read_only = not found.st_mode & 0o222
+        read_only = not found.st_mode & 0o222 or (self._spares_links and os.path.islink(path))
         return Status(found.st_size, version, stat.S_ISREG(found.st_mode), read_only, found.st_mtime)
 
     def delete(self, names: Iterable[str]) -> None:
@@ -165,8 +166,7 @@ class FileUpload(Upload):
             # The disk starts now, so that the final fsync has little left to wait for. The call waits while
             # the disk is busy, and meanwhile the writer can build the file's HDF5 structure.
             everything = self.file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE
-            with suppress(RuntimeError):  # The interpreter is shutting down.
-                self._flush = self._flusher.submit(_libc().sync_file_range, *everything)
+            self._flush = offer(self._flusher, _libc().sync_file_range, *everything)
 
     def commit(self, name: str, *, replace: bool = True) -> None:
         path = Path(self._store.address(name))

@@ -36,7 +36,7 @@ def locate(file: File | Location) -> Location:
 
 
 def locate_folder(folder: FilePath) -> FolderStore:
-    return LocalStore(_local(folder))
+    return LocalStore(_local(folder), spares_links=True)
 
 
 def is_folder(file: File) -> bool:

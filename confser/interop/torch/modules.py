@@ -113,7 +113,7 @@ class ModuleAdapter(PlanningAdapter):
                 key: _switched(key, outline(runtime[key]), notes, built.extras, matcher)
                 for key in table.switches
             }
-            matcher.add(_SetRuntime(table, switches, notes.get("buckets", {})))
+            matcher.add(_SetRuntime(table, switches, notes.get("buckets", {}), notes.get("sample")))
         saved_buffers = nodes.children_of(runtime["buffers"]) if runtime else {}
         for name, buffer in table.transient.items():
             if buffer is not None and buffer.is_meta and name not in saved_buffers:
@@ -206,8 +206,11 @@ class _SetRuntime(Restoration):
     table: ModuleTable
     switches: dict[str, set[str]]
     buckets: Mapping[str, Any]
+    sample: Any = None
 
     def finish(self) -> None:
+        if self.sample is not None:  # The module now descends from the values that the first start drew.
+            self.table.as_built(is_exact=True).extras["sample"] = self.sample
         in_eval, frozen = self.switches["eval"], self.switches["frozen"]
         for path, module in (*self.table.modules.items(), *self.table.wrappers):
             if module.training == (path in in_eval):
