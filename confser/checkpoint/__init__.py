@@ -37,8 +37,20 @@ from confser.checkpoint.read.matching import Matcher as Matcher
 from confser.checkpoint.read.matching import PlanningAdapter as PlanningAdapter
 from confser.checkpoint.read.parts import CheckpointFile, StoredArray
 from confser.checkpoint.read.restoring import restore
+from confser.checkpoint.read.settings import ABSENT as ABSENT
+from confser.checkpoint.read.settings import AsBuilt as AsBuilt
+from confser.checkpoint.read.settings import Judge as Judge
+from confser.checkpoint.read.settings import Verdict as Verdict
+from confser.checkpoint.read.settings import arguments_of as arguments_of
+from confser.checkpoint.read.settings import as_built as as_built
+from confser.checkpoint.read.settings import helpers_of as helpers_of
+from confser.checkpoint.read.settings import is_of_the_machine as is_of_the_machine
+from confser.checkpoint.read.settings import mark as mark
+from confser.checkpoint.read.settings import marks_of as marks_of
+from confser.checkpoint.read.settings import same as same
 from confser.checkpoint.read.snapshots import LoadStateDict as LoadStateDict
 from confser.checkpoint.read.snapshots import Snapshot as Snapshot
+from confser.checkpoint.read.state_dicts import AnyStateDictAdapter
 from confser.checkpoint.read.steps import Adapt as Adapt
 from confser.checkpoint.read.steps import Fill as Fill
 from confser.checkpoint.read.steps import Restoration as Restoration
@@ -73,6 +85,8 @@ from confser.checkpoint.write.rewriting import migrate as migrate
 from confser.checkpoint.write.saving import save
 from confser.dtypes import dtype_name as dtype_name
 from confser.dtypes import dtype_named as dtype_named
+
+register_adapter(AnyStateDictAdapter())
 
 __all__ = [
     "Adapter",

@@ -170,3 +170,41 @@ def test_an_object_with_a_state_dict_loads_it_or_is_left_as_it_was(tmp_path):
         with pytest.raises(error):
             cs.restore(source, target := {"tally": Tally(), "w": np.zeros(2)})
         assert cs.differences(target, {"tally": Tally(), "w": np.zeros(2)}) == []
+
+
+class Patience:
+    def __init__(self, limit, waited=0):
+        self.limit, self.waited = limit, waited
+
+    def state_dict(self):
+        return {"limit": self.limit, "waited": self.waited, "@own": 1}
+
+    def load_state_dict(self, state):
+        assert state.keys() == self.state_dict().keys()
+        self.limit, self.waited = state["limit"], state["waited"]
+
+
+def test_a_setting_in_any_state_dict_is_not_overwritten_in_silence(tmp_path):
+    store, first = cs.Checkpoints(tmp_path), Patience(3)
+    store.restore({"stop": first})
+    first.waited = 2
+    store.save(1, {"stop": first})
+    assert cs.load(store.latest()) == {"stop": first.state_dict()}
+    with pytest.raises(cs.CheckpointMismatchError, match=r"'limit' is 3 in the checkpoint.* sets 9"):
+        cs.restore(store.latest(), {"stop": Patience(9)})
+    for limit, settings, expected in (3, None, 3), (9, "saved", 3), (9, "new", 9):
+        cs.restore(store.latest(), {"stop": (again := Patience(limit))}, settings=settings)
+        assert (again.limit, again.waited) == (expected, 2)
+
+
+@dataclass
+class Rate:
+    learning_rate: float
+
+
+@pytest.mark.parametrize("earlier", [{"learning_rate": 0.5}, Rate(0.5)])
+def test_plain_data_comes_back_as_the_registered_config_that_has_replaced_it(earlier):
+    cs.restore(saved({"updater": earlier}), target := {"updater": cs.Sgd(0.1)})
+    assert target == {"updater": cs.Sgd(0.5)}
+    with pytest.raises(cs.CheckpointMismatchError, match=r"(?s)'updater'.*learning_rate"):
+        cs.restore(saved({"updater": {"learning_rate": "high"}}), {"updater": cs.Sgd(0.1)})

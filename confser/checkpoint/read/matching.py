@@ -10,7 +10,6 @@ from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import in_host
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.rebuilding import Rebuilder
-from confser.checkpoint.read.snapshots import LoadStateDict
 from confser.checkpoint.read.steps import (
     Adapt,
     Convert,
@@ -43,7 +42,6 @@ from confser.checkpoint.tree.kinds import (
     TUPLE,
     TYPED_VALUE,
     VARYING,
-    WITH_STATE_DICT,
     Kind,
     TreePeers,
     classify,
@@ -54,11 +52,10 @@ from confser.checkpoint.tree.kinds import (
 )
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
-    NOTES,
     PRIMITIVES,
+    STATE_DICT,
     TYPED,
     Adapted,
-    ConfigNode,
     DictNode,
     Flat,
     Leaf,
@@ -78,7 +75,7 @@ from confser.checkpoint.tree.nodes import (
 from confser.checkpoint.tree.protocol import Stateful
 from confser.checkpoint.tree.selection import Selection
 from confser.errors import CheckpointMismatchError, ConfigError, ConfserError, CorruptCheckpointError
-from confser.serial import diff, to_dict
+from confser.serial import diff, is_config, to_dict
 
 _SEQUENCES = (ListNode, TupleNode, Values, Selected)
 _FITTING: dict[object, tuple[type, ...]] = {
@@ -141,7 +138,7 @@ class Matcher:
             return self.fill(saved, in_host(target) if kind is ARRAY else target, path)
         if kind is None:
             raise unsupported(target, path)
-        if type(kind) is not Kind or kind is OBJECT or kind is WITH_STATE_DICT:
+        if type(kind) is not Kind or kind is OBJECT:
             return self._once(saved, target, kind, path)
         if kind is VARYING:
             inner = self.match if type(saved) is Selected else self._replace
@@ -193,12 +190,12 @@ class Matcher:
 
     def _replace(self, saved: Node, target: Any, path: str) -> Step:
         value = self.build(saved, target, path)
-        if isinstance(saved, ConfigNode) and type(value) is type(target) and not diff(value, target):
+        if is_config(target) and type(value) is type(target) and not diff(value, target):
             return None  # It may hold secrets, which no file has.
         return Replace(value) if self._objects_entered else Refill(value)
 
     def _typed(self, saved: Node, target: Any, path: str) -> Step:
-        name, plain = plain_form(target, TYPED_VALUE)
+        name, plain = plain_form(target)
         # The length of a set or a deque is state, so only fields are matched one by one.
         if name not in _WITH_FIELDS and not isinstance(saved, Selected):
             return self._replace(saved, target, path)
@@ -286,24 +283,11 @@ class Matcher:
             if isinstance(kind, Adapter):
                 step = self._adapted(saved, target, kind, path)
             else:
-                step = (self._object if kind is OBJECT else self._with_state_dict)(saved, target, path)
+                step = self._object(saved, target, path)
             self._objects_entered -= 1
         if not seen:
             self._seen[id(target)] = target, saved, path, step
         return step
-
-    def _with_state_dict(self, saved: Node, target: Any, path: str) -> Step:
-        if isinstance(saved, Selected) and saved.whole is None:
-            return self.problem(path, "an object that loads its own state dict can only be restored whole")
-        own = target.state_dict()
-        state = unwrap(getattr(saved, "whole", saved))
-        if isinstance(own, Mapping) and not isinstance(state, _FITTING[DICT]):
-            return self._wrong_kind(saved, target, path)
-        if isinstance(state, DictNode) and NOTES in state.children:  # An adapter saved it, with notes.
-            state = DictNode(
-                {key: node for key, node in state.children.items() if not str(key).startswith("@")}
-            )
-        return self.add(LoadStateDict(target, self.build(state, own, path), own))
 
     def _object(self, saved: Node, target: Stateful, path: str) -> Step:
         if not isinstance(saved, ObjectNode | Selected) or saved.packed is None:
@@ -339,7 +323,7 @@ class Matcher:
         if type(saved) is Selected and saved.whole is not None:
             saved = saved.whole
         if type(saved) is Adapted:
-            if saved.adapter != adapter.name and not isinstance(unwrap(saved), ArraySource):
+            if adapter.name not in (saved.adapter, STATE_DICT) and not isinstance(unwrap(saved), ArraySource):
                 return self.problem(
                     path, f"the checkpoint has a {saved.adapter!r}, the target a {adapter.name!r}"
                 )
@@ -383,7 +367,7 @@ def _is_plain(value: Any, path: str, depth: int) -> bool:
         raise too_deep(path)
     kind = classify(value)
     if kind is TYPED_VALUE:
-        name, plain = plain_form(value, kind)
+        name, plain = plain_form(value)
         return name not in _WITH_FIELDS or _is_plain(plain, path, depth + 1)
     # A named tuple is matched field by field, so that it keeps its class.
     if kind is not DICT and kind is not LIST and kind is not TUPLE:

@@ -8,7 +8,7 @@ from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.read.steps import like
 from confser.checkpoint.tree.adapters import adapter_named
 from confser.checkpoint.tree.building import Builder, loaded, named_tuple
-from confser.checkpoint.tree.kinds import TYPED_VALUE, classify, plain_form
+from confser.checkpoint.tree.kinds import CONFIG, TYPED_VALUE, classify, plain_form
 from confser.checkpoint.tree.nodes import (
     TYPED,
     Adapted,
@@ -20,9 +20,10 @@ from confser.checkpoint.tree.nodes import (
     Values,
     join,
     place,
+    unwrap,
 )
 from confser.errors import CheckpointMismatchError, ConfigError
-from confser.serial import MigrationStep, from_plain
+from confser.serial import MigrationStep, from_dict, from_plain
 
 # Their tags do not say which class they were of.
 _NAMELESS = {"fields": "a dataclass or the like", "enum": "a member of an enum"}
@@ -41,11 +42,17 @@ class Rebuilder(Builder):
                 self._made[node] = adapter.moved(self._made[node], devices.get(node.device, node.device))
 
     def like(self, node: Node, old: Any, path: str) -> Any:
+        if isinstance(unwrap(node), DictNode) and classify(old) is CONFIG:
+            # An earlier version of the script had a plain dict there, or a class that was not registered.
+            try:
+                return from_dict(self.build(unwrap(node), path), type(old), steps=self._steps)
+            except ConfigError as error:
+                raise CheckpointMismatchError(f"{place(path)}: {error}") from error
         if isinstance(node, Adapted) and node.adapter.startswith(TYPED):
             return self._typed(node, old, path)
         if isinstance(node, DictNode | ListNode | Values) and classify(old) is TYPED_VALUE:
             # Saved as plain data, such as the dict that a config was in an earlier version of the script.
-            name, plain = plain_form(old, TYPED_VALUE)
+            name, plain = plain_form(old)
             if isinstance(plain, dict if isinstance(node, DictNode) else list):
                 return self._typed(Adapted(name, node), old, path)
         if isinstance(node, DictNode):
@@ -75,7 +82,7 @@ class Rebuilder(Builder):
 
     def _typed(self, node: Adapted, old: Any, path: str) -> Any:
         tag = node.adapter.removeprefix(TYPED)
-        name, plain = plain_form(old, TYPED_VALUE) if classify(old) is TYPED_VALUE else (None, old)
+        name, plain = plain_form(old) if classify(old) is TYPED_VALUE else (None, old)
         if name != node.adapter and tag in _NAMELESS:
             raise CheckpointMismatchError(
                 f"{place(path)}: the checkpoint has {_NAMELESS[tag]}, and the target nothing that tells its "

@@ -108,7 +108,9 @@ def _adapters_in_use() -> Iterator[Adapter]:
 def _candidates(cls: type) -> tuple[Adapter, ...]:
     packages = dict.fromkeys(base.__module__.partition(".")[0] for base in cls.__mro__[:-1])
     own = [adapter for package in packages for adapter in _adapters_of_package(package)]
-    return tuple(each for each in (*_registered.values(), *own) if issubclass(cls, each.types or object))
+    return tuple(
+        each for each in (*_registered.values(), *own) if each.types is None or issubclass(cls, each.types)
+    )
 
 
 @cache

@@ -27,7 +27,6 @@ from confser.checkpoint.tree.kinds import (
     SOURCE,
     TYPED_VALUE,
     VARYING,
-    WITH_STATE_DICT,
     Kind,
     TreePeers,
     classify,
@@ -92,7 +91,7 @@ class Description:
             ):
                 raise _unsupported_dtype(value.dtype, path)
             return Leaf(value)
-        if type(kind) is not Kind or kind in (OBJECT, TYPED_VALUE, WITH_STATE_DICT):
+        if type(kind) is not Kind or kind in (OBJECT, TYPED_VALUE):
             if kind is None:
                 raise unsupported(value, path)
             if id(value) not in self._objects:
@@ -152,7 +151,7 @@ class Description:
             children = self._children(value.get_state(), path, depth)
             return ObjectNode(children, _packed(value.blueprint(), path), value.replicated)
         if isinstance(adapter, Kind):
-            name, state = plain_form(value, adapter)
+            name, state = plain_form(value)
             return Adapted(name, self._node(state, path, depth + 1))
         self.adapters.add(adapter.name)
         try:

@@ -11,7 +11,7 @@ from confser.checkpoint.arrays.flat import FlatViews
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.tree import generators
-from confser.checkpoint.tree.adapters import Adapter, adapter_for, register_adapter
+from confser.checkpoint.tree.adapters import Adapter, adapter_for, adapter_named, register_adapter
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
     PRIMITIVES,
@@ -45,7 +45,6 @@ class Kind(Enum):
     NAMED_TUPLE = auto()
     TYPED_VALUE = auto()
     """Of an everyday type, such as a set or a dataclass, or of a registered one."""
-    WITH_STATE_DICT = auto()
 
 
 # A global is found several times as fast as a member of an enum.
@@ -62,7 +61,6 @@ class Kind(Enum):
     TUPLE,
     NAMED_TUPLE,
     TYPED_VALUE,
-    WITH_STATE_DICT,
 ) = Kind
 CONTAINERS = (DICT, LIST, TUPLE, NAMED_TUPLE)
 
@@ -91,10 +89,8 @@ def classify(value: Any) -> Kind | Adapter | None:
         return kind
     if is_config(value):
         return CONFIG
-    if all(
-        callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict")
-    ) and not isinstance(value, Mapping):
-        return WITH_STATE_DICT
+    if (last := adapter_named(STATE_DICT)) and last.handles(value):
+        return last
     if converter_for(type(value)):
         return TYPED_VALUE
     if isinstance(value, Mapping):
@@ -113,13 +109,11 @@ def _kind_of_class(cls: type) -> Kind | None:
 
 def has_own_state(value: Any) -> bool:
     """Whether the value is an object that a restore fills, rather than plain data."""
-    return (kind := classify(value)) in (OBJECT, WITH_STATE_DICT) or isinstance(kind, Adapter)
+    return (kind := classify(value)) is OBJECT or isinstance(kind, Adapter)
 
 
-def plain_form(value: Any, kind: object) -> tuple[str, Any]:
-    """The adapter's name and the state, of a typed value or an object with a state dict."""
-    if kind is WITH_STATE_DICT:
-        return STATE_DICT, value.state_dict()
+def plain_form(value: Any) -> tuple[str, Any]:
+    """The adapter's name and the state of a typed value."""
     tag, plain = to_plain(value) or ("", None)
     return TYPED + tag, plain
 
@@ -169,6 +163,6 @@ class TreePeers:
                 if type(child) not in PRIMITIVES:
                     yield from self._search(child, join(path, key), depth + 1)
         elif kind is TYPED_VALUE:
-            yield from self._search(plain_form(value, kind)[1], path, depth + 1)
+            yield from self._search(plain_form(value)[1], path, depth + 1)
         elif isinstance(kind, Adapter):
             yield path, value

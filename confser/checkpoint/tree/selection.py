@@ -12,7 +12,6 @@ from confser.checkpoint.tree.kinds import (
     FLAT,
     OBJECT,
     TYPED_VALUE,
-    WITH_STATE_DICT,
     classify,
     items_of,
     plain_form,
@@ -129,8 +128,8 @@ def _live_children(value: Any, peers: Peers) -> Mapping[Any, Any]:
     if kind is FLAT:
         rows = zip(value.table.names, value.table.slots, strict=True)
         return {name if slot is None else join(name, slot): None for name, slot in rows}
-    if kind is TYPED_VALUE or kind is WITH_STATE_DICT:
-        return _live_children(plain_form(value, kind)[1], peers)
+    if kind is TYPED_VALUE:
+        return _live_children(plain_form(value)[1], peers)
     if kind is OBJECT:
         return dict(value.get_state())
     return items_of(value, kind) if kind in CONTAINERS else {}

@@ -33,6 +33,7 @@ class BackgroundSaver:
     """
 
     _errors: list[BaseException]
+    _turns: int
 
     def __init__(self) -> None:
         self._memory: Bytes = np.empty(0, np.uint8)

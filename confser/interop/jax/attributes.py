@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from confser.checkpoint import nodes
-from confser.interop.settings import ABSENT, Judge, Verdict, arguments_of, is_of_the_machine, mark, same
+from confser.checkpoint import ABSENT, Judge, Verdict, arguments_of, is_of_the_machine, mark, nodes, same
 
 # What `train`, `eval` and `inference_mode` set, though constructors take them too.
 _MODES = frozenset({"deterministic", "use_running_average", "inference"})

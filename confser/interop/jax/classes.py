@@ -9,12 +9,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from confser.checkpoint import Adapt, Fill, Matcher, Peers, Restoration, Step, has_own_state, memo_of, nodes
+from confser.checkpoint import (
+    Adapt,
+    Fill,
+    Judge,
+    Matcher,
+    Peers,
+    Restoration,
+    Step,
+    has_own_state,
+    memo_of,
+    nodes,
+)
 from confser.errors import CheckpointMismatchError
 from confser.interop.jax import attributes
 from confser.interop.jax.objects import ObjectAdapter, Parts, assign
 from confser.interop.jax.pytrees import children_of, is_pytree, masked, unmasked
-from confser.interop.settings import Judge
 
 
 class PytreeAdapter(ObjectAdapter):

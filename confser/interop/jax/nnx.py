@@ -7,12 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from confser.checkpoint import Adapt, Matcher, Peers, PlanningAdapter, Step, has_own_state, memo_of, nodes
+from confser.checkpoint import (
+    ABSENT,
+    Adapt,
+    Judge,
+    Matcher,
+    Peers,
+    PlanningAdapter,
+    Step,
+    has_own_state,
+    memo_of,
+    nodes,
+)
 from confser.errors import CheckpointError
 from confser.interop.jax import attributes
 from confser.interop.jax.objects import BOOKS, ObjectAdapter, Parts
 from confser.interop.jax.pytrees import NAME, masked, unmasked
-from confser.interop.settings import ABSENT, Judge
 
 _CHILD = "@child"
 """Stands for a child in the record of what was built."""

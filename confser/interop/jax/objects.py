@@ -7,12 +7,22 @@ from copy import copy, deepcopy
 from enum import Enum
 from typing import Any, NamedTuple
 
-from confser.checkpoint import Adapt, Adapter, Matcher, Peers, PlanningAdapter, Step, nodes, note_as_built
+from confser.checkpoint import (
+    ABSENT,
+    Adapt,
+    Adapter,
+    Judge,
+    Matcher,
+    Peers,
+    PlanningAdapter,
+    Step,
+    nodes,
+    note_as_built,
+)
 from confser.errors import CheckpointError
 from confser.interop.jax import attributes
 from confser.interop.jax.pytrees import NAME, unmasked
 from confser.interop.jax.records import Record, paths_of
-from confser.interop.settings import ABSENT, Judge
 
 # nnx keeps its own books in attributes that begin so. Release 0.1 saved one of them.
 BOOKS = "_pytree__"

@@ -5,10 +5,9 @@ from collections import namedtuple
 from functools import cache
 from typing import Any
 
-from confser.checkpoint import Adapt, Matcher, Peers, PlanningAdapter, Step, nodes, note_as_built
+from confser.checkpoint import Adapt, Judge, Matcher, Peers, PlanningAdapter, Step, nodes, note_as_built
 from confser.interop.jax.attributes import kept_numbers, number_of
 from confser.interop.jax.records import Record, paths_of
-from confser.interop.settings import Judge
 
 
 class HyperparamsAdapter(PlanningAdapter):

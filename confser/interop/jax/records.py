@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from confser.checkpoint import Matcher, Peers, Restoration, memo_of, nodes, run_notes
+from confser.checkpoint import AsBuilt, Matcher, Peers, Restoration, as_built, memo_of, nodes, run_notes
 from confser.interop.jax.attributes import Watched
-from confser.interop.settings import AsBuilt, as_built
 
 
 def paths_of(owner: Any, children: Mapping[str, Any], peers: Peers) -> set[str]:

@@ -16,8 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from confser.checkpoint import has_own_state, nodes
-from confser.interop.settings import is_of_the_machine
+from confser.checkpoint import has_own_state, is_of_the_machine, nodes
 from confser.interop.torch import internals
 from confser.interop.torch.tensors import has_values
 

@@ -13,15 +13,20 @@ import numpy as np
 from torch import Tensor, nn
 
 from confser.checkpoint import (
+    ABSENT,
     ArraySource,
+    Judge,
     Matcher,
     Restoration,
     Strided,
+    Verdict,
+    arguments_of,
     describe,
+    mark,
     nodes,
     note_as_built,
+    same,
 )
-from confser.interop.settings import ABSENT, Judge, Verdict, arguments_of, mark, same
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import RUN_OBJECTS, Attributes, holds
 from confser.interop.torch.chance import differs_by_chance

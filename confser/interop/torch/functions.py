@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from confser.checkpoint import digest, nodes, pack
-from confser.interop.settings import mark
+from confser.checkpoint import digest, mark, nodes, pack
 
 _MAX_DEPTH = 6
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from confser.checkpoint import Peers, digest, memo_of, pack
-from confser.interop.settings import AsBuilt, as_built, helpers_of, mark
+from confser.checkpoint import AsBuilt, Peers, as_built, digest, helpers_of, mark, memo_of, pack
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes, count_of_ranks
 from confser.interop.torch.tensors import has_values

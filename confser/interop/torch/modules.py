@@ -9,6 +9,7 @@ from torch import nn
 
 from confser.checkpoint import (
     Adapter,
+    Judge,
     Matcher,
     Peers,
     PlanningAdapter,
@@ -19,7 +20,6 @@ from confser.checkpoint import (
     outline,
 )
 from confser.errors import CheckpointError
-from confser.interop.settings import Judge
 from confser.interop.torch import internals
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.buckets import bucket_state, set_bucket_state

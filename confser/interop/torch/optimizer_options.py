@@ -8,8 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from confser.checkpoint import Matcher, Restoration
-from confser.interop.settings import Judge, mark, same
+from confser.checkpoint import Judge, Matcher, Restoration, mark, same
 
 NO_OPTIONS = ("params", "param_names")
 _SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")

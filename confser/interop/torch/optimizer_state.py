@@ -11,15 +11,19 @@ from torch.optim import Optimizer
 
 from confser.checkpoint import (
     Adapt,
+    AsBuilt,
+    Judge,
     Matcher,
     Peers,
     Step,
     Varying,
+    as_built,
+    helpers_of,
+    marks_of,
     nodes,
     outline,
 )
 from confser.errors import CheckpointError
-from confser.interop.settings import AsBuilt, Judge, as_built, helpers_of, marks_of
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects

@@ -9,9 +9,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from confser.checkpoint import LoadStateDict, Matcher, Peers, Step, nodes, outline
+from confser.checkpoint import (
+    AsBuilt,
+    Judge,
+    LoadStateDict,
+    Matcher,
+    Peers,
+    Step,
+    arguments_of,
+    as_built,
+    helpers_of,
+    mark,
+    nodes,
+    outline,
+    same,
+)
 from confser.errors import CheckpointError
-from confser.interop.settings import AsBuilt, Judge, arguments_of, as_built, helpers_of, mark, same
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes, holds
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects

@@ -17,7 +17,13 @@ from weakref import finalize, ref
 
 import numpy as np
 
-from confser.checkpoint import ArraySource, Matcher, describe, digest, nodes, pack, read_bytes
+from confser.checkpoint.arrays.copying import read_bytes
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.format.header import digest
+from confser.checkpoint.read.matching import Matcher
+from confser.checkpoint.storage.packing import pack
+from confser.checkpoint.tree import nodes
+from confser.checkpoint.tree.describing import describe
 from confser.serial import to_plain
 
 _TILE_BYTES = 4 << 20
