@@ -151,6 +151,17 @@ def growth(folder):
         )
 
 
+def small_arrays(folder):
+    path = folder / "confser.h5"
+    for count in (30, 300) if TINY else (3000, 30_000):
+        arrays = {f"layer{index // 10}.w{index % 10}": np.full(512, index, "f4") for index in range(count)}
+        saves, loads = peers(arrays, folder, ["safetensors"])
+        saves = {"confser": lambda arrays=arrays: cs.save(path, arrays), **saves}
+        report(f"save {count:,} arrays of 2 kB", race(saves, ROUNDS), {"safetensors": 1})
+        loads = {"confser": lambda: cs.load(path), **loads}
+        report(f"load {count:,} arrays of 2 kB", race(loads, ROUNDS), {"safetensors": 2})
+
+
 def main():
     everyone = ["safetensors", "torch", "Orbax", "h5py"]
     with tempfile.TemporaryDirectory() as name:
@@ -167,7 +178,7 @@ def main():
         save_and_load(
             "6 MB in 3,000 slices", optimizer, arrays, folder, ["safetensors", "h5py"], twice, twice
         )
-        save_and_load("6 MB in 3,000 separate arrays", arrays, arrays, folder, ["safetensors", "h5py"])
+        small_arrays(folder)
         growth(folder)
 
 

@@ -97,3 +97,11 @@ def test_ordinary_mistakes_are_named(tmp_path):
 def test_too_many_dimensions_are_named():
     with pytest.raises(cs.CheckpointError, match="'a' has 40 dimensions"):
         cs.save("f.h5", {"a": np.zeros((1,) * 40)})
+
+
+def test_a_key_that_nests_too_deep_is_refused(tmp_path):
+    key = ()
+    for _ in range(600):
+        key = (key,)
+    with pytest.raises(CheckpointError, match="'table' nests over"):
+        save(tmp_path / "run.h5", {"table": {key: 1}})

@@ -206,11 +206,13 @@ def _packed(config: Any, path: str) -> bytes:
         raise CheckpointError(f"{place(path)}: {error}") from error
 
 
-def _key(key: Any, path: str) -> Any:
+def _key(key: Any, path: str, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise too_deep(path)
     if isinstance(key, np.generic) and key.dtype.kind not in "MmV":  # Those would become numbers or bytes.
         key = key.item()
     if type(key) is tuple:
-        return tuple(_key(part, path) for part in key)
+        return tuple(_key(part, path, depth + 1) for part in key)
     if type(key) not in PRIMITIVES:
         raise CheckpointError(f"{place(path)} has the key {key!r}; keys are text, numbers or tuples of them")
     return key
