@@ -103,5 +103,5 @@ def test_a_key_that_nests_too_deep_is_refused(tmp_path):
     key = ()
     for _ in range(600):
         key = (key,)
-    with pytest.raises(CheckpointError, match="'table' nests over"):
-        save(tmp_path / "run.h5", {"table": {key: 1}})
+    with pytest.raises(cs.CheckpointError, match="'table' nests over"):
+        cs.save(tmp_path / "run.h5", {"table": {key: 1}})
