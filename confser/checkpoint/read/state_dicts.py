@@ -10,7 +10,6 @@ from confser.checkpoint.read.steps import Step
 from confser.checkpoint.tree.adapters import Peers
 from confser.checkpoint.tree.building import outline
 from confser.checkpoint.tree.nodes import (
-    ATTRIBUTES,
     NOTES,
     STATE_DICT,
     Branch,
@@ -66,11 +65,10 @@ class AnyStateDictAdapter(PlanningAdapter):
         built, own, notes = _as_built(value, is_exact=True), value.state_dict(), {}
         if isinstance(own, Mapping) and not isinstance(saved, Branch | Flat):
             raise CheckpointError(f"the checkpoint has {noun(saved)}, the target a {type(value).__name__}")
-        if isinstance(saved, DictNode) and NOTES in saved.children:
+        if isinstance(saved, DictNode) and NOTES in saved.children and isinstance(own, Mapping):
             notes = outline(saved.children[NOTES])
-            saved = DictNode(
-                {key: node for key, node in saved.children.items() if key not in (NOTES, ATTRIBUTES)}
-            )
+            added = {key for key in saved.children if str(key).startswith("@") and key not in own}
+            saved = DictNode({key: node for key, node in saved.children.items() if key not in added})
         state = matcher.build(saved, own, path)
         # With no record, an argument may as well be where a counter starts.
         if (judge := Judge(built, notes, matcher, path)).has_record:
