@@ -55,6 +55,7 @@ from confser.checkpoint.read.steps import Adapt as Adapt
 from confser.checkpoint.read.steps import Fill as Fill
 from confser.checkpoint.read.steps import Restoration as Restoration
 from confser.checkpoint.read.steps import Step as Step
+from confser.checkpoint.read.views import NamedParts as NamedParts
 from confser.checkpoint.storage.locating import File as File
 from confser.checkpoint.storage.locating import replacing as replacing
 from confser.checkpoint.storage.packing import pack as pack

@@ -137,3 +137,40 @@ def test_a_failure_on_one_rank_is_raised_by_all_and_commits_nothing(tmp_path):
 def test_paths_must_be_all_the_same_or_all_different(tmp_path):
     with pytest.raises(cs.CheckpointError, match="one path, or each to its own"):
         on_threads(3, lambda ranks: cs.save(tmp_path / f"{ranks.rank // 2}.h5", {}, ranks=ranks))
+
+
+class Tally:
+    def __init__(self, count):
+        self.count = count
+
+
+class TallyAdapter(cs.Adapter):
+    name = "tests.Tally"
+    types = (Tally,)
+
+    def get_state(self, value, peers):
+        return {"count": value.count}
+
+    def set_state(self, value, state, peers):
+        value.count = state["count"]
+        return value
+
+    def regroup(self, states, rank, size):
+        return {"count": sum(state["count"] for state in states[rank::size])}
+
+
+def test_an_object_sees_every_old_ranks_state_on_another_world_size(tmp_path):
+    cs.register_adapter(TallyAdapter())
+    path = tmp_path / "run.h5"
+    on_threads(3, lambda ranks: cs.save(path, {"a": [Tally(10**ranks.rank)], "b": ranks.rank}, ranks=ranks))
+
+    def restored(ranks, **options):
+        state = {"a": [Tally(0)], "b": None}
+        cs.restore(path, state, ranks=ranks, **options)
+        return state["a"][0].count, state["b"]
+
+    assert on_threads(3, restored) == [(1, 0), (10, 1), (100, 2)]
+    assert on_threads(2, lambda ranks: restored(ranks, rank=2)) == [(101, 2), (10, 2)]
+    assert restored(None, only="a") == (111, None)
+    with pytest.raises(cs.CheckpointMismatchError, match=r"its own 'b'\. Pass rank=0"):
+        restored(None)

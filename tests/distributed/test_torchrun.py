@@ -52,7 +52,7 @@ def test_shared_state_is_written_once_and_the_rest_for_each_rank(folder, tmp_pat
 
 def test_another_world_size_is_refused_for_the_ranks_own_values(folder):
     path, state = folder / "resumed" / LAST, {"model": network(), "rng": GlobalRandomState(), "step": 0}
-    with pytest.raises(cs.CheckpointMismatchError, match=r"saved by 2 ranks.*running_mean.*'rng'"):
+    with pytest.raises(cs.CheckpointMismatchError, match=r"saved by 2 ranks.*running_mean.*rank=0"):
         cs.restore(path, state, only=list(state))
     cs.restore(path, state, only="step")
     cs.restore(path, state, only="model", rank=0)

@@ -1,6 +1,7 @@
 """A tree's nodes as plain data, with the arrays set aside, and back. See docs/format.md."""
 
 import reprlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from confser.checkpoint.tree.nodes import (
     Branch,
     ConfigNode,
     DictNode,
+    Divided,
     Flat,
     Leaf,
     ListNode,
@@ -79,6 +81,8 @@ class Encoder:
                 self.wrapped.append(len(self.arrays))
             return self._numbered(node, ("adapted", node.adapter, self._encode(node.state, path)))
         prefix = f"{path}/" if path else ""
+        if isinstance(node, PerRank):
+            return self._per_rank(node, prefix)
         children = [self._encode(child, f"{prefix}{key}") for key, child in node.children.items()]
         if isinstance(node, ObjectNode):
             return self._numbered(node, ("object", node.packed, list(node.children), children))
@@ -86,11 +90,19 @@ class Encoder:
             return "namedtuple", node.name, list(node.children), children
         if isinstance(node, ListNode | TupleNode):
             return "list" if isinstance(node, ListNode) else "tuple", None, None, children
-        return (
-            ("ranks", children)
-            if isinstance(node, PerRank)
-            else ("dict", None, list(node.children), children)
-        )
+        groups = (node.groups, node.group_of) if isinstance(node, Divided) else None
+        return "dict", groups, list(node.children), children
+
+    def _per_rank(self, node: PerRank, prefix: str) -> Any:
+        numbers: dict[Node, int] = {}
+        children: list[Any] = []
+        for key, child in node.children.items():
+            if numbers.setdefault(child, len(numbers)) == len(children):
+                children.append(self._encode(child, prefix + key))
+        if len(children) == node.size:
+            return "ranks", children
+        own = (node.children.get(rank_key(rank)) for rank in range(node.size))
+        return "ranks", children, [None if child is None else numbers[child] for child in own]
 
     def _numbered(self, node: Node, encoded: Any) -> Any:
         self._objects[node] = len(self._objects)
@@ -160,11 +172,15 @@ class Decoder:
             case "config", bytes(packed):
                 unpack(packed)
                 return ConfigNode(packed)
-            case "ranks", tuple(each) if each and self.ranks in (0, len(each)):
-                self.ranks = len(each)
-                return PerRank(
-                    {rank_key(rank): node for rank, node in enumerate(self._nodes(each, depth + 1))}
-                )
+            case "ranks", tuple(each):
+                return self._per_rank(each, tuple(range(len(each))), depth)
+            case "ranks", tuple(each), tuple(numbers):
+                return self._per_rank(each, numbers, depth)
+            case "dict", (tuple(groups), tuple(numbers)), tuple(keys), tuple(children):
+                self._note_ranks(numbers, len(groups))
+                if not all(type(at) is int and 0 <= at < len(keys) for group in groups for at in group):
+                    raise ValueError("a rank has keys that its mapping lacks")
+                return Divided(self._keyed(keys, children, depth), groups, numbers)
             case "same", int(index):
                 node, weight, height = self._objects[index]
                 self._repeated += weight
@@ -173,6 +189,24 @@ class Decoder:
             case ("adapted", str(), _) | ("object", bytes(), tuple(), tuple()):
                 return self._object(encoded, depth)
         raise ValueError(f"a node of the kind {reprlib.repr(encoded[0])} is unknown, or has other parts")
+
+    def _per_rank(self, encoded: tuple[Any, ...], numbers: tuple[Any, ...], depth: int) -> Node:
+        self._note_ranks(numbers, len(encoded))
+        nodes, repeats = [], Counter(numbers)
+        for number, each in enumerate(encoded):
+            count = self._count
+            nodes += self._nodes((each,), depth + 1)
+            extra = (self._count - count - 1) * (repeats[number] - 1)
+            self._repeated += extra
+            self._reach(depth, extra)
+        own = {rank_key(rank): nodes[number] for rank, number in enumerate(numbers) if number is not None}
+        return PerRank(own, len(numbers))
+
+    def _note_ranks(self, numbers: tuple[Any, ...], count: int) -> None:
+        """`numbers` say for each rank which of so many things is its own."""
+        if not count or self.ranks not in (0, len(numbers)) or set(numbers) - {None} != set(range(count)):
+            raise ValueError("its ranks' own values are malformed, or of different numbers of ranks")
+        self.ranks = len(numbers)
 
     def _object(self, encoded: tuple[Any, ...], depth: int) -> Node:
         count, deepest, self._deepest = self._count, self._deepest, depth

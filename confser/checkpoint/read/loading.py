@@ -9,24 +9,20 @@ from confser.checkpoint.arrays.copying import Transfer, load_arrays
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.views import tree_for
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.tree.building import Builder, RawBuilder, changes_state, loaded, read_config
 from confser.checkpoint.tree.compare import same_type
 from confser.checkpoint.tree.nodes import (
     Flat,
     Leaf,
-    Node,
     ObjectNode,
-    PerRank,
     arrays_in,
     by_path,
-    place,
-    rank_key,
     rebuilt,
-    walk,
 )
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import CheckpointError, CheckpointMismatchError
+from confser.errors import CheckpointError
 from confser.serial import MigrationStep
 
 
@@ -65,7 +61,7 @@ def load(
         if raw and rank is None:
             root = selection.select(reader.root) if selection else reader.root
         else:
-            root = tree_for(reader, selection, None, rank)
+            root = tree_for(reader, selection, current_ranks(), rank)
         values = loaded(root)
     return (RawBuilder(values) if raw else Builder(values, reader.name, steps)).build(root, "")
 
@@ -99,30 +95,3 @@ def load_sharded(file: File, ranks: Ranks, paths: Collection[str]) -> Any:
             )
         Transfer(pairs).run()
     return tree
-
-
-def tree_for(reader: Reader, selection: Selection | None, ranks: Ranks | None, rank: int | None) -> Node:
-    """The selected part of the tree, with the values of `rank` or else of this process's place in `ranks`.
-
-    With no `ranks` it is the process's own group, and a lone process takes rank 0's values.
-    """
-    saved = reader.ranks
-    if not saved:
-        return selection.select(reader.root) if selection else reader.root
-    if rank is not None and rank not in range(saved):
-        raise CheckpointError(f"{reader.name} has the values of ranks 0 to {saved - 1}, not of {rank!r}")
-    group = ranks or current_ranks()
-    if rank is None and (group.size == saved or (ranks is None and group.size == 1)):
-        rank = group.rank
-    key = rank_key(rank or 0)
-    root = rebuilt(reader.root, lambda node: node.children[key] if isinstance(node, PerRank) else None)
-    root = selection.select(root) if selection else root
-    if rank is None:
-        selected = {path for path, _ in walk(root, slices=False)}
-        if own := [path for path in by_path(reader.root, PerRank, slices=False) if path in selected]:
-            raise CheckpointMismatchError(
-                f"{reader.name} was saved by {saved} ranks, but is read by {group.size}, and each had "
-                f"its own {', '.join(map(place, own[:12]))}. Leave those out with only=, or pass rank=0 to "
-                "take that rank's; either way the run will not repeat"
-            )
-    return root

@@ -10,11 +10,12 @@ import numpy as np
 
 from confser.checkpoint.arrays.boxed import pieces_of
 from confser.checkpoint.arrays.boxes import Box
+from confser.checkpoint.arrays.ranks import current_ranks
 from confser.checkpoint.arrays.sources import Array, ArraySource
 from confser.checkpoint.arrays.strided import by_space, spans
 from confser.checkpoint.read.index import CheckpointIndex, index_of
-from confser.checkpoint.read.loading import tree_for
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.views import tree_for
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.tree.building import Builder, loaded
 from confser.checkpoint.tree.nodes import Node, arrays_in, children_of, noun, place, unwrap
@@ -93,7 +94,7 @@ class CheckpointFile:
 
     @cached_property
     def nodes(self) -> Node:
-        return tree_for(self._reader, None, None, self._rank)
+        return tree_for(self._reader, None, current_ranks(), self._rank)
 
     def _node(self, path: str) -> Node:
         if not isinstance(path, str):

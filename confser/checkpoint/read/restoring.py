@@ -5,10 +5,11 @@ from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
-from confser.checkpoint.read.loading import collecting_later, tree_for
+from confser.checkpoint.read.loading import collecting_later
 from confser.checkpoint.read.matching import Settings, plan_restore
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.views import View
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import Node
@@ -50,7 +51,7 @@ def restore(
         or hasattr(file, "readinto")
     ):
         with Reader(file) as reader:
-            saved = tree_for(reader, selection, ranks or current_ranks(), rank)
+            saved = View(reader, ranks or current_ranks(), rank).of(target, selection)
             migrations = _restore(saved, target, reader.name, selection, settings)
     else:
         saved = selection.select(describe(file)) if selection else describe(file)

@@ -39,6 +39,9 @@ class Adapter(ABC):
     types: ClassVar[tuple[type, ...] | None] = None
     """If given, `handles` is asked only about their instances, which makes large trees faster."""
 
+    divides_work: ClassVar[bool] = False
+    """Whether one rank's state is of no use to a lone process, which then needs `regroup` as any other."""
+
     def handles(self, value: Any) -> bool:
         return isinstance(value, self.types or ())
 
@@ -60,6 +63,14 @@ class Adapter(ABC):
 
     def note(self, value: Any, peers: Peers) -> None:  # noqa: B027
         """Called in place of a restore when a run starts afresh, while all is as the script built it."""
+
+    def regroup(self, states: list[Any], rank: int, size: int) -> Any:
+        """The state for `rank` of `size` ranks, given those of the other number of ranks that saved it.
+
+        States are plain data, as `load(raw=True)` gives them. Raise a `ConfserError` to refuse. Unless this
+        is overridden, state that differed between the ranks is an error until `rank=` picks one's.
+        """
+        raise NotImplementedError
 
     def moved(self, value: Any, device: str) -> Any:
         """An array that `build` made, on the device that it was saved from, if there is such a device."""

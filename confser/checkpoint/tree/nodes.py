@@ -95,7 +95,30 @@ class ObjectNode(Branch):
 
 @dataclass(slots=True, eq=False)
 class PerRank(Branch):
-    """A value of which each rank has its own, under `rank_key`."""
+    """A value of which each rank has its own, under `rank_key`. Ranks that have none are left out."""
+
+    size: int
+
+    def holders(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank_key(rank) in self.children]
+
+    def of(self, rank: int) -> "Node":
+        """That of the first holder, if the rank has none."""
+        return self.children.get(rank_key(rank)) or next(iter(self.children.values()))
+
+
+@dataclass(slots=True, eq=False)
+class Divided(DictNode):
+    """A mapping with the keys of all ranks, each of which had only some."""
+
+    groups: Sequence[Sequence[int]]
+    """For each set of keys that occurs, their positions among the children."""
+    group_of: Sequence[int | None]
+    """For each rank; None if it had no such mapping."""
+
+    def keys_of(self, rank: int) -> list[Any]:
+        keys, group = list(self.children), self.group_of[rank]
+        return keys if group is None else [keys[at] for at in self.groups[group]]
 
 
 @dataclass(slots=True, eq=False)
@@ -223,9 +246,11 @@ def arrays_in(root: Node) -> list[ArraySource]:
     return list(found)
 
 
-def rebuilt(root: Node, change: Callable[[Node], "Node | None"]) -> Node:
+def rebuilt(
+    root: Node, change: Callable[[Node], "Node | None"], known: dict[Node, Node] | None = None
+) -> Node:
     """A tree in which `change` has replaced some nodes, the outermost first. What was shared stays so."""
-    made: dict[Node, Node] = {}
+    made = {} if known is None else known
 
     def visit(node: Node) -> Any:
         if node not in made:

@@ -189,7 +189,7 @@ def _main_tree(description: Description, own: Sequence[Node], shards: Sequence[R
         for index, node in children_of(parts["own"]).items():
             values[index].append(node)
     replacements: dict[Node, Node] = {
-        node: PerRank({rank_key(rank): value for rank, value in enumerate(each)})
+        node: PerRank({rank_key(rank): value for rank, value in enumerate(each)}, len(each))
         for node, each in zip(own, values, strict=True)
     }
     for number, array in enumerate(description.spread):

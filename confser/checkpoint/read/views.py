@@ -1,0 +1,276 @@
+"""One reader's view of a tree in which the ranks that saved it had values, or names, of their own."""
+
+from collections.abc import Iterable, Mapping
+from copy import copy
+from typing import Any, ClassVar
+
+from confser.checkpoint.arrays.ranks import Ranks
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
+from confser.checkpoint.tree.building import RawBuilder, loaded, outline
+from confser.checkpoint.tree.compare import compare
+from confser.checkpoint.tree.describing import describe
+from confser.checkpoint.tree.kinds import CONTAINERS, TreePeers, classify, items_of
+from confser.checkpoint.tree.nodes import (
+    NOTES,
+    Adapted,
+    Branch,
+    DictNode,
+    Divided,
+    Node,
+    PerRank,
+    Values,
+    arrays_in,
+    children_of,
+    join,
+    place,
+    rank_key,
+    rebuilt,
+    walk,
+)
+from confser.checkpoint.tree.selection import Selection
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfserError, CorruptCheckpointError
+
+_MAX_NAMED = 12
+
+
+class NamedParts:
+    """For the adapter of an object whose parts have names, of which each rank may hold some."""
+
+    name_lists: ClassVar[frozenset[str]] = frozenset()
+    """The keys of the lists of such names. Those of all ranks are joined into one."""
+
+    def local_paths(self, state: Mapping[Any, Node]) -> Iterable[str]:
+        """The paths in a saved state for which any rank's value will do, if a reader has none of its own."""
+        return ()
+
+    def share_of(self, value: Any, joined: Node, own: "Node | None", peers: Peers) -> Node:
+        """The state that is this object's: its rank's `own` if that fits, or its part of all ranks'."""
+        raise NotImplementedError
+
+
+def tree_for(reader: Reader, selection: Selection | None, ranks: Ranks, rank: int | None) -> Node:
+    """The selected part of the tree, to be loaded. A lone process gets all names, with rank 0's values."""
+    if not reader.ranks:
+        return selection.select(reader.root) if selection else reader.root
+    view = View(reader, ranks, rank)
+    if view.own is not None:
+        root = own_view(reader.root, view.own)
+        return selection.select(root) if selection else root
+    return view.of(None, selection, strict=ranks.size > 1)
+
+
+def own_view(root: Node, rank: int) -> Node:
+    """The tree as one of the ranks had it."""
+    made: dict[Node, Node] = {}
+
+    def change(node: Node) -> "Node | None":
+        if type(node) is PerRank:
+            return rebuilt(node.of(rank), change, made)
+        if type(node) is Divided:
+            return DictNode({key: rebuilt(node.children[key], change, made) for key in node.keys_of(rank)})
+        return None
+
+    return rebuilt(root, change, made)
+
+
+class View:
+    """`rank` says whose values to take. With `divides`, the reading ranks may each take some of the names."""
+
+    def __init__(self, reader: Reader, ranks: Ranks, rank: int | None, *, divides: bool = False) -> None:
+        self._reader, self._ranks, self._divides = reader, ranks, divides
+        saved = reader.ranks
+        if saved and rank is not None and rank not in range(saved):
+            raise CheckpointError(f"{reader.name} has the values of ranks 0 to {saved - 1}, not of {rank!r}")
+        self.own = ranks.rank if rank is None and ranks.size == saved else rank if saved else None
+        """The rank of the saving run that this process stands for."""
+        self.left: set[str] = set()
+        """The paths of the arrays that it leaves to other ranks."""
+        self._is_chosen = rank is not None
+        self._unsettled: list[str] = []
+        self._made: dict[tuple[Node, bool], Node] = {}
+        self._peers: Peers | None = None
+
+    def of(self, target: Any, selection: Selection | None, *, strict: bool = True) -> Node:
+        """The tree to restore the target from; with None, the tree to load."""
+        root = self._reader.root
+        self._peers = None if target is None else TreePeers(target)
+        if self._reader.ranks or self._divides:
+            root = self._visit(root, "", target, self.own is None, frozenset())
+        if selection:
+            root = selection.select(root)
+            self.left = set(filter(selection.matches, self.left))
+        if self._unsettled and strict and not self._is_chosen:
+            self._require_settled(root)
+        return root
+
+    def _require_settled(self, root: Node) -> None:
+        present = {path for path, _ in walk(root, slices=False)}
+        if own := [path for path in self._unsettled if path in present and NOTES not in path.split("/")]:
+            raise CheckpointMismatchError(
+                f"{self._reader.name} was saved by {self._reader.ranks} ranks, but is read by "
+                f"{self._ranks.size} in another layout, and each had its own "
+                f"{', '.join(map(place, own[:_MAX_NAMED]))}. Pass rank=0 to take that rank's, or leave them "
+                "out with only="
+            )
+
+    def _visit(self, node: Node, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
+        """With `joins`, it gives the names of all ranks. `lists` are the `name_lists` of the object."""
+        if not isinstance(node, Branch | Adapted):
+            return node
+        if (made := self._made.get((node, joins))) is None:
+            if isinstance(node, PerRank):
+                made = self._per_rank(node, path, target, joins, lists)
+            elif isinstance(node, Adapted):
+                made = self._adapted(node, path, target, joins, lists)
+            else:
+                made = self._branch(node, path, target, joins, lists)
+            self._made[node, joins] = made
+        return made
+
+    def _per_rank(self, node: PerRank, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
+        if not joins and self._ranks.size == self._reader.ranks and rank_key(self.own or 0) in node.children:
+            return self._visit(node.of(self.own or 0), path, target, joins, lists)
+        if joins and path.rpartition("/")[2] in lists:
+            names = (name for each in dict.fromkeys(node.children.values()) for name in _items(each))
+            return Values(tuple(dict.fromkeys(names)))
+        return self._regrouped({rank: own_view(node.of(rank), rank) for rank in node.holders()}, path)
+
+    def _adapted(self, node: Adapted, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
+        inside = {type(each) for _, each in walk(node, slices=False)}
+        may_divide = self._peers is not None and (
+            (self._ranks.size > 1 and (self._divides or Divided in inside)) or self._is_chosen
+        )
+        if not (Divided in inside or (self._peers is not None and (PerRank in inside or self._divides))):
+            return Adapted(node.adapter, self._visit(node.state, path, None, joins, lists))
+        adapter = adapter_named(node.adapter)
+        if PerRank in inside and self._regroups(adapter):
+            return self._regrouped({rank: own_view(node, rank) for rank in range(self._reader.ranks)}, path)
+        if (
+            not isinstance(ours := classify(target), NamedParts)
+            or getattr(ours, "name", None) != node.adapter
+        ):
+            ours, may_divide = None, False
+        named = ours or adapter
+        if not isinstance(named, NamedParts):
+            return Adapted(node.adapter, self._visit(node.state, path, None, joins, lists))
+        own = None if joins else self._visit(node.state, path, None, False, lists)
+        if own is not None and not (may_divide and Divided in inside):
+            if not (may_divide and self._divides):
+                return Adapted(node.adapter, own)
+            joined, unsettled = own, []
+        else:
+            joined, unsettled = self._joined(node.state, path, named)
+        state = joined
+        if may_divide:
+            assert self._peers is not None
+            state = named.share_of(target, joined, own, self._peers)
+            if self._divides and state is not joined:
+                self.left |= _array_paths(joined, path) - _array_paths(state, path)
+        if state is not own:
+            self._unsettled += unsettled
+        return Adapted(node.adapter, state)
+
+    def _joined(self, state: Node, path: str, adapter: NamedParts) -> tuple[Node, list[str]]:
+        """And the paths at which it had to pick one rank's value, though that matters."""
+        outer, self._unsettled = self._unsettled, []
+        joined = self._visit(state, path, None, True, adapter.name_lists)
+        found, self._unsettled = self._unsettled, outer
+        local = {join(path, each) for each in adapter.local_paths(children_of(joined))} if found else set()
+        return joined, [each for each in found if local.isdisjoint(_with_parents(each))]
+
+    def _branch(self, node: Branch, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
+        kind = classify(target)
+        ours = items_of(target, kind) if kind in CONTAINERS else {}
+        made, keys = copy(node), list(node.children)
+        if isinstance(node, Divided):
+            made = DictNode({})
+            has_arrays = bool(arrays_in(node))
+            if not joins or not (lists or has_arrays):
+                keys = node.keys_of(self.own or 0)
+                self._unsettled += [path] if joins else []
+            if has_arrays and ours and (self._ranks.size > 1 or self._is_chosen):
+                wanted = [key for key in node.children if key in ours]
+                # What the run added to a dict, such as a history, comes back with the rest of its own.
+                keys = wanted if joins or not set(wanted) <= set(keys) or self._divides else keys
+        elif isinstance(node, DictNode) and self._divides and path and _are_arrays(node, ours):
+            keys = [key for key in keys if key in ours]
+        if self._divides and len(keys) < len(node.children):
+            for key in node.children.keys() - set(keys):
+                self.left |= _array_paths(node.children[key], join(path, key))
+        made.children = {
+            key: self._visit(node.children[key], join(path, key), ours.get(key), joins, lists) for key in keys
+        }
+        return made
+
+    def _regroups(self, adapter: Adapter | None) -> bool:
+        if adapter is None or self._peers is None or self._ranks.size == self._reader.ranks:
+            return False
+        # A lone process that asks for one rank's values gets that rank's very generators.
+        is_wanted = adapter.divides_work or self._ranks.size > 1 or not self._is_chosen
+        return is_wanted and type(adapter).regroup is not Adapter.regroup
+
+    def _regrouped(self, nodes: dict[int, Node], path: str) -> Node:
+        """One node for those that the ranks had."""
+        first = nodes.get(self.own or 0) or next(iter(nodes.values()))
+        alike = [each for each in nodes.values() if _is_alike(first, each)]
+        if len(alike) == len(nodes) and isinstance(first, Adapted):
+            states = {rank: each.state for rank, each in nodes.items()}  # type: ignore[union-attr]
+            if self._peers is not None and self._regroups(adapter := adapter_named(first.adapter)):
+                assert adapter
+                return Adapted(first.adapter, self._ask(adapter, list(states.values()), path))
+            before = len(self._unsettled)
+            state = self._regrouped(states, path)
+            self._unsettled[before:] = [path] if self._unsettled[before:] else []
+            return Adapted(first.adapter, state)
+        if len(alike) == len(nodes) and isinstance(first, Branch):
+            made = copy(first)
+            made.children = {
+                key: self._regrouped(
+                    {rank: children_of(each)[key] for rank, each in nodes.items()}, join(path, key)
+                )
+                for key in first.children
+            }
+            return made
+        if any(each is not first and any(compare(first, each)) for each in nodes.values()):
+            self._unsettled.append(path)
+        return first
+
+    def _ask(self, adapter: Adapter, states: list[Node], path: str) -> Node:
+        plain = [
+            RawBuilder(loaded(each)).build(each, path) if arrays_in(each) else outline(each)
+            for each in states
+        ]
+        try:
+            return describe(adapter.regroup(plain, self._ranks.rank, self._ranks.size))
+        except CorruptCheckpointError:
+            raise
+        except ConfserError as error:
+            raise CheckpointMismatchError(f"{self._reader.name}: {place(path)}: {error}") from error
+
+
+def _is_alike(a: Node, b: Node) -> bool:
+    if isinstance(a, Branch):
+        return type(a) is type(b) and a.children.keys() == children_of(b).keys()
+    return isinstance(a, Adapted) and isinstance(b, Adapted) and a.adapter == b.adapter
+
+
+def _items(node: Node) -> tuple[Any, ...]:
+    return node.items if isinstance(node, Values) else ()
+
+
+def _are_arrays(node: DictNode, ours: Mapping[Any, Any]) -> bool:
+    """Whether the target lacks only arrays, as one stage's state dict does of a whole model's."""
+    lacking = [child for key, child in node.children.items() if key not in ours]
+    return bool(ours and lacking) and all(isinstance(child, ArraySource) for child in lacking)
+
+
+def _array_paths(node: Node, path: str) -> set[str]:
+    found = (at for at, each in walk(node, path, slices=False) if isinstance(each, ArraySource))
+    return {at.partition("/@rank")[0] for at in found}
+
+
+def _with_parents(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
