@@ -1,0 +1,128 @@
+"""The lock of a folder in a bucket: a small object that its holder keeps rewriting.
+
+No service tells whether a process is alive. So a lock that has not been rewritten for a while is taken over,
+and a holder makes sure that it still has it before each change. One that was only slow loses its save, and
+harms no other.
+"""
+
+import errno
+import itertools
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Self
+
+from confser.remote import Url
+
+if TYPE_CHECKING:
+    from confser.remote.bucket import Version
+
+LEASE_SECONDS = 15.0
+
+_NAME = ".confser-lock"
+_LOOK_AGAIN_SECONDS = 0.2
+
+# The tokens of locks that this process has let go of, but could not delete.
+_abandoned: set[bytes] = set()
+
+
+class Lease:
+    def __init__(self, folder: Url) -> None:
+        self._bucket, self._key = folder.bucket, (folder / _NAME).key
+        self._token, self._writes = os.urandom(16).hex().encode(), itertools.count()
+        self._version: Version | None = None
+        self._written_at = 0.0, 0.0
+        self._mutex, self._ending = threading.RLock(), threading.Event()
+
+    def __enter__(self) -> Self:
+        try:
+            self._acquire()
+        except BaseException:
+            _abandoned.add(self._token)
+            raise
+        with suppress(RuntimeError):  # With no thread to be had, `confirm` alone renews it.
+            threading.Thread(target=self._keep_alive, name="confser-lease", daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._ending.set()
+        _abandoned.add(self._token)
+        with suppress(OSError), self._mutex:
+            self.confirm()
+            self._version = None
+            self._bucket.delete(self._key)
+            _abandoned.discard(self._token)
+
+    def confirm(self) -> None:
+        """Raise unless nobody else can get the lock for most of `LEASE_SECONDS` from now."""
+        with self._mutex:
+            # The one clock may be set back, and the other stands still while the machine sleeps.
+            while self._version and (
+                max(time.time() - self._written_at[0], time.monotonic() - self._written_at[1])
+                > LEASE_SECONDS / 5
+            ):
+                started = time.monotonic()
+                self._write(self._version)
+                if time.monotonic() - started < LEASE_SECONDS / 2:
+                    break
+            if self._version is None:
+                raise OSError(errno.ENOLCK, "this save stalled, and another has taken over its folder")
+
+    def _keep_alive(self) -> None:
+        while not self._ending.wait(LEASE_SECONDS / 10):
+            with suppress(OSError):
+                self.confirm()
+
+    def _acquire(self) -> None:
+        ahead: float | None = None
+        holder = self._write("absent")
+        while self._version is None:
+            if holder is None:
+                time.sleep(_LOOK_AGAIN_SECONDS)
+                holder = self._write("absent")
+                continue
+            token, version, modified = holder
+            ahead = self._clock_ahead() if ahead is None else ahead
+            # The service's times are in whole seconds.
+            if token in _abandoned or time.monotonic() + ahead - modified > LEASE_SECONDS + 1:
+                holder = self._write(version)
+            else:
+                time.sleep(_LOOK_AGAIN_SECONDS)
+                holder = self._holder()
+
+    def _write(self, only_if: "Version | str") -> "tuple[bytes, Version, float] | None":
+        """If that fails, the lock is not held, and this gives whose it is."""
+        from confser.remote.bucket import ChangedError
+
+        now = time.time(), time.monotonic()
+        try:
+            self._version = self._bucket.put(self._key, b"%s %d" % (self._token, next(self._writes)), only_if)
+        except (FileExistsError, FileNotFoundError, ChangedError) as error:
+            if isinstance(error, FileNotFoundError) and only_if == "absent":
+                raise
+            holder = self._holder()
+            if holder is None or holder[0] != self._token:
+                self._version = None
+                return holder
+            # An earlier try got through, and only its answer was lost. Its age is not known.
+            self._version = holder[1]
+            return self._write(self._version)
+        self._written_at = now
+        return None
+
+    def _holder(self) -> "tuple[bytes, Version, float] | None":
+        with suppress(FileNotFoundError):
+            stored, content = self._bucket.start_of(self._key, len(self._token))
+            return bytes(content), stored.version, stored.modified
+        return None
+
+    def _clock_ahead(self) -> float:
+        """How far the service's clock is ahead of the monotonic one. No two machines' need agree."""
+        key = f"{self._key}-{self._token.decode()}"
+        self._bucket.put(key, b"clock")
+        now = time.monotonic()
+        stored = self._bucket.start_of(key, 1)[0]
+        with suppress(OSError):
+            self._bucket.delete(key)
+        return stored.modified - now

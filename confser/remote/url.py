@@ -1,0 +1,163 @@
+"""Tells a URL from a local path, and lets the one stand in for the other."""
+
+import errno
+import io
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
+
+from confser.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from confser.remote.bucket import Bucket
+
+T = TypeVar("T")
+FilePath = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any]
+
+_SCHEMES = ("s3", "gs", "az")
+# `Path` leaves one slash of the two. A single letter is a drive.
+_LIKE_A_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://|(s3a?|gc?s|az|abfss?|hdfs|https?):/")
+_BUFFER_BYTES = 1 << 20
+
+
+class Url(str):
+    """A place in a bucket, such as "s3://bucket/run", with the options that reach it.
+
+    It is that text, and has the methods of a `Path` that name and read files. URLs that are made from it
+    keep its `storage_options`, which are never printed, pickled or saved.
+    """
+
+    scheme: str
+    bucket_name: str
+    key: str
+    _options: StorageOptions
+
+    def __new__(cls, url: str, storage_options: StorageOptions | None = None) -> "Url":
+        # No message repeats the text, which may hold a password.
+        scheme, _, rest = url.partition("://")
+        if scheme not in _SCHEMES:
+            raise CheckpointError("a URL starts with s3://, gs:// or az://")
+        bucket, *parts = rest.split("/")
+        if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or "?" in rest:
+            raise CheckpointError(
+                f"a URL is {scheme}://BUCKET/PATH, with no password and no query; give credentials in the "
+                "environment or in storage_options"
+            )
+        if {".", ".."} & set(parts) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
+            raise CheckpointError("the path of a URL is plain text, with no '.' or '..' between its slashes")
+        if not isinstance(storage_options, Mapping | None):
+            raise CheckpointError(f"storage_options is a dict, not a {type(storage_options).__name__}")
+        parts = [part for part in parts if part]
+        self = super().__new__(cls, "/".join([f"{scheme}://{bucket}", *parts]))
+        self.scheme, self.bucket_name, self.key = scheme, bucket, "/".join(parts)
+        self._options = dict(getattr(url, "_options", {}) if storage_options is None else storage_options)
+        return self
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+    def __copy__(self) -> "Url":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Url":
+        return self
+
+    @property
+    def bucket(self) -> "Bucket":
+        from confser.remote.clients import bucket_for
+
+        return bucket_for(self.scheme, self.bucket_name, self._options)
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self}/{name}", self._options)
+
+    @cached_property
+    def parent(self) -> "Url":
+        return Url(f"{self.scheme}://{self.bucket_name}/{self.key.rpartition('/')[0]}", self._options)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    def with_name(self, name: str) -> "Url":
+        return self.parent / name
+
+    def absolute(self) -> "Url":
+        return self
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def is_file(self) -> bool:
+        return bool(self.key) and self.bucket.head(self.key) is not None
+
+    def is_dir(self) -> bool:
+        """Whether it is the bucket itself, or there are objects below it and none with its name."""
+        return not self.key or (not self.is_file() and self.bucket.has_below(self.key))
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def iterdir(self) -> Iterator["Url"]:
+        return (self / name for name in self.bucket.list(self.key))
+
+    def stat(self) -> os.stat_result:
+        if (found := self.bucket.head(self.key)) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return os.stat_result((stat.S_IFREG | 0o644, 0, 0, 1, 0, 0, found.size, *[int(found.modified)] * 3))
+
+    def open(self, mode: str = "r", **text_options: Any) -> IO[Any]:
+        """For reading, as "r" or "rb". It fetches the ranges that are read, all of one version."""
+        from confser.remote.files import ObjectFile
+
+        if mode not in ("r", "rb"):
+            raise ValueError(f"a URL is opened only for reading, not with {mode!r}")
+        file = io.BufferedReader(ObjectFile(self.bucket, self.key, str(self)), _BUFFER_BYTES)
+        return file if mode == "rb" else io.TextIOWrapper(file, **text_options)
+
+    def read_bytes(self) -> bytes:
+        with self.open("rb") as file:
+            return bytes(file.read())
+
+
+def as_url(path: FilePath) -> Url | None:
+    """None for a local path. Whatever else looks like a URL is refused, and never taken for one."""
+    if isinstance(path, Url):
+        return path
+    text = os.fsdecode(path)
+    if not (match := _LIKE_A_URL.match(text)):
+        return None
+    if match[1] in _SCHEMES:
+        return Url(text)
+    if match[2] in _SCHEMES:
+        raise CheckpointError(
+            f"{match[2]}:/ lacks a slash, as a URL does after pathlib.Path; pass it as text"
+        )
+    raise CheckpointError(
+        f"{match[1] or match[2]}:// is a URL of a kind that confser does not take; those are s3, gs and az"
+    )
+
+
+def as_path(path: FilePath) -> Path:
+    """A `Path`, or the `Url` that stands in for one."""
+    return cast(Path, as_url(path)) or Path(path)
+
+
+def with_options(file: T, storage_options: StorageOptions | None) -> T:
+    """A URL takes the options. Anything else needs none, so a script runs with either."""
+    if storage_options is not None and isinstance(file, str | os.PathLike) and (url := as_url(file)):
+        return cast(T, Url(url, storage_options))
+    return file
