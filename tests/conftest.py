@@ -19,6 +19,9 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+pytest_plugins = ["tests.buckets.fixtures"]
+
+
 @pytest.fixture(scope="session")
 def corpus():
     """The folder of real DL4J files and of the answers that the JVM gave for them."""

@@ -57,6 +57,7 @@ from confser.checkpoint.read.steps import Restoration as Restoration
 from confser.checkpoint.read.steps import Step as Step
 from confser.checkpoint.read.views import NamedParts as NamedParts
 from confser.checkpoint.storage.locating import File as File
+from confser.checkpoint.storage.locating import is_folder as is_folder
 from confser.checkpoint.storage.locating import replacing as replacing
 from confser.checkpoint.storage.packing import pack as pack
 from confser.checkpoint.storage.packing import unpack as unpack
@@ -86,6 +87,7 @@ from confser.checkpoint.write.rewriting import migrate as migrate
 from confser.checkpoint.write.saving import save
 from confser.dtypes import dtype_name as dtype_name
 from confser.dtypes import dtype_named as dtype_named
+from confser.remote import Url
 
 register_adapter(AnyStateDictAdapter())
 
@@ -113,6 +115,7 @@ __all__ = [
     "Retention",
     "Stateful",
     "StoredArray",
+    "Url",
     "Varying",
     "consolidate",
     "differences",

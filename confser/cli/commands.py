@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from confser.cli.classes import class_named, imported
+from confser.remote import as_path
 
 # Plain help, since the rich kind takes longer to import than all the rest.
 app = typer.Typer(
@@ -75,9 +76,16 @@ def _root(
 
 @app.command()
 def train(
-    start: Annotated[Path, Argument(metavar="CONFIG", help="A TrainerConfig, or a run to go on from.")],
-    data: Annotated[Path, Argument(metavar="DATA", help="A CSV file, or an npz or HDF5 file with x and y.")],
-    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for checkpoints.")],
+    start: Annotated[
+        Path, Argument(parser=as_path, metavar="CONFIG", help="A TrainerConfig, or a run to go on from.")
+    ],
+    data: Annotated[
+        Path,
+        Argument(parser=as_path, metavar="DATA", help="A CSV file, or an npz or HDF5 file with x and y."),
+    ],
+    out: Annotated[
+        Path, Option("--out", "-o", parser=as_path, metavar="DIR", help="The folder for checkpoints.")
+    ],
     epochs: Annotated[
         int | None,
         Option(min=0, metavar="N", help=f"Epochs in all; {USUAL_EPOCHS} unless --until-step is given."),
@@ -87,7 +95,7 @@ def train(
         list[str] | None, Option("--set", metavar="PATH=VALUE", help="As in updater.learning_rate=3e-4.")
     ] = None,
     validation: Annotated[
-        Path | None, Option(metavar="FILE", help="Data to evaluate after each epoch.")
+        Path | None, Option(parser=as_path, metavar="FILE", help="Data to evaluate after each epoch.")
     ] = None,
     labels: Annotated[
         list[str] | None, Option("--label", metavar="COLUMN", help="A column of the CSV file to learn.")
@@ -121,9 +129,9 @@ def train(
 
 @app.command()
 def inspect(
-    path: Annotated[Path, Argument(metavar="PATH")],
+    path: Annotated[Path, Argument(parser=as_path, metavar="PATH")],
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw the history to a .png, .svg or .pdf.")
+        Path | None, Option(parser=as_path, metavar="FILE", help="Draw the history to a .png, .svg or .pdf.")
     ] = None,
     force: Force = False,
     everything: Everything = False,
@@ -139,7 +147,7 @@ def inspect(
 
 @app.command()
 def verify(
-    paths: Annotated[list[Path], Argument(metavar="PATH...")],
+    paths: Annotated[list[Path], Argument(parser=as_path, metavar="PATH...")],
     cls: Class = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -152,8 +160,8 @@ def verify(
 
 @app.command()
 def diff(
-    a: Annotated[Path, Argument(metavar="A")],
-    b: Annotated[Path, Argument(metavar="B")],
+    a: Annotated[Path, Argument(parser=as_path, metavar="A")],
+    b: Annotated[Path, Argument(parser=as_path, metavar="B")],
     everything: Everything = False,
     cls: Class = None,
     imports: Imports = None,
@@ -167,7 +175,7 @@ def diff(
 
 @app.command()
 def migrate(
-    paths: Annotated[list[Path], Argument(metavar="PATH...")],
+    paths: Annotated[list[Path], Argument(parser=as_path, metavar="PATH...")],
     check: Annotated[bool, Option("--check", help="Change nothing; fail if a file is out of date.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Change nothing; show what would change.")] = False,
     cls: Class = None,
@@ -185,8 +193,8 @@ def migrate(
 
 @app.command()
 def convert(
-    source: Annotated[Path, Argument(metavar="IN")],
-    target: Annotated[Path, Argument(metavar="OUT")],
+    source: Annotated[Path, Argument(parser=as_path, metavar="IN")],
+    target: Annotated[Path, Argument(parser=as_path, metavar="OUT")],
     part: Annotated[
         str | None, Option(metavar="PATH", help="The weights or config to take from a tree, such as ema.")
     ] = None,
@@ -208,10 +216,17 @@ def convert(
 
 @app.command()
 def predict(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A checkpoint, a folder or a DL4J zip.")],
-    data: Annotated[Path, Argument(metavar="IN", help="A CSV or npy file, or an npz or HDF5 file with x.")],
+    model: Annotated[
+        Path, Argument(parser=as_path, metavar="MODEL", help="A checkpoint, a folder or a DL4J zip.")
+    ],
+    data: Annotated[
+        Path, Argument(parser=as_path, metavar="IN", help="A CSV or npy file, or an npz or HDF5 file with x.")
+    ],
     out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE", help="A .csv, .npy or .npz file; else it prints.")
+        Path | None,
+        Option(
+            "--out", "-o", parser=as_path, metavar="FILE", help="A .csv, .npy or .npz file; else it prints."
+        ),
     ] = None,
     arrays: Arrays = None,
     ignored: Ignored = None,

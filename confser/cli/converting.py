@@ -48,7 +48,6 @@ def convert(
 
     if suffix in _CONFIG_SUFFIXES:
         config = _config_in(source, cls, part) if run is None else run.blueprint()
-        target.parent.mkdir(parents=True, exist_ok=True)
         checkpoint.write_config(target, config)
         if secrets := secrets_in(config):
             tell(f"warning: secrets are never written, so {target} lacks {listing(secrets)}")

@@ -1,5 +1,6 @@
 """Finds features, labels and masks in data files."""
 
+import io
 import re
 import zipfile
 import zlib
@@ -16,6 +17,7 @@ from confser.cli.csv_files import is_csv
 from confser.errors import ConfserError, DataError
 from confser.nn.network import Network
 from confser.optim.plan import listing
+from confser.remote import Url
 from confser.training import Trainer
 
 _VALIDATION = "validation_"
@@ -90,22 +92,24 @@ class DataFiles(ExitStack):
     def _open(self, path: Path) -> Mapping[str, Any]:
         with path.open("rb") as file:
             start = file.read(6)
+        # Training reads its rows in any order, so a bucket's data is held in memory.
+        source = io.BytesIO(path.read_bytes()) if isinstance(path, Url) else path
         with _reading(path):
             if start == b"\x93NUMPY":
-                return {"x": np.load(path, mmap_mode="r", allow_pickle=False)}
+                return {"x": np.load(source, mmap_mode="r" if source is path else None, allow_pickle=False)}
             if start.startswith(b"PK"):
-                arrays: Mapping[str, Any] = self.enter_context(np.load(path, allow_pickle=False))
+                arrays: Mapping[str, Any] = self.enter_context(np.load(source, allow_pickle=False))
             else:
-                arrays = self._open_hdf5(path)
+                arrays = self._open_hdf5(path, source)
         self._refuse_misspelt(path, arrays)
         return arrays
 
-    def _open_hdf5(self, path: Path) -> dict[str, Any]:
+    def _open_hdf5(self, path: Path, source: Path | io.BytesIO) -> dict[str, Any]:
         import h5py
 
-        if not h5py.is_hdf5(path):
+        if source is path and not h5py.is_hdf5(path):
             raise DataError(f"{path} is not an npy, npz or HDF5 file, nor is it named .csv, .tsv or .txt")
-        file = self.enter_context(h5py.File(path, "r"))
+        file = self.enter_context(h5py.File(source, "r"))
         names: list[str] = []
         file.visit_links(names.append)
         return {name: item for name in names if isinstance(item := file.get(name), h5py.Dataset)}

@@ -22,6 +22,7 @@ from confser.cli.sources import Kind
 from confser.cli.toml_edits import toml_edits
 from confser.cli.upgrading import rewritten, upgraded_tree
 from confser.errors import CheckpointError, ConfigError, ConfserError
+from confser.remote import Url
 from confser.serial import MigrationStep
 from confser.serial.registry import REGISTRY
 from confser.serial.texts import text_of
@@ -175,12 +176,17 @@ def _diff(before: str, after: str) -> list[str]:
     return list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=2, lineterm=""))[2:]
 
 
+def _is_free(path: Path) -> bool:
+    return not (path.is_symlink() or path.exists())
+
+
 def _back_up(path: Path) -> Path:
     """Copy the file, durably, to a name that is free and that no folder takes for a checkpoint's."""
     names = (f"{path.name}.bak{number if number > 1 else ''}" for number in itertools.count(1))
-    backup = next(path.with_name(name) for name in names if not os.path.lexists(path.with_name(name)))
+    backup = next(path.with_name(name) for name in names if _is_free(path.with_name(name)))
     with checkpoint.replacing(backup) as copy:
-        if os.name == "posix":  # Before it has content, in case the original is private.
+        if os.name == "posix" and not isinstance(path, Url):
+            # Before it has content, in case the original is private.
             os.fchmod(copy.fileno(), path.stat().st_mode & 0o777)
         if sources.kind_of(path) is Kind.CHECKPOINT and checkpoint.read_index(path).shards:
             checkpoint.consolidate(path, copy)  # So that it stands alone.

@@ -1,7 +1,6 @@
 """Tells what a path holds, and opens it."""
 
 import io
-import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -81,7 +80,7 @@ def reports_on(folder: Path, report: Callable[[Path, int], dict[str, Any]]) -> I
             raise CheckpointError(f"the folder {folder} holds no checkpoint")
         for listed, step in steps.items():
             result = report(folder / listed.name, step)
-            if result["problem"] is None or os.path.lexists(listed):
+            if result["problem"] is None or listed.is_symlink() or listed.exists():
                 reported = True
                 yield result
 

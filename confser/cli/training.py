@@ -17,6 +17,7 @@ from confser.cli.messages import naming, tell
 from confser.cli.output import print_json, say, show_metrics
 from confser.cli.overrides import overridden
 from confser.errors import CheckpointError, ConfigError
+from confser.remote import Url
 from confser.training import Logging, ProgressBar, Trainer, TrainerConfig
 from confser.training.mpi import launched
 
@@ -44,7 +45,7 @@ def open_run(
     given = None if sources.kind_of(start).is_config else sources.load_run(start, dl4j_options, ranks)
     wanted = overridden(read_trainer_config(start) if given is None else given.blueprint(), settings)
     if (ranks or Alone()).together("listing checkpoints", Checkpoints(out).steps)[0]:
-        run = given if given is not None and start.samefile(out) else sources.load_run(out, {}, ranks)
+        run = given if given is not None and _same(start, out) else sources.load_run(out, {}, ranks)
         if given is not None and given.step > run.step:
             raise CheckpointError(
                 f"{start} is at step {given.step}, but {out} has a run at step {run.step}; use another --out"
@@ -57,6 +58,10 @@ def open_run(
             return Trainer(wanted.model, wanted.training, executor=ranks)
     _take_config(given, wanted, start, reconfigure=True)
     return given
+
+
+def _same(a: Path, b: Path) -> bool:
+    return a == b if isinstance(a, Url) or isinstance(b, Url) else a.samefile(b)
 
 
 def _take_config(run: Trainer, wanted: TrainerConfig, place: Path, reconfigure: bool) -> None:

@@ -19,6 +19,7 @@ from confser.errors import CheckpointError, CorruptCheckpointError
 from confser.interop import weight_values
 from confser.interop.weight_values import FLOAT4, FLOAT4_PAIRS, Sliceable, pieces, value_shape
 from confser.optim.plan import listing
+from confser.remote import as_path
 
 Weights = dict[str, NDArray[Any]]
 FilePath = str | os.PathLike[str]
@@ -70,7 +71,7 @@ def read_weights(path: FilePath) -> Weights:
     """Every array of a safetensors or npz file."""
     read = _read_npz if _suffix(path) == ".npz" else _read_safetensors
     try:
-        with open(path, "rb") as file:
+        with as_path(path).open("rb") as file:
             return read(file)
     except OSError as error:
         raise CheckpointError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error

@@ -54,7 +54,7 @@ class Bucket:
 
     def list(self, folder: str) -> dict[str, Stored | None]:
         """All pages of it. A subfolder has None."""
-        found = self._call(lambda: self._client.list_with_delimiter(folder or None))
+        found = self._listing(lambda: self._client.list_with_delimiter(folder or None))
         start = len(folder) + bool(folder)
         entries: dict[str, Stored | None] = {prefix[start:]: None for prefix in found["common_prefixes"]}
         entries |= {each["path"][start:]: _stored(each) for each in found["objects"]}
@@ -62,7 +62,7 @@ class Bucket:
         return entries
 
     def has_below(self, folder: str) -> bool:
-        return bool(self._call(lambda: next(self._client.list(folder, chunk_size=1), None)))
+        return bool(self._listing(lambda: next(self._client.list(folder, chunk_size=1), None)))
 
     def start_of(self, key: str, size: int) -> tuple[Stored, memoryview]:
         """An object's description and its first bytes, in one request."""
@@ -81,7 +81,9 @@ class Bucket:
 
     def put(self, key: str, data: bytes, only_if: Version | str | None = None) -> Version:
         """In one request. `only_if` is "absent", or the version to replace."""
-        mode = only_if._asdict() if isinstance(only_if, Version) else "create" if only_if else "overwrite"
+        mode: Any = "create" if only_if else "overwrite"
+        if isinstance(only_if, Version):
+            mode = {name: value for name, value in only_if._asdict().items() if value}
         result = self._call(lambda: self._client.put(key, data, mode=mode, use_multipart=False))
         return Version(result["e_tag"], result["version"])
 
@@ -95,6 +97,13 @@ class Bucket:
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._call(lambda: self._client.delete(key))
+
+    def _listing(self, request: Callable[[], T]) -> T:
+        """A folder that is not there has an empty listing, so "not found" means more than that."""
+        try:
+            return self._call(request)
+        except FileNotFoundError:
+            raise OSError(errno.ENXIO, "there is no such bucket (404 Not Found)") from None
 
     def _get(self, key: str, options: dict[str, Any]) -> tuple[Stored, memoryview]:
         def get() -> tuple[Stored, memoryview]:

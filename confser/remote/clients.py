@@ -32,6 +32,7 @@ _CLIENT_OPTION = re.compile(
     r"|root_certificate|randomize_addresses|user_agent"
 )
 _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
+_ENDPOINT = re.compile(r"(?<!metadata_)(?<!msi_)endpoint|base_url", re.IGNORECASE)
 _MOST_CLIENTS = 16
 _RENEWAL = timedelta(minutes=8)
 
@@ -69,14 +70,16 @@ def _client(scheme: str, name: str, config: dict[str, Any], variables: Mapping[s
             client_options[short] = config.pop(key)
     retries, provider = config.pop("retry_config", None), config.pop("credential_provider", None)
     if scheme == "s3":
-        config = {_s3_name(key): value for key, value in {**config.pop("client_kwargs", {}), **config}.items()}
+        config = {
+            _s3_name(key): value for key, value in {**config.pop("client_kwargs", {}), **config}.items()
+        }
         given = {_s3_name(key) for key in variables} | config.keys()
         if "profile" in config or not (provider or given & {"access_key_id", "skip_signature"}):
             provider = _from_profile(config, given) or provider
         if "endpoint" in config and "AWS_ENDPOINT_URL_S3" in variables:
             config["aws_endpoint_url_s3"] = config["endpoint"]  # The variable would win otherwise.
     named = {**variables, **config}
-    if any("endpoint" in key.lower() and str(value).startswith("http://") for key, value in named.items()):
+    if any(_ENDPOINT.search(key) and str(value).startswith("http://") for key, value in named.items()):
         client_options.setdefault("allow_http", True)
     return obstore.store.from_url(  # type: ignore[call-overload]
         f"{scheme}://{name}",

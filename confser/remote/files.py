@@ -95,7 +95,8 @@ class NewObject(io.RawIOBase):
         return self._written
 
     def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
+        view = memoryview(data)
+        view = view.cast("B") if view.nbytes else memoryview(b"")
         for start in range(0, len(view), _PIECE_BYTES):
             # obstore keeps the very buffer that it is given.
             self._held.append(piece := bytes(view[start : start + _PIECE_BYTES]))

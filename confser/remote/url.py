@@ -105,8 +105,11 @@ class Url(str):
         return bool(self.key) and self.bucket.head(self.key) is not None
 
     def is_dir(self) -> bool:
-        """Whether it is the bucket itself, or there are objects below it and none with its name."""
-        return not self.key or (not self.is_file() and self.bucket.has_below(self.key))
+        """Whether it is the bucket itself, or there are objects below it and no content under its name."""
+        if not self.key:
+            return True
+        found = self.bucket.head(self.key)
+        return not (found and found.size) and self.bucket.has_below(self.key)
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()

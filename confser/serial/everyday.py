@@ -167,6 +167,7 @@ _BUILT_IN = {
     converter.tag: converter
     for converter in (
         *(Converter(f"pathlib.{kind}Path", str, _TEXT) for kind in ("", "PurePosix", "PureWindows", "Pure")),
+        Converter("confser.Url", str, _TEXT),
         Converter("set", in_order, _LIST, _fill_set),
         Converter("frozenset", in_order, _LIST),
         Converter("range", _bounds, lambda cls, plain: cls(*plain)),

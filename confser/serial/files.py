@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 from confser.errors import ConfigError
+from confser.remote import as_path
 from confser.serial import formats, texts
 from confser.serial.formats import Steps
 from confser.serial.problems import Locate
@@ -48,8 +49,9 @@ def _by_extension(path: FilePath, table: dict[str, T], verb: str) -> T:
 
 def _parse(path: FilePath) -> tuple[Any, Locate | None]:
     parse = _by_extension(path, PARSERS, "read")
-    with open(path, "rb") as file:
-        texts.check_size(os.fstat(file.fileno()).st_size, "any format")
+    place = as_path(path)
+    with place.open("rb") as file:
+        texts.check_size(place.stat().st_size, "any format")
         return parse(file.read())
 
 

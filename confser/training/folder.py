@@ -112,7 +112,7 @@ class Filing:
         steps = (store.ranks or Alone()).together("listing checkpoints", store.steps)[0]
         # A run that has just been built may also be behind within a step, by some accumulated batches.
         ahead = [store.path(step) for step in steps if step > run.step or (fresh and step == run.step)]
-        latest = store.latest() if ahead or store.folder not in self._folders else None
+        latest = store.latest(verify=True) if ahead or store.folder not in self._folders else None
         if store.folder in self._folders:
             store.lineage.take_over(self._folders[store.folder])
         if latest in ahead:
@@ -188,12 +188,19 @@ def saved_columns(folder: Folder, step: int) -> Columns:
     return {}
 
 
+def _outline(path: Path) -> Any:
+    """None for a file that is gone or cannot be understood, but an error for one that is out of reach."""
+    try:
+        return read_index(path).tree
+    except CheckpointError as error:
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        return None
+
+
 def _progress_in(path: Path) -> Any:
     """None for a file that is damaged or holds no run, which a restore passes over or reports."""
-    try:
-        tree = read_index(path).tree
-    except CheckpointError:
-        return None
+    tree = _outline(path)
     return tree.get("progress") if isinstance(tree, dict) and BLUEPRINT_KEY in tree else None
 
 
@@ -221,10 +228,7 @@ def _require_same_edits(path: Path, run: "Trainer", edits: Edits, rolled_back: b
 
 def _outline_if_same(path: Path, run: "Trainer", data: Identity) -> Any:
     """The checkpoint without its arrays, if it has this run's config and training data."""
-    try:
-        tree = read_index(path).tree
-    except CheckpointError:
-        return None
+    tree = _outline(path)
     if not isinstance(tree, dict) or diff(tree.get(BLUEPRINT_KEY), run.blueprint()):
         return None
     return tree if data.fits(tree["progress"]["fingerprints"].get("training")) else None

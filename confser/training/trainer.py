@@ -23,6 +23,7 @@ from confser.checkpoint import (
     Stateful,
     StateUpgrade,
     Varying,
+    is_folder,
     load_sharded,
 )
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
@@ -117,7 +118,7 @@ class Trainer(Stateful):
     @classmethod
     def load(cls, file: File, *, executor: Executor | Mpi | None = None) -> "Trainer":
         """The run in a file, or the latest sound one in a folder of checkpoints."""
-        if isinstance(file, str | os.PathLike) and os.path.isdir(file):
+        if isinstance(file, str | os.PathLike) and is_folder(file):
             store = Checkpoints(file, ranks=executor if isinstance(executor, Mpi) else None)
             return store.read_latest(lambda path: cls.load(path, executor=executor))
         executor = executor or launched()

@@ -9,10 +9,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import boto3
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
-
 BUCKET = "runs"
 KEY, SECRET = "DUMMYKEYOFTHETESTS", "dummy-secret-of-the-tests"
 READER_KEY = "DUMMYKEYOFAREADER"
@@ -37,11 +33,15 @@ def options_for(port, **more):
 
 def environment_for(port):
     endpoint = f"http://127.0.0.1:{port}"
-    return {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    return {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", **keys}
 
 
 def client_for(port):
     """Another library's view of the server."""
+    import boto3  # Slow to import, and every test run loads this module.
+    from botocore.config import Config
+
     return boto3.client(
         "s3",
         endpoint_url=f"http://127.0.0.1:{port}",
@@ -66,6 +66,8 @@ def serving():
             *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")),
             *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
         ]
+        # By default a new bucket gets seven volumes, for which a new server waits 15 seconds.
+        Path(folder, "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             if not _comes_up(server, client_for(ports[0])):
@@ -77,6 +79,8 @@ def serving():
 
 
 def _comes_up(server, client):
+    from botocore.exceptions import BotoCoreError, ClientError
+
     deadline = time.monotonic() + 120
     while server.poll() is None and time.monotonic() < deadline:
         try:

@@ -151,7 +151,7 @@ def test_importing_everything_leaves_the_built_in_open():
 @pytest.mark.parametrize("call", [cs.load, cs.open, cs.Checkpoints, lambda url: cs.save(url, {})])
 def test_a_url_is_not_taken_for_a_local_path(tmp_path, monkeypatch, call):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(cs.CheckpointError, match="s3:// is a URL") as caught:
+    with pytest.raises(cs.CheckpointError, match="with no password") as caught:
         call("s3://key:secret@bucket/run")
     assert "secret" not in str(caught.value) and not list(tmp_path.iterdir())
 

@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,14 @@ def name_of(step: int) -> str:
     return f"step-{step:08d}.h5"
 
 
+class Check(Enum):
+    """How much of a checkpoint is verified before it is taken."""
+
+    NOTHING = auto()
+    INDEX = auto()
+    ARRAYS = auto()
+
+
 class Listed(NamedTuple):
     step: int
     current: bool
@@ -44,6 +53,7 @@ class Entry:
     """None unless its index shows it to be a checkpoint. No other file is ever deleted."""
     foreign: bool = False
     format_version: int = 0
+    identity: bytes = b""
     fingerprint: bytes = b""
     modes: Mapping[str, str] = field(default_factory=dict)
     shards: Mapping[str, Status | None] = field(default_factory=dict)
@@ -56,6 +66,7 @@ class Catalog:
 
     def __init__(self, store: FolderStore, folder: Path) -> None:
         self.store, self.folder = store, folder
+        self.usual_check = Check.INDEX if store.is_remote else Check.ARRAYS
         self.files: list[Listed] = []
         self.surprises = 0
         """How often a file has turned out to be changed or gone."""
@@ -66,8 +77,18 @@ class Catalog:
     def refresh(self) -> None:
         with self._looking():
             names = set(self.store.names())
-        for name in sorted(names ^ self._names):
-            (self._add if name in names else self._remove)(name)
+        self._take_names(names)
+
+    def all_entries(self) -> list[Entry]:
+        """Of all files as they are now, with no request for one that a new listing shows unchanged."""
+        with self._looking():
+            statuses = self.store.statuses()
+        self._take_names(set(statuses))
+        found = []
+        for each in self.files.copy():
+            known = self._entries.get(each.name)
+            found.append(known if known and known.status == statuses[each.name] else self.entry(each.name))
+        return [entry for entry in found if entry]
 
     def steps(self) -> list[int]:
         self.refresh()
@@ -109,8 +130,9 @@ class Catalog:
         for name in [each.name for each in self.files if each.name not in entries]:
             try:
                 self.entry(name)
-            except CheckpointError:
-                continue
+            except CheckpointError as error:
+                if self.store.is_remote and isinstance(error.__cause__, OSError):
+                    raise  # In an outage each further file would take as long to fail.
         saved = [entry.saved for each in self.files if (entry := entries.get(each.name)) and entry.saved]
         return [each for each in saved if not (each.superseded and self._is_duplicate(each))]
 
@@ -154,6 +176,10 @@ class Catalog:
             if step <= last_step and self.store.status(name) is None:
                 clear_shards(self.location(name))
 
+    def _take_names(self, names: set[str]) -> None:
+        for name in sorted(names ^ self._names):
+            (self._add if name in names else self._remove)(name)
+
     def _read(self, name: str, status: Status) -> Entry:
         listed = _parse(name)
         assert listed
@@ -167,6 +193,7 @@ class Catalog:
                     status,
                     SavedStep(listed.step, self.folder / name, manifest.metrics, not listed.current),
                     format_version=reader.header.version,
+                    identity=reader.identity,
                     fingerprint=reader.fingerprint(),
                     modes=manifest.modes,
                     shards=self._statuses(name, [shard.name for shard in reader.shard_locations()]),
@@ -186,8 +213,12 @@ class Catalog:
     def _shards_of(self, name: str) -> FolderStore:
         return self.store.beside(name, SHARDS_SUFFIX)
 
-    def _statuses(self, name: str, shards: Iterable[str]) -> dict[str, Status | None]:
-        return {shard: self._shards_of(name).status(shard) for shard in shards}
+    def _statuses(self, name: str, shards: Collection[str]) -> dict[str, Status | None]:
+        if not shards:
+            return {}
+        folder = self._shards_of(name)
+        status_of = folder.statuses().get if folder.is_remote else folder.status
+        return {shard: status_of(shard) for shard in shards}
 
     def _add(self, name: str) -> None:
         if name not in self._names:

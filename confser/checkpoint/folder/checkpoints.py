@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from confser.checkpoint.arrays.ranks import Alone, Ranks, current_ranks
-from confser.checkpoint.folder.catalog import Catalog, name_of
+from confser.checkpoint.folder.catalog import Catalog, Check, name_of
 from confser.checkpoint.folder.committing import Commit
 from confser.checkpoint.folder.finding import Found, find_best, find_latest
 from confser.checkpoint.folder.lineage import Lineage
@@ -23,6 +23,7 @@ from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.background import BackgroundSaver
 from confser.checkpoint.write.saving import check_metrics, dispatch
 from confser.errors import CheckpointError, ConfserWarning
+from confser.remote import StorageOptions, as_path, with_options
 from confser.serial import MigrationStep
 
 T = TypeVar("T")
@@ -33,6 +34,9 @@ class Checkpoints:
 
     With no `keep`, all stay. With `background`, `save` returns once it has copied the state; see
     `BackgroundSaver`. With `ranks`, all of them must call `save`, `latest` and `restore`, and share the work.
+
+    `folder` may be an s3://, gs:// or az:// URL, with `storage_options` for what the environment does not
+    say. The paths that the store gives are then `Url`s, which carry those options.
     """
 
     def __init__(
@@ -42,13 +46,13 @@ class Checkpoints:
         *,
         background: bool = False,
         ranks: Ranks | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise CheckpointError(
                 f"checkpoints need a folder's name, such as 'runs/a' or '.', not {folder!r}"
             )
-        locate_folder(folder)
-        self.folder = Path(folder).absolute()
+        self.folder = as_path(with_options(folder, storage_options)).absolute()
         self._store = locate_folder(self.folder)
         self.keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
         if not all(isinstance(policy, Retention) for policy in self.keep):
@@ -106,9 +110,12 @@ class Checkpoints:
         """Return once the last background save is durable, or raise its error."""
         self._saver.wait()
 
-    def latest(self) -> Path | None:
-        """The sound checkpoint with the highest step, or None if the folder has no checkpoint."""
-        found = self._find_latest(lambda path: path, verify=True)
+    def latest(self, *, verify: bool = False) -> Path | None:
+        """The sound checkpoint with the highest step, or None if the folder has no checkpoint.
+
+        In a bucket it checks the index and that all the bytes are there; `verify` downloads the arrays too.
+        """
+        found = self._find_latest(lambda path: path, Check.ARRAYS if verify else self._catalog.usual_check)
         return found.result if found else None
 
     def read_latest(self, read: Callable[[Path], T]) -> T:
@@ -116,7 +123,7 @@ class Checkpoints:
 
         Unlike `read(store.latest())`, it tries again if a running job deletes that file in between.
         """
-        if (found := self._find_latest(read, verify=True)) is None:
+        if (found := self._find_latest(read, self._catalog.usual_check)) is None:
             raise CheckpointError(f"the folder {self.folder} holds no checkpoint")
         return found.result
 
@@ -124,7 +131,7 @@ class Checkpoints:
         """The sound checkpoint with the best value of a metric, or None if none has it.
 
         By default `mode` is that of this store's `Best` for the metric, or else of the one that the folder
-        was saved with, or else "min".
+        was saved with, or else "min". In a bucket it goes by the indexes, and downloads no arrays.
         """
         with self._saver.turn():
             return find_best(self._catalog, metric, mode or modes_of(self.keep).get(metric))
@@ -149,7 +156,8 @@ class Checkpoints:
         )
         # A rank reads only its part, but must not settle on another step than the others.
         with noting_in(self._notes):
-            found = self._find_latest(read, verify=(self.ranks or current_ranks()).size > 1)
+            together = (self.ranks or current_ranks()).size > 1
+            found = self._find_latest(read, Check.ARRAYS if together else Check.NOTHING)
             if found is None:
                 note_as_built(target)
         if found is None:
@@ -172,10 +180,10 @@ class Checkpoints:
     def _new_catalog(self) -> Catalog:
         return Catalog(self._store, self.folder)
 
-    def _find_latest(self, read: Callable[[Path], T], verify: bool) -> Found[T] | None:
+    def _find_latest(self, read: Callable[[Path], T], check: Check) -> Found[T] | None:
         ranks = self.ranks or Alone()
         ranks.together("waiting for the last save", self.wait)
-        found = find_latest(self._new_catalog(), ranks, read, verify)
+        found = find_latest(self._new_catalog(), ranks, read, check)
         self.lineage.note_latest(found.step if found else None)
         if found:
             for name, damage in found.damage.items():

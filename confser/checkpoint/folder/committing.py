@@ -64,16 +64,9 @@ class Commit:
     def guard(self) -> Iterator[Admit]:
         with _locked(self.catalog.store) as alone:
             self.check()
-            try:
-                with self._readers:
-                    yield self._admit
-                self._note_file()
-            except BaseException:
-                # The file may be in place all the same, and must not pass for another run's.
-                with suppress(CheckpointError):
-                    if self._writing and self.catalog.entry(name_of(self.step)) not in (None, self._old):
-                        self._note_file()
-                raise
+            with self._readers:
+                yield self._admit
+            self._note_file()
             self._delete_others()
             # Unless the lock is sure, the shards of a later step may be those of a live writer.
             self.catalog.clear_orphans(inf if alone else self.step)
@@ -111,7 +104,7 @@ class Commit:
         modes = {**self._recorded_modes(), **modes_of(self.keep)}
         self._writing = True
         # Where locks do not reach another machine, only this keeps two writers of one step apart.
-        return Admission(metrics, modes, replace=self._old is not None)
+        return Admission(metrics, modes, replace=self._old is not None, announce=self.lineage.attempted.add)
 
     def _recorded_modes(self) -> Mapping[str, str]:
         for listed in self.catalog.newest_first():

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from confser.checkpoint.arrays.ranks import Ranks
-from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry, name_of
+from confser.checkpoint.arrays.ranks import Alone, Ranks
+from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Check, Entry, name_of
 from confser.checkpoint.folder.retention import Best
 from confser.checkpoint.read.reader import Reader
 from confser.errors import CheckpointError, CorruptCheckpointError
@@ -24,8 +24,8 @@ class Found(NamedTuple, Generic[T]):
     """What is wrong with each later file, by its name."""
 
 
-def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], verify: bool) -> Found[T] | None:
-    """The highest step on which `read` meets no damage. To `verify` it first, ranks divide its shards."""
+def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check: Check) -> Found[T] | None:
+    """The highest step on which `read` meets no damage. To `check` it first, ranks divide its shards."""
     damage: dict[str, str] = {}
     steps = list(ranks.together(_LOOKING, catalog.steps)[0])
     while steps:
@@ -34,8 +34,8 @@ def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], verif
         ranks.together(_LOOKING, partial(_look_up, catalog, name, entries))
         (entry,) = entries
         try:
-            if verify:
-                checks = ranks.together(_LOOKING, partial(_damage_in, catalog, name, entry, ranks))
+            if check is not Check.NOTHING:
+                checks = ranks.together(_LOOKING, partial(_damage_in, catalog, name, entry, ranks, check))
             else:
                 checks = [_absence(catalog, name, entry)]
             if problem := next(filter(None, checks), None):
@@ -62,15 +62,23 @@ def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], verif
 def find_best(catalog: Catalog, metric: str, mode: str | None) -> Path | None:
     """With no `mode`, it is the one that the folder's files have last recorded for the metric."""
     while True:
-        catalog.refresh()
         surprises = catalog.surprises
-        entries = [entry for each in catalog.files.copy() if (entry := catalog.entry(each.name))]
+        entries = catalog.all_entries()
         recorded = {name: mode for entry in entries for name, mode in entry.modes.items()}
         policy = Best(metric, 1, mode or recorded.get(metric, "min"))  # type: ignore[arg-type]
         ranked = policy.ranked([entry.saved for entry in entries if entry.saved])
-        best = next((each.path for each in ranked if catalog.is_sound(each.path.name)), None)
+        best = next((each.path for each in ranked if _passes(catalog, each.path.name)), None)
         if catalog.surprises == surprises:
             return best
+
+
+def _passes(catalog: Catalog, name: str) -> bool:
+    if catalog.usual_check is Check.ARRAYS:
+        return catalog.is_sound(name)
+    entry = catalog.entry(name)
+    return bool(entry and entry.sound is not False) and not _damage_in(
+        catalog, name, entry, Alone(), Check.INDEX
+    )
 
 
 def _look_up(catalog: Catalog, name: str, entries: list[Entry | None]) -> None:
@@ -86,12 +94,15 @@ def _absence(catalog: Catalog, name: str, entry: Entry | None) -> str | None:
     return None if entry and entry.status.is_file else f"{catalog.folder / name} leads to no file"
 
 
-def _damage_in(catalog: Catalog, name: str, entry: Entry | None, ranks: Ranks) -> str | None:
+def _damage_in(catalog: Catalog, name: str, entry: Entry | None, ranks: Ranks, check: Check) -> str | None:
     if problem := _absence(catalog, name, entry):
         return problem
     try:
         with Reader(catalog.location(name)) as reader:
-            reader.verify_contents(ranks.rank, ranks.size)
+            if check is Check.ARRAYS:
+                reader.verify_contents(ranks.rank, ranks.size)
+            elif ranks.rank == 0:
+                reader.require_contents()
     except CheckpointError as error:
         if not isinstance(error, UNSOUND) and not _has_changed(catalog, name, entry):
             raise

@@ -22,6 +22,8 @@ class Lineage:
         self._passed_over: set[str] = set()
         self._last: Entry | None = None
         self._reached: int | None = None
+        self.attempted: set[bytes] = set()
+        """The identities of files whose saves have not been seen to succeed, and yet may have."""
         self.written = b""
         """The fingerprint of the last tree that the store wrote itself."""
         with suppress(CheckpointError):  # The first call that needs the folder reports that.
@@ -44,6 +46,7 @@ class Lineage:
         self._process, self._reached, self._last = os.getpid(), step, entry
         if entry:
             self._own[step] = entry.fingerprint
+            self.attempted.discard(entry.identity)
             self._passed_over.discard(entry.listed.name)
 
     def take_over(self, earlier: "Lineage") -> None:
@@ -51,14 +54,14 @@ class Lineage:
         if self._last is None and earlier._last is not None:
             self._process, self._reached, self._last = earlier._process, earlier._reached, earlier._last
             self._own, self._passed_over = dict(earlier._own), set(earlier._passed_over)
-            self.written = earlier.written
+            self.written, self.attempted = earlier.written, set(earlier.attempted)
 
     def is_at(self, step: int) -> bool:
         """Whether this is the step that the store saved or restored last."""
         return self._last is not None and self._reached == step
 
     def owns(self, entry: Entry) -> bool:
-        return self._own.get(entry.listed.step) == entry.fingerprint
+        return self._own.get(entry.listed.step) == entry.fingerprint or entry.identity in self.attempted
 
     def may_repeat(self, step: int) -> bool:
         """Whether the step has a file, and saving the same content again would be in order.

@@ -15,6 +15,7 @@ from confser.checkpoint.storage.locating import File
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.tree.building import Outliner
 from confser.checkpoint.tree.nodes import ConfigNode, Flat, Node, ObjectNode, by_path
+from confser.remote import StorageOptions, as_path, with_options
 
 
 @dataclass(frozen=True)
@@ -73,25 +74,25 @@ class _InfoBuilder(Outliner):
         return ArrayInfo(node.dtype, node.shape)
 
 
-def read_index(file: File) -> CheckpointIndex:
+def read_index(file: File, *, storage_options: StorageOptions | None = None) -> CheckpointIndex:
     """Look inside a checkpoint, reading no array and needing none of its classes."""
-    with Reader(file) as reader:
+    with Reader(with_options(file, storage_options)) as reader:
         return index_of(reader)
 
 
 def index_of(reader: Reader) -> CheckpointIndex:
     manifest = reader.manifest
-    shards = tuple(Path(str(shard)) for shard in reader.shard_locations())
+    shards = tuple(as_path(shard.store.label(shard.name)) for shard in reader.shard_locations())
     return CheckpointIndex(
         reader.header.version, reader.file_bytes, manifest.metrics, manifest.environment, shards, reader.root
     )
 
 
-def verify(file: File) -> None:
+def verify(file: File, *, storage_options: StorageOptions | None = None) -> None:
     """Check every byte. A `DamageError` says what is wrong, and has the paths of the `arrays` hit.
 
     It is an `EditedError` if the file still loads, since only what HDF5 tools read has changed.
     """
-    with Reader(file) as reader:
+    with Reader(with_options(file, storage_options)) as reader:
         reader.verify_contents()
         reader.verify_structure()

@@ -23,6 +23,7 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.tree.selection import Selection
 from confser.errors import CheckpointError
+from confser.remote import StorageOptions, with_options
 from confser.serial import MigrationStep
 
 
@@ -46,6 +47,7 @@ def load(
     raw: bool = False,
     steps: list[MigrationStep] | None = None,
     rank: int | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """The tree that was saved, verified and in memory.
 
@@ -55,9 +57,11 @@ def load(
 
     Where the ranks that saved it had their own values, a rank gets its own and a lone process rank 0's,
     unless `rank` picks one. With `raw` and no `rank` they come side by side, under "@rank0" and so on.
+
+    `storage_options` say how to reach a URL's bucket, where the environment does not.
     """
     selection = None if only is None else Selection(only)
-    with Reader(file) as reader:
+    with Reader(with_options(file, storage_options)) as reader:
         if raw and rank is None:
             root = selection.select(reader.root) if selection else reader.root
         else:

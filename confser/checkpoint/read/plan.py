@@ -64,9 +64,10 @@ class Plan:
         with Uninterrupted():
             try:
                 transfer.run()
-            except CorruptCheckpointError as error:
+            except CheckpointError as error:
+                fate = "changed" if isinstance(error, CorruptCheckpointError) else "was lost"
                 raise CheckpointError(
-                    f"{self.source_name} changed after it was verified, so the target is only partly "
+                    f"{self.source_name} {fate} after it was verified, so the target is only partly "
                     f"restored: {error}"
                 ) from error
             for restoration in self.restorations:

@@ -47,6 +47,10 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticErro
 _scratch = Scratch()
 
 
+class _AbsentError(CheckpointError):
+    pass
+
+
 class Reader(Space):
     """A checkpoint whose header and index are verified. A shard is opened when it is first needed."""
 
@@ -109,7 +113,7 @@ class Reader(Space):
                 raise self._damaged(self._wrong_size(), self._cut_chunks())
 
     def verify(self, starts: Column, sizes: Column) -> None:
-        self._read_chunks(starts, sizes, None)
+        self._read_chunks(starts, sizes, None, again=True)
 
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
         self._read_chunks(starts, sizes, targets)
@@ -120,11 +124,15 @@ class Reader(Space):
     def verify_contents(self, first_shard: int = 0, shard_step: int = 1) -> None:
         """Check all that a load would read; or, as one of several ranks, a share of the shards."""
         if first_shard == 0:
-            self.verify(*self._blocks.all())
+            self._read_chunks(*self._blocks.all(), None)
         for shard in self._shards[first_shard::shard_step]:
             shard.reader().verify_contents()
+        self.require_contents(with_shards=shard_step == 1)
+
+    def require_contents(self, with_shards: bool = True) -> None:
+        """Check that the bytes of all arrays are there, and read none of them."""
         for space, (_, arrays) in by_space(pieces_of(arrays_in(self.root))).items():
-            if space is self or shard_step == 1:
+            if space is self or with_shards:
                 space.require(*spans(arrays))
 
     def verify_structure(self) -> None:
@@ -178,7 +186,12 @@ class Reader(Space):
             return self.manifest.decode([self, *self._shards])
 
     def _read_chunks(
-        self, starts: Column, sizes: Column, targets: Column | None, are_new: bool = False
+        self,
+        starts: Column,
+        sizes: Column,
+        targets: Column | None,
+        are_new: bool = False,
+        again: bool = False,
     ) -> None:
         """Each request is read into a small buffer, verified there, and only then copied out. New
         memory that wants all of a request is read into directly."""
@@ -197,7 +210,7 @@ class Reader(Space):
                 places = None
             else:
                 data, address = scratch.for_request(request.offset, request.size)
-                self._download.read([(request.offset, data)])
+                self._download.read([(request.offset, data)], again=again)
                 buffers = [data]
             for number, found in request.digests(buffers):
                 if not self._digests.startswith(found, number * DIGEST_BYTES):
@@ -210,7 +223,8 @@ class Reader(Space):
             for request in self._blocks.requests(starts, sizes, store.read_bytes)
         ]
         with self._reading():
-            run_tasks(tasks, store.parallelism if sizes.sum() > THREADED_BYTES else 1, in_order=True)
+            threaded = store.is_remote or sizes.sum() > THREADED_BYTES
+            run_tasks(tasks, store.parallelism if threaded else 1, in_order=True)
         if damage:
             cut = self.file_bytes < self.header.file_bytes
             raise self._damaged(self._wrong_size() if cut else "its data does not match its digests", damage)
@@ -246,7 +260,8 @@ class Reader(Space):
         except EOFError as error:
             raise DamageError(f"{self.name} was cut short while it was read: {error}") from None
         except OSError as error:
-            raise CheckpointError(f"cannot read {self.name}: {error.strerror or error}") from error
+            kind = _AbsentError if isinstance(error, FileNotFoundError) else CheckpointError
+            raise kind(f"cannot read {self.name}: {error.strerror or error}") from error
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -323,14 +338,14 @@ class _Shard(Space):
     def _open(self) -> Reader:
         if self._closed:
             raise CheckpointError(f"{self._main} is closed; read it inside the `with` block")
-        store, name = location = self.location()
+        location = self.location()
         lead = (
             f"{self._main} is damaged: the shard of rank {self._rank} of {len(self._identities)}, {location},"
         )
-        if isinstance(store, FolderStore) and store.status(name) is None:
-            raise DamageError(f"{lead} is missing; keep that folder beside the file")
         try:
             reader = Reader(location)
+        except _AbsentError:
+            raise DamageError(f"{lead} is missing; keep that folder beside the file") from None
         except ForeignFileError:
             raise DamageError(f"{lead} is no checkpoint") from None
         if reader.identity != self._identities[self._rank]:

@@ -15,6 +15,7 @@ from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.tree.selection import Selection
 from confser.errors import CheckpointError
+from confser.remote import StorageOptions, with_options
 from confser.serial import MigrationStep
 from confser.serial.everyday import is_refillable
 
@@ -29,6 +30,7 @@ def restore(
     ranks: Ranks | None = None,
     rank: int | None = None,
     settings: Settings = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
     """Fill the arrays and objects of `target` in place, and replace its plain data, such as a step count.
 
@@ -50,7 +52,7 @@ def restore(
         or hasattr(type(file), "read")
         or hasattr(file, "readinto")
     ):
-        with Reader(file) as reader:
+        with Reader(with_options(file, storage_options)) as reader:
             saved = View(reader, ranks or current_ranks(), rank).of(target, selection)
             migrations = _restore(saved, target, reader.name, selection, settings)
     else:

@@ -4,9 +4,9 @@ import shutil
 import threading
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 
 from confser.checkpoint.storage.lease import Lease
 from confser.checkpoint.storage.store import Download, FolderStore, Status, Upload
@@ -194,6 +194,9 @@ class ObjectUpload(Upload):
 
     def commit(self, name: str, *, replace: bool = True) -> None:
         self.file.commit(replace, self._family.confirm)
+
+    def as_file(self) -> AbstractContextManager[IO[bytes]]:
+        return nullcontext(cast(IO[bytes], self.file))
 
     def abort(self) -> None:
         self.file.close()

@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from confser.remote import Url
 
@@ -25,6 +25,13 @@ _LOOK_AGAIN_SECONDS = 0.2
 
 # The tokens of locks that this process has let go of, but could not delete.
 _abandoned: set[bytes] = set()
+
+
+class _Holder(NamedTuple):
+    token: bytes
+    count: bytes
+    version: "Version"
+    modified: float
 
 
 class Lease:
@@ -78,43 +85,44 @@ class Lease:
         ahead: float | None = None
         holder = self._write("absent")
         while self._version is None:
-            if holder is None:
-                time.sleep(_LOOK_AGAIN_SECONDS)
-                holder = self._write("absent")
-                continue
-            token, version, modified = holder
-            ahead = self._clock_ahead() if ahead is None else ahead
+            if holder and ahead is None and holder.token not in _abandoned:
+                ahead = self._clock_ahead()
             # The service's times are in whole seconds.
-            if token in _abandoned or time.monotonic() + ahead - modified > LEASE_SECONDS + 1:
-                holder = self._write(version)
+            if holder and (
+                holder.token in _abandoned
+                or time.monotonic() + (ahead or 0) - holder.modified > LEASE_SECONDS + 1
+            ):
+                holder = self._write(holder.version)
             else:
                 time.sleep(_LOOK_AGAIN_SECONDS)
-                holder = self._holder()
+                holder = (holder and self._holder()) or self._write("absent")
 
-    def _write(self, only_if: "Version | str") -> "tuple[bytes, Version, float] | None":
+    def _write(self, only_if: "Version | str") -> _Holder | None:
         """If that fails, the lock is not held, and this gives whose it is."""
         from confser.remote.bucket import ChangedError
 
-        now = time.time(), time.monotonic()
+        now, count = (time.time(), time.monotonic()), b"%d" % next(self._writes)
         try:
-            self._version = self._bucket.put(self._key, b"%s %d" % (self._token, next(self._writes)), only_if)
+            self._version = self._bucket.put(self._key, self._token + b" " + count, only_if)
         except (FileExistsError, FileNotFoundError, ChangedError) as error:
             if isinstance(error, FileNotFoundError) and only_if == "absent":
                 raise
             holder = self._holder()
-            if holder is None or holder[0] != self._token:
+            if holder is None or holder.token != self._token:
                 self._version = None
                 return holder
-            # An earlier try got through, and only its answer was lost. Its age is not known.
-            self._version = holder[1]
-            return self._write(self._version)
+            # A try got through, and only its answer was lost.
+            self._version = holder.version
+            if holder.count != count:
+                return self._write(holder.version)
         self._written_at = now
         return None
 
-    def _holder(self) -> "tuple[bytes, Version, float] | None":
+    def _holder(self) -> _Holder | None:
         with suppress(FileNotFoundError):
-            stored, content = self._bucket.start_of(self._key, len(self._token))
-            return bytes(content), stored.version, stored.modified
+            stored, content = self._bucket.start_of(self._key, 100)
+            token, _, count = bytes(content).partition(b" ")
+            return _Holder(token, count, stored.version, stored.modified)
         return None
 
     def _clock_ahead(self) -> float:

@@ -104,7 +104,7 @@ class LocalStore(FolderStore):
             _sync_folder(target.parent)
         except OSError:
             with open(source, "rb") as file, FileUpload(self, target, 0) as upload:
-                with open(upload.file.fileno(), "wb", closefd=False) as copy:
+                with upload.as_file() as copy:
                     shutil.copyfileobj(file, copy)
                 upload.commit(str(target))
 
@@ -177,6 +177,9 @@ class FileUpload(Upload):
             (os.replace if replace else _place_if_absent)(self._temporary, path)
             self._cleanup.close()
             _sync_folder(path.parent)
+
+    def as_file(self) -> IO[bytes]:
+        return open(self.file.fileno(), "wb", closefd=False)
 
     def abort(self) -> None:
         self._cleanup.close()

@@ -1,21 +1,19 @@
 """From what a caller names to the store that holds it."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
+from confser.checkpoint.storage.buckets import BucketStore
 from confser.checkpoint.storage.local import LocalStore
 from confser.checkpoint.storage.store import FolderStore, Store
 from confser.checkpoint.storage.streams import StreamStore
 from confser.errors import CheckpointError
+from confser.remote.url import as_url
 
 FilePath = str | os.PathLike[str]
 File = FilePath | IO[bytes]
-
-# `Path` leaves one slash of the two. A single letter is a drive.
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://|(s3a?|gc?s|az|abfss?|hdfs|https?):/")
 
 
 class Location(NamedTuple):
@@ -30,17 +28,27 @@ def locate(file: File | Location) -> Location:
     if isinstance(file, Location):
         return file
     if isinstance(file, str | os.PathLike):
-        folder, name = os.path.split(_local(file))
+        if url := as_url(file):
+            if not url.name:
+                raise CheckpointError(f"{url} is a bucket; name a file in it, or use confser.Checkpoints")
+            return Location(BucketStore(url.parent), url.name)
+        folder, name = os.path.split(os.fsdecode(file))
         return Location(LocalStore(folder), name)
     return Location(StreamStore(file), "")
 
 
 def locate_folder(folder: FilePath) -> FolderStore:
-    return LocalStore(_local(folder), spares_links=True)
+    url = as_url(folder)
+    return BucketStore(url) if url else LocalStore(os.fsdecode(folder), spares_links=True)
 
 
 def is_folder(file: File) -> bool:
-    return isinstance(file, str | os.PathLike) and os.path.isdir(_local(file))
+    if not isinstance(file, str | os.PathLike):
+        return False
+    try:
+        return url.is_dir() if (url := as_url(file)) else os.path.isdir(file)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from error
 
 
 @contextmanager
@@ -55,18 +63,8 @@ def saving_to(file: object) -> Iterator[None]:
 @contextmanager
 def replacing(path: FilePath) -> Iterator[IO[bytes]]:
     """A file that durably takes the place of `path`, if the block ends without an error."""
-    folder, name = os.path.split(_local(path))
-    with saving_to(path), LocalStore(folder).create(name, 0) as upload:
-        with open(upload.file.fileno(), "wb", closefd=False) as file:
+    store, name = locate(path)
+    with saving_to(path), store.create(name, 0) as upload:
+        with upload.as_file() as file:
             yield file
         upload.commit(name)
-
-
-def _local(path: FilePath) -> str:
-    text = os.fsdecode(path)
-    if url := _URL.match(text):
-        # The rest of a URL may hold a password.
-        raise CheckpointError(
-            f"{url[1] or url[2]}:// is a URL, and confser reads and writes only local paths"
-        )
-    return text

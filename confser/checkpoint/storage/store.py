@@ -1,9 +1,9 @@
 """The interface to wherever checkpoints lie. Its methods report failures as `OSError`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 
 class Status(NamedTuple):
@@ -22,8 +22,11 @@ class Download(ABC):
     size: int
 
     @abstractmethod
-    def read(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
-        """Fill each buffer from its offset, or raise `EOFError`."""
+    def read(self, ranges: Iterable[tuple[int, memoryview]], *, again: bool = False) -> None:
+        """Fill each buffer from its offset, or raise `EOFError`. The ranges lie close together.
+
+        With `again`, they will soon be read once more.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -43,6 +46,10 @@ class Upload(ABC):
     def abort(self) -> None:
         """Drop what was not committed."""
 
+    def as_file(self) -> AbstractContextManager[IO[bytes]]:
+        """For a writer that wants a file object, in place of `write`."""
+        raise NotImplementedError
+
     def __enter__(self) -> Self:
         return self
 
@@ -60,6 +67,8 @@ class Store(ABC):
     """How many requests are worth making at once."""
     writes_in_order: bool
     """Whether an upload must be written from its first byte to its last, by one thread."""
+    is_remote = False
+    """Whether each request takes a round trip, and each byte costs a download."""
 
     @abstractmethod
     def label(self, name: str) -> str:
@@ -88,6 +97,10 @@ class FolderStore(Store):
     def status(self, name: str) -> Status | None:
         """None if there is no such entry."""
 
+    def statuses(self) -> Mapping[str, Status]:
+        """Of all its entries. A remote store knows them from its listing."""
+        return {name: status for name in self.names() if (status := self.status(name))}
+
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably. A name that is gone already is no error."""
@@ -106,4 +119,7 @@ class FolderStore(Store):
 
     @abstractmethod
     def locked(self) -> AbstractContextManager[bool]:
-        """Keep other writers out, and say whether that is sure of all. The lock dies with its process."""
+        """Keep other writers out, and say whether that is sure of all.
+
+        No lock outlives its process for long.
+        """

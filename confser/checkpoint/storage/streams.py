@@ -54,7 +54,7 @@ class SeekingDownload(Download):
         file.seek(0, os.SEEK_END)
         self.size = file.tell()
 
-    def read(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+    def read(self, ranges: Iterable[tuple[int, memoryview]], *, again: bool = False) -> None:
         for offset, buffer in ranges:
             while buffer:
                 if not (count := self._read_some(offset, buffer)):

@@ -18,6 +18,8 @@ class Admission(NamedTuple):
     """If not, and another writer takes the name meanwhile, its file stays and `Admit` is asked again."""
     root: "Node | None" = None
     """A tree to write in place of the one that was offered."""
+    announce: Callable[[bytes], object] = lambda identity: None
+    """Is told the file's identity before the commit, which may take effect although it seems to fail."""
 
 
 Admit = Callable[[Node], Admission | None]
@@ -32,7 +34,12 @@ def write_if_admitted(
     def write(admission: Admission | None) -> bool:
         if admission:
             content = lay_out(admission.root or root, admission.metrics, shards, admission.modes)
-            write_file(location, content, replace=admission.replace)
+
+            def naming(identity: bytes) -> str:
+                admission.announce(identity)
+                return location.name
+
+            write_file(location, content, naming, admission.replace)
         return admission is not None
 
     try:

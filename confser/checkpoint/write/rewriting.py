@@ -20,11 +20,13 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.write.saving import locate_target, save_alone, unguarded
 from confser.errors import CheckpointError
+from confser.remote import StorageOptions, with_options
 from confser.serial import to_dict
 
 
-def consolidate(source: File, target: File) -> None:
+def consolidate(source: File, target: File, *, storage_options: StorageOptions | None = None) -> None:
     """Write a checkpoint and its shards as the one file that a single process would have saved."""
+    source, target = with_options(source, storage_options), with_options(target, storage_options)
     with Reader(source) as reader:
         save_alone(
             locate_target(target), unguarded(reader.manifest.metrics, reader.manifest.modes), reader.root

@@ -14,21 +14,28 @@ from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.admission import Admission, Guard, write_if_admitted
 from confser.checkpoint.write.together import SAVING, clear_shards, save_together
 from confser.errors import CheckpointError
+from confser.remote import StorageOptions, with_options
 
 Later = Callable[[Node, Callable[[Node], None]], None]
 """Takes a tree, and calls the function with a copy of it on another thread."""
 
 
 def save(
-    file: File, tree: Any, *, metrics: Mapping[str, float] | None = None, ranks: Ranks | None = None
+    file: File,
+    tree: Any,
+    *,
+    metrics: Mapping[str, float] | None = None,
+    ranks: Ranks | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
-    """Save a tree of arrays, plain data, configs and stateful objects to a path or a binary file object.
+    """Save a tree of arrays, plain data, configs and stateful objects to a path, a URL or a binary file.
 
     A path is replaced atomically and durably: whatever happens, it holds the whole old or the whole new file.
     `ranks` all make this call, and save one checkpoint between them. By default they are those that the
     tree is spread over, if it has sharded state or values that are private to a rank.
+    `storage_options` say how to reach a URL's bucket, where the environment does not.
     """
-    dispatch(locate_target(file), tree, unguarded(metrics), ranks)
+    dispatch(locate_target(with_options(file, storage_options)), tree, unguarded(metrics), ranks)
 
 
 def dispatch(

@@ -45,9 +45,10 @@ def write_file(
             for piece in header, *others[:3]:
                 upload.write(*piece)
             if data.run(1, upload.write) != digests:
+                result = "which is as it was" if store.is_remote else "which is now unsound"
                 raise CheckpointError(
-                    f"an array changed while it was saved to {location}, which is now unsound; "
-                    "a save to a path takes such an array as it finds it"
+                    f"an array changed while it was saved to {location}, {result}; "
+                    "a save to a local path, or in the background, takes such an array as it finds it"
                 )
             for piece in others[3:]:
                 upload.write(*piece)

@@ -12,6 +12,7 @@ from typing import IO, Any, Literal
 from confser.errors import CheckpointError, ConfigError, CorruptCheckpointError
 from confser.interop.dl4j.streams import JAVA_OBJECTS, MODES, NORMALIZER, Header, Normalizers, Stream
 from confser.preprocessors.workspace import Array
+from confser.remote import as_path
 
 File = str | os.PathLike[str] | IO[bytes]
 Kind = Literal["model", "configuration", "array", "normalizer"]
@@ -47,8 +48,9 @@ def _opened(file: File) -> Iterator[tuple[IO[bytes], int, str]]:
                 f"{os.fspath(file)} is a folder; name a file in it, or for an unzipped model, "
                 "the zip that it came from"
             )
-        with open(file, "rb") as opened:
-            yield opened, os.fstat(opened.fileno()).st_size, os.fspath(file)
+        path = as_path(file)
+        with path.open("rb") as opened:
+            yield opened, path.stat().st_size, os.fspath(file)
     else:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)

@@ -1,0 +1,33 @@
+import multiprocessing
+
+import numpy as np
+
+import confser as cs
+
+LARGE = 20 << 20
+"""Bytes that go up in several parts."""
+
+
+def state(seed, size=4000):
+    return {"w": np.random.default_rng(seed).integers(0, 1 << 32, size // 4, np.uint32), "seed": seed}
+
+
+def same(a, b):
+    return cs.differences(a, b) == []
+
+
+def started(function, *arguments):
+    """A child of a process that has imported the libraries and made no request, which obstore needs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["confser.checkpoint.format.structure", "confser.remote.clients", "pytest"]
+    )
+    child = context.Process(target=function, args=arguments)
+    child.start()
+    return child
+
+
+def status_of(child):
+    child.join(120)
+    child.kill()
+    return child.exitcode
