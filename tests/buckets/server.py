@@ -66,8 +66,6 @@ def serving():
             *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")),
             *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
         ]
-        # By default a new bucket gets seven volumes, for which a new server waits 15 seconds.
-        Path(folder, "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             if not _comes_up(server, client_for(ports[0])):
@@ -86,7 +84,8 @@ def _comes_up(server, client):
         try:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
-            client.put_object(Bucket=BUCKET, Key="probe", Body=bytes(10_000))
+            for _ in range(2):  # A new server takes 20 seconds over one of its first writes.
+                client.put_object(Bucket=BUCKET, Key="probe", Body=bytes(10_000))
             client.delete_object(Bucket=BUCKET, Key="probe")
             return True
         except (BotoCoreError, ClientError):

@@ -29,7 +29,7 @@ _abandoned: set[bytes] = set()
 
 class _Holder(NamedTuple):
     token: bytes
-    count: bytes
+    number: bytes
     version: "Version"
     modified: float
 
@@ -101,9 +101,9 @@ class Lease:
         """If that fails, the lock is not held, and this gives whose it is."""
         from confser.remote.bucket import ChangedError
 
-        now, count = (time.time(), time.monotonic()), b"%d" % next(self._writes)
+        now, number = (time.time(), time.monotonic()), b"%d" % next(self._writes)
         try:
-            self._version = self._bucket.put(self._key, self._token + b" " + count, only_if)
+            self._version = self._bucket.put(self._key, self._token + b" " + number, only_if)
         except (FileExistsError, FileNotFoundError, ChangedError) as error:
             if isinstance(error, FileNotFoundError) and only_if == "absent":
                 raise
@@ -113,7 +113,7 @@ class Lease:
                 return holder
             # A try got through, and only its answer was lost.
             self._version = holder.version
-            if holder.count != count:
+            if holder.number != number:
                 return self._write(holder.version)
         self._written_at = now
         return None
@@ -121,8 +121,8 @@ class Lease:
     def _holder(self) -> _Holder | None:
         with suppress(FileNotFoundError):
             stored, content = self._bucket.start_of(self._key, 100)
-            token, _, count = bytes(content).partition(b" ")
-            return _Holder(token, count, stored.version, stored.modified)
+            token, _, number = bytes(content).partition(b" ")
+            return _Holder(token, number, stored.version, stored.modified)
         return None
 
     def _clock_ahead(self) -> float:
