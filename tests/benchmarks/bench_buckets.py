@@ -35,9 +35,17 @@ def transfers(port):
             for name, tensor in torch.load(file).items():
                 target[name].copy_(tensor)
 
-    saves = {"confser": lambda: cs.save(url, state), PEER: torch_save, RAW: lambda: raw.put("raw", whole.data)}
+    saves = {
+        "confser": lambda: cs.save(url, state),
+        PEER: torch_save,
+        RAW: lambda: raw.put("raw", whole.data),
+    }
     report("Save 300 MB to a bucket", race(saves, rounds=3), TARGETS)
-    loads = {"confser": lambda: cs.restore(url, target), PEER: torch_restore, RAW: lambda: raw.get("raw").bytes()}
+    loads = {
+        "confser": lambda: cs.restore(url, target),
+        PEER: torch_restore,
+        RAW: lambda: raw.get("raw").bytes(),
+    }
     report("Restore 300 MB from a bucket", race(loads, rounds=3), TARGETS)
 
 
@@ -55,7 +63,9 @@ def requests(port):
         bucket = cs.Url(f"s3://{server.BUCKET}", server.options_for(proxy.port))
         cs.Checkpoints(bucket / "small").save(1, tree)
         for work, call in {
-            "Restore 3,000 small arrays from a folder": lambda: cs.Checkpoints(bucket / "small").restore(tree),
+            "Restore 3,000 small arrays from a folder": lambda: cs.Checkpoints(bucket / "small").restore(
+                tree
+            ),
             "Find the latest of 1,000 checkpoints": lambda: cs.Checkpoints(bucket / "many").latest(),
         }.items():
             proxy.forget()

@@ -73,6 +73,9 @@ class Catalog:
         self._names: set[str] = set()
         self._with_shards: set[Listed] = set()
         self._entries: dict[str, Entry] = {}
+        # Kept up to date, so that a save in a large folder need not go through all entries.
+        self._unread: set[str] = set()
+        self._saved: list[SavedStep] = []
 
     def refresh(self) -> None:
         with self._looking():
@@ -95,7 +98,7 @@ class Catalog:
         return [each.step for each in self.files if each.current]
 
     def newest_first(self) -> Iterator[Listed]:
-        return (each for each in reversed(self.files.copy()) if each.current)
+        return (each for each in self.files[::-1] if each.current)
 
     def after(self, step: int) -> list[Entry]:
         later = self.files[bisect_left(self.files, (step + 1,)) :]
@@ -119,6 +122,9 @@ class Catalog:
                 self._add(name)
                 try:
                     entry = self._entries[name] = self._read(name, status)
+                    self._unread.discard(name)
+                    if entry.saved:
+                        insort(self._saved, entry.saved, key=_order)
                     return entry
                 except CheckpointError:
                     if self.store.status(name) == status:
@@ -126,15 +132,13 @@ class Catalog:
 
     def remembered(self) -> list[SavedStep]:
         """All checkpoints, as they were when last looked at. One that cannot be read is left out."""
-        entries = self._entries
-        for name in [each.name for each in self.files if each.name not in entries]:
+        for name in sorted(self._unread):
             try:
                 self.entry(name)
             except CheckpointError as error:
                 if self.store.is_remote and isinstance(error.__cause__, OSError):
                     raise  # In an outage each further file would take as long to fail.
-        saved = [entry.saved for each in self.files if (entry := entries.get(each.name)) and entry.saved]
-        return [each for each in saved if not (each.superseded and self._is_duplicate(each))]
+        return [each for each in self._saved if not (each.superseded and self._is_duplicate(each))]
 
     def is_sound(self, name: str) -> bool:
         if (entry := self.entry(name)) is None:
@@ -153,7 +157,10 @@ class Catalog:
         return entry.sound
 
     def forget(self, name: str) -> None:
-        self._entries.pop(name, None)
+        if entry := self._entries.pop(name, None):
+            self._unread.add(name)
+            if entry.saved:
+                del self._saved[bisect_left(self._saved, entry.listed, key=_order)]
 
     def set_aside(self, entry: Entry) -> None:
         """Give a checkpoint a second name, under which it outlives the replacement of the first."""
@@ -225,11 +232,13 @@ class Catalog:
             self._names.add(name)
             if listed := _parse(name):
                 insort(self.files, listed)
+                self._unread.add(name)
             elif listed := _parse(name.removesuffix(SHARDS_SUFFIX)):
                 self._with_shards.add(listed)
 
     def _remove(self, name: str) -> None:
         self.forget(name)
+        self._unread.discard(name)
         if name in self._names:
             self._names.remove(name)
             if listed := _parse(name):
@@ -243,6 +252,10 @@ class Catalog:
             yield
         except OSError as error:
             raise CheckpointError(f"cannot list {self.folder}: {error.strerror or error}") from error
+
+
+def _order(saved: SavedStep) -> Listed:
+    return Listed(saved.step, not saved.superseded, saved.path.name)
 
 
 def _parse(name: str) -> Listed | None:

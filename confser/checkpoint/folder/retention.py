@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from math import isnan
+from math import nan
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -58,10 +58,10 @@ class Best(Retention):
 
     def ranked(self, saved: Sequence[SavedStep]) -> list[SavedStep]:
         """Those that have the metric, the best first."""
-        rated = [
-            each for each in saved if self.metric in each.metrics and not isnan(each.metrics[self.metric])
-        ]
-        return sorted(rated, key=lambda each: each.metrics[self.metric], reverse=self.mode == "max")
+        metric = self.metric
+        values = [each.metrics.get(metric, nan) for each in saved]
+        rated = [at for at, value in enumerate(values) if value == value]
+        return list(map(saved.__getitem__, sorted(rated, key=values.__getitem__, reverse=self.mode == "max")))
 
 
 @register("confser.Every")
@@ -71,7 +71,8 @@ class Every(Retention):
     steps: Annotated[int, Range(min=1)]
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
-        return [each for each in saved if each.step % self.steps == 0 and not each.superseded]
+        steps = self.steps
+        return [each for each in saved if each.step % steps == 0 and not each.superseded]
 
 
 def modes_of(policies: Sequence[Retention]) -> dict[str, str]:
@@ -81,13 +82,18 @@ def modes_of(policies: Sequence[Retention]) -> dict[str, str]:
 
 def unwanted(policies: Sequence[Retention], saved: Sequence[SavedStep], is_sound: IsSound) -> list[SavedStep]:
     """Those that no policy keeps, nor would keep if they were sound."""
-    kept: set[Path] = set()
+    kept: list[SavedStep] = []
 
     def keeping_unsound(each: SavedStep) -> bool:
         if not (sound := is_sound(each)):
-            kept.add(each.path)
+            kept.append(each)
         return sound
 
     for policy in policies:
-        kept.update([each.path for each in policy.select(saved, keeping_unsound)])
-    return [each for each in saved if each.path not in kept]
+        kept += list(policy.select(saved, keeping_unsound))
+    identities = set(map(id, kept))
+    others = [each for each in saved if id(each) not in identities]
+    if len(identities) + len(others) == len(saved):
+        return others
+    paths = {each.path for each in kept}  # A policy has given copies. Paths are slower to compare.
+    return [each for each in others if each.path not in paths]

@@ -47,6 +47,7 @@ class LocalStore(FolderStore):
         self._shown, self._spares_links = folder, spares_links
         # The working directory may change while a file is open, or is saved in the background.
         self._folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
+        self._listed: list[str] | None = None
         self.parallelism = min(usable_cores(), _MAX_THREADS)
 
     def label(self, name: str) -> str:
@@ -70,11 +71,15 @@ class LocalStore(FolderStore):
             raise CheckpointError(f"{self.label(name)} exists and is not a regular file")
         if status and status.read_only:
             raise CheckpointError(f"{self.label(name)} is read-only, so it is not replaced")
-        return FileUpload(self, Path(self.address(name)), size)
+        path, listed, self._listed = Path(self.address(name)), self._listed, None
+        # A large folder takes longer to list again than a small file does to save.
+        _clear_leftovers(path.parent, listed if os.fspath(path.parent) == self.address("") else None)
+        return FileUpload(self, path, size)
 
     def names(self) -> list[str]:
         try:
-            return os.listdir(self._folder)
+            self._listed = os.listdir(self._folder)
+            return self._listed
         except FileNotFoundError:
             _require_reachable(Path(self._folder))
             return []
@@ -144,7 +149,6 @@ class FileUpload(Upload):
 
     def __init__(self, store: LocalStore, path: Path, size: int) -> None:
         self._store, self._lock = store, threading.Lock()
-        _clear_leftovers(path.parent)
         with ExitStack() as cleanup:
             self._temporary, self.file = _create_temporary(path.parent, cleanup)
             with suppress(OSError):  # There may be no old file, or no permissions.
@@ -270,9 +274,9 @@ def _create_temporary(folder: Path, cleanup: ExitStack) -> tuple[Path, IO[bytes]
             return temporary, file
 
 
-def _clear_leftovers(folder: Path) -> None:
+def _clear_leftovers(folder: Path, names: list[str] | None = None) -> None:
     """A free lock shows that the writer is dead only if this process would see that writer's lock."""
-    for name in [name for name in os.listdir(folder) if name[0] == "."]:
+    for name in [name for name in names or os.listdir(folder) if name[0] == "."]:
         if (match := _TEMPORARY.fullmatch(name)) and match[1] == lock_scope(folder):
             with suppress(OSError):
                 delete_if_unlocked(folder / name)
