@@ -19,6 +19,29 @@ from confser.checkpoint.arrays.sharded import Ranges as Ranges
 from confser.checkpoint.arrays.sharded import ShardedViews as ShardedViews
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import Strided as Strided
+from confser.checkpoint.edit.editor import Editing as Editing
+from confser.checkpoint.edit.editor import Weights
+from confser.checkpoint.edit.hints import hints as hints
+from confser.checkpoint.edit.migrating import Migrator as Migrator
+from confser.checkpoint.edit.migrating import module_versions as module_versions
+from confser.checkpoint.edit.models import Found as Found
+from confser.checkpoint.edit.models import NewAdapter
+from confser.checkpoint.edit.models import SavedModel as SavedModel
+from confser.checkpoint.edit.objects import require_no_loose_state as require_no_loose_state
+from confser.checkpoint.edit.objects import with_objects_upgraded as with_objects_upgraded
+from confser.checkpoint.edit.origins import Origin as Origin
+from confser.checkpoint.edit.origins import Parts as Parts
+from confser.checkpoint.edit.origins import Role as Role
+from confser.checkpoint.edit.origins import Saved as Saved
+from confser.checkpoint.edit.places import Place as Place
+from confser.checkpoint.edit.places import Weight as Weight
+from confser.checkpoint.edit.places import parts_of as parts_of
+from confser.checkpoint.edit.versions import UNTAGGED as UNTAGGED
+from confser.checkpoint.edit.versions import class_to_build as class_to_build
+from confser.checkpoint.edit.versions import config_of as config_of
+from confser.checkpoint.edit.versions import record_of as record_of
+from confser.checkpoint.edit.versions import versioned, weights_migration
+from confser.checkpoint.edit.versions import versioned_classes as versioned_classes
 from confser.checkpoint.folder.checkpoints import Checkpoints
 from confser.checkpoint.folder.lineage import Lineage as Lineage
 from confser.checkpoint.folder.opening import open as open
@@ -83,6 +106,7 @@ from confser.checkpoint.tree.protocol import StateUpgrade as StateUpgrade
 from confser.checkpoint.write.background import BackgroundSaver
 from confser.checkpoint.write.configs import write_config
 from confser.checkpoint.write.rewriting import consolidate
+from confser.checkpoint.write.rewriting import due_weights_migrations as due_weights_migrations
 from confser.checkpoint.write.rewriting import migrate as migrate
 from confser.checkpoint.write.saving import save
 from confser.dtypes import dtype_name as dtype_name
@@ -90,6 +114,7 @@ from confser.dtypes import dtype_named as dtype_named
 from confser.remote import Url
 
 register_adapter(AnyStateDictAdapter())
+register_adapter(NewAdapter())
 
 __all__ = [
     "Adapter",
@@ -117,6 +142,7 @@ __all__ = [
     "StoredArray",
     "Url",
     "Varying",
+    "Weights",
     "consolidate",
     "differences",
     "load",
@@ -125,6 +151,8 @@ __all__ = [
     "restore",
     "save",
     "verify",
+    "versioned",
     "walk_arrays",
+    "weights_migration",
     "write_config",
 ]

@@ -41,12 +41,15 @@ def convert(
         raise BadParameter("a checkpoint is written whole", param_hint="--part")
     sources.require_free(target, force)
     run = imported = None
-    is_dl4j = sources.kind_of(source) is Kind.DL4J
+    is_torchs = _is_torchs(source)
+    is_dl4j = not is_torchs and sources.kind_of(source) is Kind.DL4J
     if is_dl4j and suffix not in weight_files.SUFFIXES:
         run = importing.load(source, dl4j_options)
         imported = importing.findings(run.config)
 
-    if suffix in _CONFIG_SUFFIXES:
+    if is_torchs:
+        what = _convert_torchs(source, target, part)
+    elif suffix in _CONFIG_SUFFIXES:
         config = _config_in(source, cls, part) if run is None else run.blueprint()
         checkpoint.write_config(target, config)
         if secrets := secrets_in(config):
@@ -71,9 +74,37 @@ def convert(
 
 
 def _write_weights(source: Any, part: str | None, target: Path) -> str:
-    with weights.unread_weights(source, part) as arrays:
-        weight_files.write_weights(target, arrays)
-    return counted(len(arrays), "array")
+    return counted(len(weights.save_weights(target, source, part=part)), "array")
+
+
+def _is_torchs(path: Path) -> bool:
+    """Whether it is what `read_checkpoint` takes."""
+    if path.is_dir():
+        return any(path.glob("*model*.safetensors")) or any(path.glob("*model*.bin"))
+    with path.open("rb") as file:
+        start = file.read(128)
+    # A zip of torch.save begins with its pickle, and the older format with a pickled magic number.
+    is_pickled = (start.startswith(b"PK") and b"data.pkl" in start) or start.startswith(b"\x80\x02\x8a\x0a")
+    return (
+        is_pickled
+        or path.name.lower().endswith(".index.json")
+        or (path.suffix.lower() in (".pt", ".pth", ".ckpt") and start.startswith(b"PK"))
+    )
+
+
+def _convert_torchs(source: Path, target: Path, part: str | None) -> str:
+    try:
+        from confser.interop.torch import read_checkpoint
+    except ModuleNotFoundError as error:
+        raise CheckpointError(f"reading {source} needs one more package: pip install torch") from error
+    tree = read_checkpoint(source)
+    if target.suffix.lower() in CHECKPOINT_SUFFIXES:
+        checkpoint.save(target, tree)
+        return "a checkpoint"
+    if target.suffix.lower() not in weight_files.SUFFIXES:
+        raise BadParameter(f"{source} holds no config", param_hint="OUT")
+    has_model = part is None and isinstance(tree, dict) and isinstance(tree.get("model"), dict)
+    return _write_weights(tree, "model" if has_model else part, target)
 
 
 def _config_in(source: Path, cls: type | None, part: str | None) -> Any:

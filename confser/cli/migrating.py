@@ -157,7 +157,7 @@ def _as_text(file: ConfigFile, tree: Any) -> str:
 
 def _plan_checkpoint(path: Path) -> _Plan:
     index = checkpoint.read_index(path)
-    all_steps, lines = [], []
+    all_steps, lines = list(map(str, checkpoint.due_weights_migrations(path))), []
     for place, tree in index.configs.items():
         steps: list[MigrationStep] = []
         with naming(f"{path}, at {place!r}" if place else path):

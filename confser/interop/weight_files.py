@@ -22,6 +22,7 @@ from confser.optim.plan import listing
 from confser.remote import as_path
 
 Weights = dict[str, NDArray[Any]]
+Notes = dict[str, Any]
 FilePath = str | os.PathLike[str]
 
 SUFFIXES = (".safetensors", ".npz")
@@ -46,6 +47,7 @@ _SAFETENSORS_CODES = {FLOAT4_PAIRS: "F4", **{name: code for code, name in _SAFET
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _METADATA = "__metadata__"
 _TIED = "confser.tied"
+_NOTES = "confser.versions"
 _MOST_HEADER_BYTES = 100_000_000  # safetensors reads no more.
 _MOST_ZIP_NAME_BYTES = 0xFFFF
 _NPZ_FAULTS = (
@@ -54,21 +56,26 @@ _NPZ_FAULTS = (
 )
 
 
-def write_weights(path: FilePath, weights: Mapping[str, Sliceable]) -> None:
+def write_weights(path: FilePath, weights: Mapping[str, Sliceable], notes: Notes | None = None) -> None:
     """Write atomically, taking at most 8 MiB of one array at a time.
 
     Names whose array is one and the same object are tied: safetensors holds it once, under the first.
+    The `notes` say which versions the modules have.
     """
     write = _write_npz if _suffix(path) == ".npz" else _write_safetensors
     try:
         with replacing(path) as file:
-            write(file, dict(weights))
+            write(file, dict(weights), json.dumps(notes, separators=(",", ":")) if notes else "")
     except UnicodeEncodeError as error:
         raise CheckpointError(f"cannot save {os.fspath(path)}: a name is not Unicode: {error}") from error
 
 
 def read_weights(path: FilePath) -> Weights:
     """Every array of a safetensors or npz file."""
+    return read_weights_and_notes(path)[0]
+
+
+def read_weights_and_notes(path: FilePath) -> tuple[Weights, Notes]:
     read = _read_npz if _suffix(path) == ".npz" else _read_safetensors
     try:
         with as_path(path).open("rb") as file:
@@ -91,7 +98,7 @@ def _require_distinct(names: Iterable[str], file: IO[bytes]) -> None:
         raise CorruptCheckpointError(f"{file.name} has several arrays named {listing(repeated)}")
 
 
-def _write_npz(file: IO[bytes], weights: Mapping[str, Sliceable]) -> None:
+def _write_npz(file: IO[bytes], weights: Mapping[str, Sliceable], notes: str) -> None:
     for name, array in weights.items():
         member = f"{name}.npy"
         storable = zipfile.ZipInfo(member).filename == member and len(member.encode()) <= _MOST_ZIP_NAME_BYTES
@@ -101,7 +108,11 @@ def _write_npz(file: IO[bytes], weights: Mapping[str, Sliceable]) -> None:
             raise CheckpointError(
                 f"an npz file cannot hold both {name!r} and {member!r}: np.load gives the first for either"
             )
+    comment = _NOTES.encode() + zlib.compress(notes.encode()) if notes else b""
+    if len(comment) > _MOST_ZIP_NAME_BYTES:
+        raise CheckpointError("an npz file cannot note the versions of so many modules; use safetensors")
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
         for name, array in weights.items():
             dtype = np.dtype(np.float32) if weight_values.is_extension(array.dtype) else array.dtype
             header = {"descr": dtype.str, "fortran_order": False, "shape": value_shape(array)}
@@ -111,11 +122,13 @@ def _write_npz(file: IO[bytes], weights: Mapping[str, Sliceable]) -> None:
                     stream.write(weight_values.widened(piece).view(np.uint8).data)
 
 
-def _read_npz(file: IO[bytes]) -> Weights:
+def _read_npz(file: IO[bytes]) -> tuple[Weights, Notes]:
     # Not np.load, which takes the name "x.npy" for the member that holds "x".
     weights, name = {}, None
     try:
         with zipfile.ZipFile(file) as archive:
+            packed = archive.comment.partition(_NOTES.encode())[2]
+            notes = _parsed(packed and zlib.decompressobj().decompress(packed, _MOST_HEADER_BYTES))
             members = [member for member in archive.infolist() if not member.filename.endswith("/")]
             names = [member.filename.removesuffix(".npy") for member in members]
             _require_distinct(names, file)
@@ -130,10 +143,22 @@ def _read_npz(file: IO[bytes]) -> Weights:
         raise CorruptCheckpointError(
             f"{file.name} is no sound npz file of plain arrays{place}: {error}"
         ) from error
-    return weights
+    return weights, notes
 
 
-def _write_safetensors(file: IO[bytes], weights: Mapping[str, Sliceable]) -> None:
+def _parsed(text: str | bytes) -> Notes:
+    notes = json.loads(text or "{}")
+    try:
+        versions = {
+            tag: {int(version): list(map(str, paths)) for version, paths in own.items()}
+            for tag, own in notes.get("classes", {}).items()
+        }
+        return {"classes": versions, "added": list(map(str, notes.get("added", ())))} if notes else {}
+    except AttributeError:
+        raise ValueError("its versions are malformed") from None
+
+
+def _write_safetensors(file: IO[bytes], weights: Mapping[str, Sliceable], notes: str) -> None:
     # The library's own writer needs every array in memory.
     codes = {name: _safetensors_code(name, array) for name, array in weights.items()}
     first: dict[int, str] = {}
@@ -146,6 +171,7 @@ def _write_safetensors(file: IO[bytes], weights: Mapping[str, Sliceable]) -> Non
     names = sorted(weights.keys() - tied.keys(), key=lambda name: (-weights[name].dtype.itemsize, name))
     # Hugging Face's loaders ask for the format.
     header: dict[str, Any] = {_METADATA: {"format": "pt"} | ({_TIED: json.dumps(tied)} if tied else {})}
+    header[_METADATA] |= {_NOTES: notes} if notes else {}
     end = 0
     for name in names:
         shape = value_shape(weights[name])
@@ -189,7 +215,7 @@ def _safetensors_bytes(array: Sliceable, code: str) -> Iterator[NDArray[np.uint8
         yield data
 
 
-def _read_safetensors(file: IO[bytes]) -> Weights:
+def _read_safetensors(file: IO[bytes]) -> tuple[Weights, Notes]:
     try:
         import safetensors
     except ImportError as error:
@@ -201,12 +227,13 @@ def _read_safetensors(file: IO[bytes]) -> Weights:
         weights = {name: _safetensors_array(name, entry, file) for name, entry in entries}
         file.seek(0)
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")), object_pairs_hook=list)
-        tied = json.loads(dict(dict(header).get(_METADATA) or ()).get(_TIED, "{}"))
+        metadata = dict(dict(header).get(_METADATA) or ())
+        tied, notes = json.loads(metadata.get(_TIED, "{}")), _parsed(metadata.get(_NOTES, ""))
         _require_distinct([*(name for name, _ in header), *tied], file)
         weights |= {name: weights[kept] for name, kept in dict(tied).items()}
     except (safetensors.SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise CorruptCheckpointError(f"{file.name} is no sound safetensors file: {error}") from error
-    return dict(sorted(weights.items()))
+    return dict(sorted(weights.items())), notes
 
 
 def _safetensors_array(name: str, entry: Mapping[str, Any], file: IO[bytes]) -> NDArray[Any]:

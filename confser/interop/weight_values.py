@@ -105,12 +105,14 @@ def require_numbers(name: str, array: NDArray[Any]) -> None:
         )
 
 
-def converted(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The same values in another dtype, or an error."""
+def converted(
+    name: str, array: NDArray[Any], dtype: np.dtype[Any], *, rounding: bool = False
+) -> NDArray[Any]:
+    """The same values in another dtype, or with `rounding` the nearest ones; or an error."""
     if array.dtype == dtype:
         return array
     if dtype_name(dtype) == FLOAT4_PAIRS:
-        single = converted(name, array, dtype_named(FLOAT4))
+        single = converted(name, array, dtype_named(FLOAT4), rounding=rounding)
         if not single.ndim or single.shape[-1] % 2:
             raise CheckpointMismatchError(f"{name!r} has the shape {single.shape}, whose rows are not pairs")
         packed = pack(np.ravel(single).view(np.uint8), 4)
@@ -121,10 +123,15 @@ def converted(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[A
             result = _cast(values, numeric)
             if all(_survives(piece, numeric) for piece in pieces(values)):
                 return result.view(dtype)
+            if rounding and "float" in numeric.name and values.dtype.kind != "c":
+                if (np.isfinite(values) & ~np.isfinite(widened(result))).any():
+                    raise CheckpointMismatchError(f"{name!r} has values that are too large for {dtype}")
+                return result.view(dtype)
     elif np.can_cast(values.dtype, dtype, "equiv"):
         return values.astype(dtype)
     raise CheckpointMismatchError(
-        f"{name!r} is {array.dtype}, and would lose precision as {dtype}; convert it after read_weights"
+        f"{name!r} is {array.dtype}, and would lose precision as {dtype}; "
+        + ("convert it after read_weights" if rounding else "to round it to a float dtype, pass cast=True")
     )
 
 

@@ -2,17 +2,35 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from confser import checkpoint
-from confser.checkpoint import ArraySource, Box, StoredArray, Strided, describe, join, nodes
+from confser.checkpoint import (
+    ArraySource,
+    Box,
+    Migrator,
+    StoredArray,
+    Strided,
+    describe,
+    join,
+    nodes,
+    parts_of,
+)
 from confser.errors import CheckpointError, CheckpointMismatchError
-from confser.interop.weight_files import SUFFIXES, FilePath, Weights, read_weights, write_weights
+from confser.interop.weight_files import (
+    SUFFIXES,
+    FilePath,
+    Weights,
+    read_weights,
+    read_weights_and_notes,
+    write_weights,
+)
+from confser.interop.weight_models import added_in, by_name, model_in, notes_of, submodule, with_notes
 from confser.interop.weight_values import converted, require_numbers
 from confser.optim import Optimizer
 from confser.optim.plan import listing
@@ -33,47 +51,65 @@ def weights_of(source: Any, *, part: str | None = None) -> Weights:
     to take, such as "ema". The keys of nested mappings are joined with slashes. Tied names get the same
     array object.
     """
-    with _sources(source, part) as sources:
-        return _with_ties(sources, _values)
+    with _model(source, part) as model:
+        return _with_ties(_arrays(model), _values)
 
 
-@contextmanager
-def unread_weights(source: Any, part: str | None) -> Iterator[dict[str, StoredArray]]:
-    """Like `weights_of`, but a checkpoint is read only as the arrays are sliced."""
-    with _sources(source, part) as sources:
-        yield _with_ties(sources, lambda arrays: list(map(StoredArray, arrays)))
+def save_weights(path: FilePath, source: Any, *, part: str | None = None) -> list[str]:
+    """Write `weights_of(source)` atomically, in the format that the extension of `path` names.
+
+    The file notes the versions of the modules, for `load_weights`. Returns the names that it holds.
+    """
+    with _model(source, part) as model:
+        weights = _with_ties(_arrays(model), lambda arrays: list(map(StoredArray, arrays)))
+        write_weights(path, weights, notes_of(model))
+    return list(weights)
 
 
-def save_weights(path: FilePath, source: Any, *, part: str | None = None) -> None:
-    """Write `weights_of(source)` atomically, in the format that the extension of `path` names."""
-    with unread_weights(source, part) as weights:
-        write_weights(path, weights)
-
-
-def load_weights(source: Any, target: Any, *, part: str | None = None, strict: bool = True) -> list[str]:
+def load_weights(
+    source: Any,
+    target: Any,
+    *,
+    part: str | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    edit: Callable[[checkpoint.Weights], object] | None = None,
+    versions: Mapping[str, int] | None = None,
+) -> list[str]:
     """Copy `weights_of(source)` into a mapping, a Trainer, an Optimizer or a torch module: all, or nothing.
 
-    A dtype is converted if that changes no value. Without `strict`, names may be missing on either side.
-    Returns the names in the target that got no value.
+    The weights migrations that are due run first, and then `edit`; `versions` is as for `restore`.
+    A dtype is converted if that changes no value, or with `cast`. Without `strict`, names may be missing on
+    either side. Returns the names in the target that got no value.
     """
-    places = _by_name(_places(_entries(target), ""))
+    places = by_name(_places(_entries(target), ""))
     leaves = {name: parent[key] for name, (parent, key) in places.items()}
     ours = _arrays(describe(leaves)) if leaves else {}
-    with _sources(source, part) as weights:
+    with _model(source, part, target, edit, versions) as model:
+        weights, added = _arrays(model), added_in(model)
         # Files commonly hold tied weights under just one of their names.
         given = {id(leaves[name]) for name in leaves.keys() & weights.keys()}
         missing = [name for name, leaf in leaves.items() if id(leaf) not in given]
+        lacking = [name for name in missing if not any(parts_of(name)[: len(at)] == at for at in added)]
         unused = [name for name in weights if name not in leaves]
-        if (strict and (missing or unused)) or not given:
+        if (strict and (lacking or unused)) or not given:
             raise CheckpointMismatchError(
-                f"the target is unchanged, as the weights lack {listing(missing) or 'nothing'}, "
-                f"and it has no place for {listing(unused) or 'nothing'}"
+                f"the target is unchanged, as the weights lack {listing(lacking) or 'nothing'}, "
+                f"and it has no place for {listing(unused) or 'nothing'}{_hints(model, target)}"
             )
-        values = {name: _as(name, weights[name], ours[name].dtype) for name in leaves if name in weights}
+        values = {
+            name: _as(name, weights[name], ours[name].dtype, cast) for name in leaves if name in weights
+        }
         replaced = [name for name in values if ours[name].adapter not in (None, _TENSOR)]
         if not all(isinstance(places[name][0], MutableMapping | list) for name in replaced):
             raise CheckpointError("arrays that cannot change must lie in dicts or lists, which can")
         filled = {name: leaves[name] for name in values}
+        if misfits := [name for name in values if values[name].shape != ours[name].shape]:
+            shapes = (
+                f"\n  {name!r} has shape {values[name].shape}, the target's {ours[name].shape}"
+                for name in misfits
+            )
+            raise CheckpointMismatchError(f"the target is unchanged:{''.join(shapes)}{_hints(model, target)}")
         checkpoint.restore(values, filled)
     for name, leaf in filled.items():
         if leaf is not leaves[name]:
@@ -83,16 +119,38 @@ def load_weights(source: Any, target: Any, *, part: str | None = None, strict: b
 
 
 @contextmanager
-def _sources(source: Any, part: str | None) -> Iterator[dict[str, ArraySource]]:
-    if isinstance(source, str | os.PathLike):
-        if Path(source).suffix.lower() not in SUFFIXES:
-            with checkpoint.CheckpointFile(source, rank=0) as file:
-                yield _arrays(_model_in(file.nodes, part))
-            return
-        source = read_weights(source)
-        for name, array in source.items():
-            require_numbers(name, array)
-    yield _arrays(_model_in(describe(source), part))
+def _model(
+    source: Any,
+    part: str | None,
+    target: Any = None,
+    edit: Any = None,
+    versions: Mapping[str, int] | None = None,
+) -> Iterator[Node]:
+    """The one model in the source, as today's code would have saved it."""
+    with ExitStack() as stack:
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        if name is None:
+            root = describe(source)
+        elif Path(name).suffix.lower() not in SUFFIXES:
+            root = stack.enter_context(checkpoint.CheckpointFile(source, rank=0)).nodes
+            checkpoint.require_no_loose_state(root, name)
+        else:
+            arrays, notes = read_weights_and_notes(source)
+            for key, array in arrays.items():
+                require_numbers(key, array)
+            root = with_notes(describe(arrays), notes)
+        name = name or "the source"
+        root = checkpoint.with_objects_upgraded(root, name, [], lambda path: True)
+        model, inner = model_in(root, part)
+        if inner:  # The names within a model are today's.
+            model = submodule(Migrator(name)(model), inner)
+        live = target.params if isinstance(target, Trainer | Optimizer) else target
+        yield Migrator(name, live, {"": edit} if edit else {}, versions or {})(model)
+
+
+def _hints(model: Node, target: Any) -> str:
+    text = checkpoint.hints(model, target.params if isinstance(target, Trainer | Optimizer) else target)
+    return text.replace("edit={'': edit}", "edit=edit")
 
 
 def _values(arrays: list[ArraySource]) -> list[Any]:
@@ -102,61 +160,8 @@ def _values(arrays: list[ArraySource]) -> list[Any]:
     return [array.read(Box((0,) * len(array.shape), array.shape)).view() for array in arrays]
 
 
-def _as(name: str, array: ArraySource, dtype: np.dtype[Any]) -> Any:
-    return array if array.dtype == dtype else converted(name, _values([array])[0], dtype)
-
-
-def _model_in(root: Node, part: str | None) -> Node:
-    if part is not None:
-        root = _at(root, part)
-    models = _by_name(_models(root, ""))
-    if len(models) > 1:
-        raise CheckpointError(f"there are several models; choose one of {listing(models)} with `part`")
-    return next(iter(models.values()), root)
-
-
-def _by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """Keys such as 1 and "1", or "a/b" and a nested "a" and "b", give one name."""
-    found: dict[str, T] = {}
-    for name, value in pairs:
-        if name in found:
-            raise CheckpointError(f"two parts of the tree are both named {name!r}; rename one")
-        found[name] = value
-    return found
-
-
-def _at(root: Node, path: str) -> Node:
-    found = list(_parts(root, path))
-    if not found:
-        raise CheckpointError(f"there is no part {path!r} among {listing(map(str, nodes.children_of(root)))}")
-    return _by_name((path, node) for node in found)[path]
-
-
-def _parts(root: Node, path: str) -> Iterator[Node]:
-    children = [(str(key), child) for key, child in nodes.children_of(root).items()]
-    for key, child in children:
-        if path == key:
-            yield child
-        elif path.startswith(f"{key}/"):
-            yield from _parts(child, path.removeprefix(f"{key}/"))
-    # Flat names have slashes of their own.
-    if below := {key[len(path) + 1 :]: child for key, child in children if key.startswith(f"{path}/")}:
-        yield nodes.DictNode(below)
-
-
-def _models(node: Node, path: str) -> Iterator[tuple[str, Node]]:
-    """Torch modules, and the parameters of optimizers. A Trainer's are those of its own optimizer."""
-    state = nodes.unwrap(node)
-    children = state.children if isinstance(state, nodes.Branch) else {}
-    if isinstance(node, nodes.Adapted) and node.adapter == "torch.Module":
-        yield path, node
-    elif isinstance(node, nodes.ObjectNode) and "optimizer" in children:
-        yield from ((path, model) for _, model in _models(children["optimizer"], path))
-    elif isinstance(node, nodes.ObjectNode) and "params" in children:
-        yield path, children["params"]
-    else:
-        for key, child in children.items():
-            yield from _models(child, join(path, key))
+def _as(name: str, array: ArraySource, dtype: np.dtype[Any], cast: bool) -> Any:
+    return array if array.dtype == dtype else converted(name, _values([array])[0], dtype, rounding=cast)
 
 
 def _arrays(root: Node) -> dict[str, ArraySource]:
@@ -167,10 +172,10 @@ def _arrays(root: Node) -> dict[str, ArraySource]:
             # An adapter's marks, which are no part of a name.
             if isinstance(node, nodes.Adapted) and key == "@weak":
                 yield from visit(nodes.adapted(node.adapter, child), name)
-            elif not isinstance(node, nodes.Adapted) or key != "@runtime":
+            elif key != nodes.NOTES and (not isinstance(node, nodes.Adapted) or key != "@runtime"):
                 yield from visit(child, join(name, key))
 
-    if not (found := _by_name(visit(root, ""))):
+    if not (found := by_name(visit(root, ""))):
         raise CheckpointError("there are no arrays to take as weights")
     return found
 

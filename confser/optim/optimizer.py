@@ -12,16 +12,21 @@ from numpy.typing import DTypeLike, NDArray
 from confser.checkpoint import (
     Blueprint,
     FlatViews,
+    Found,
+    Peers,
+    SavedModel,
     ShardedViews,
     State,
     Stateful,
     StateUpgrade,
     Varying,
     Views,
+    nodes,
 )
 from confser.errors import ConfigError, DataError
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
+from confser.optim.edits import SavedParameters
 from confser.optim.gradients import GivenGradients, Places, Sources, non_finite, places_in, surely_finite
 from confser.optim.interrupts import HalfStep, Writes
 from confser.optim.normalization import GradientNormalization
@@ -336,6 +341,12 @@ class Optimizer(Stateful):
             "epoch": self._epoch,
             "lags": Varying(HalfStep() if self.writes.unfinished else dict(sorted(self._lags.items()))),
         }
+
+    def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
+        is_ours = (
+            isinstance(found.node, nodes.ObjectNode) and found.node.children.keys() == self.get_state().keys()
+        )
+        return SavedParameters(found, peers) if is_ours else None
 
     def check_state(self, state: State) -> None:
         lags = {} if isinstance(state["lags"], HalfStep) else state["lags"]

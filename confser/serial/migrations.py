@@ -64,7 +64,7 @@ def _listed(migrations: Migrations) -> Iterator[Migration]:
             raise RegistrationError("migrations must be {from_version: function}, or decorated functions")
 
 
-def chain_of(cls: type, version: int, migrations: Migrations) -> dict[int, Link]:
+def chain_of(cls: type, version: int, migrations: Migrations, remedy: str) -> dict[int, Link]:
     """The class's own migrations by the version that they start from. A parent's are not inherited."""
     chain: dict[int, Link] = {}
     for member in (*vars(cls).values(), *_listed(migrations)):
@@ -75,7 +75,7 @@ def chain_of(cls: type, version: int, migrations: Migrations) -> dict[int, Link]
         if start not in range(1, version):
             raise RegistrationError(
                 f"{cls.__qualname__} is registered as version {version}, so it cannot have a migration from "
-                f"version {start!r}; pass the new version to register()"
+                f"version {start!r}; pass the new version to its decorator"
             )
         link, kind = chain.setdefault(start, Link()), "state" if found.of_state else "config"
         if getattr(link, kind) is not None:
@@ -85,8 +85,7 @@ def chain_of(cls: type, version: int, migrations: Migrations) -> dict[int, Link]
         if start not in chain:
             raise RegistrationError(
                 f"{cls.__qualname__} is version {version} but has no way from version {start} to "
-                f"{start + 1}; add a function under @migration(from_version={start}), with a name of its "
-                f"own, or pass migrations={{{start}: function}}"
+                f"{start + 1}; add a function under {remedy.format(start)}"
             )
     return chain
 

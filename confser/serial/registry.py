@@ -52,19 +52,15 @@ def register(
     `migrations` adds to those in the class's body: `{1: function}`, or a list of decorated functions.
     `secrets` names fields of an adopted class that are never written.
     """
-    for option, names in (("aliases", aliases), ("secrets", secrets)):
-        if isinstance(names, str):
-            raise RegistrationError(f"{option} must be a list: [{names!r}]")
-    for name in (tag, *aliases):
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
-            raise RegistrationError(f'{name!r} is not a tag; write @register("yourproject.Name")')
-    if type(version) is not int or version < 1:
-        raise RegistrationError(f"the version of {tag} must be an integer from 1 up, not {version!r}")
+    check_tag(tag, version, aliases, "register")
+    if isinstance(secrets, str):
+        raise RegistrationError(f"secrets must be a list: [{secrets!r}]")
 
     def decorate(declared: type[T]) -> type[T]:
         if not isinstance(declared, type):
             raise RegistrationError(f"register takes a class, not {declared!r}")
-        chain = chain_of(declared, version, migrations)
+        remedy = "@migration(from_version={0}), with a name of its own, or pass migrations={{{0}: function}}"
+        chain = chain_of(declared, version, migrations, remedy)
         layout = layout_of(declared)
         cls = declared if layout or issubclass(declared, Config) else _with_config_base(declared)
         former = REGISTRY.get(HEADERS[cls][TAG]) if cls in HEADERS else None
@@ -100,6 +96,16 @@ def register(
     return decorate
 
 
+def check_tag(tag: str, version: int, aliases: Sequence[str], decorator: str) -> None:
+    if isinstance(aliases, str):
+        raise RegistrationError(f"aliases must be a list: [{aliases!r}]")
+    for name in (tag, *aliases):
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise RegistrationError(f'{name!r} is not a tag; write @{decorator}("yourproject.Name")')
+    if type(version) is not int or version < 1:
+        raise RegistrationError(f"the version of {tag} must be an integer from 1 up, not {version!r}")
+
+
 def _with_config_base(plain: type[Any]) -> type[Config]:
     """A subclass of the same name that is also a `Config`."""
     makers = [base for base in plain.__mro__ if "__init__" in vars(base)] + [type(plain)]
@@ -121,7 +127,7 @@ def _enter(new: Registration) -> None:
     names = (new.tag, *new.aliases)
     for name in names:
         old = REGISTRY.get(name)
-        if old is not None and not _is_redefinition(old.cls, new.cls):
+        if old is not None and not is_redefinition(old.cls, new.cls):
             raise RegistrationError(
                 f"the tag {name!r} belongs to {old.cls.__module__}.{old.cls.__qualname__}, so "
                 f"{new.cls.__module__}.{new.cls.__qualname__} cannot have it too"
@@ -133,7 +139,7 @@ def _enter(new: Registration) -> None:
     REGISTRY.update(dict.fromkeys(names, new))
 
 
-def _is_redefinition(old: type, new: type) -> bool:
+def is_redefinition(old: type, new: type) -> bool:
     """Whether a notebook cell ran again, a module was reloaded, or a script was also imported by name."""
     modules = {old.__module__, new.__module__}
     files = {getattr(sys.modules.get(module), "__file__", None) or module for module in modules}

@@ -78,7 +78,7 @@ def assert_resumes(
             checkpoint.note_as_built(state := make())
             checkpoint.save(saved[0], state)
         for path in saved[1:]:
-            state = _advance(step, state)
+            state, _ = advance(step, state)
             with checkpoint.noting_in(notes):
                 checkpoint.save(path, state)
         if not checkpoint.differences(checkpoint.load(saved[0]), state):
@@ -93,19 +93,20 @@ def assert_resumes(
             _follow(state, step, saved, stop, f"the run that resumed after step {stop}")
 
 
-def _advance(step: Callable[[T], Any], state: T) -> T:
+def advance(step: Callable[[T], Any], state: T) -> tuple[T, Any]:
+    """The next state, and whatever else the step returned."""
     result = step(state)
     # A step that works in place often returns its loss, or a dict of metrics.
     is_state = isinstance(result, type(state))
     if is_state and isinstance(state, Mapping):
         is_state = all(key in result for key in state)
-    return cast(T, result) if is_state else state
+    return (cast(T, result), None) if is_state else (state, result)
 
 
 def _follow(state: T, step: Callable[[T], Any], saved: list[Path], start: int, run: str) -> None:
     __tracebackhide__ = True
     for done in range(start, len(saved)):
         if done > start:
-            state = _advance(step, state)
+            state, _ = advance(step, state)
         found = checkpoint.differences(checkpoint.load(saved[done]), state)
         fail_if_any(found, f"{run} first differs from the unbroken one after step {done}")

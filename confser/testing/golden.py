@@ -3,9 +3,10 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from confser import checkpoint, serial
 from confser.errors import ConfserError
@@ -13,11 +14,13 @@ from confser.serial import MigrationStep
 from confser.serial.config import schema_of
 from confser.serial.registry import REGISTRY, namespace_of
 from confser.serial.tree import is_tagged
-from confser.serial.values import children, identity, is_record
-from confser.testing import lock
+from confser.serial.values import TAG, VERSION, children, identity, is_record
+from confser.testing import golden_runs, lock, trials
 from confser.testing.assertions import class_to_load, fail_if_any
 
 RECORD = "run pytest with --record-golden, and commit the new files"
+
+T = TypeVar("T")
 
 
 class Golden:
@@ -73,33 +76,137 @@ class Golden:
         self(example, None if type(example) is cls else serial.tag_of(cls))
 
     def checkpoint(self, tree: Any, name: str) -> None:
-        """Assert that every recorded checkpoint of this example loads to `tree`, bit for bit."""
+        """Assert that every recorded checkpoint of this example loads, and restores, to `tree`, bit for bit.
+
+        Each is restored into `tree` itself, which ends as it began.
+        """
         __tracebackhide__ = True
         folders = self._folders(tree, name)
         is_recorded = False
         for path in _recordings(folders, ".h5"):
             loaded, steps = _load(path)
-            fail_if_any(checkpoint.differences(loaded, tree), f"{path} loads to another value")
-            is_recorded |= not steps
+            restoring = golden_runs.check_restore(path, tree)
+            # Only a target has the weights that a migration adds, and knows the classes of an old file.
+            if not any(step.config is None for step in restoring):
+                fail_if_any(checkpoint.differences(loaded, tree), f"{path} loads to another value")
+            is_recorded |= not steps and golden_runs.modules_in(path) == golden_runs.versions_in(
+                checkpoint.describe(tree)
+            )
         if not is_recorded:
             checkpoint.save(self._next_file(folders[0], ".h5"), tree)
+
+    def resumes(
+        self,
+        make: Callable[[], T],
+        step: Callable[[T], Any],
+        name: str,
+        *,
+        after: int = 2,
+        steps: int = 3,
+        tolerance: float = 1e-3,
+    ) -> None:
+        """Assert that every recorded run of this example restores into a fresh one, which goes on as it did.
+
+        Args:
+            make, step: As for `assert_resumes`. What `step` returns beside the state, such as its loss, is
+                recorded and compared too.
+            after, steps: A recording begins after so many steps, and has a checkpoint for so many more.
+            tolerance: Each recorded step is taken from its own checkpoint. An array may then be off by this
+                share of how far the step moved the arrays of its kind, and a number by this share of itself.
+        """
+        __tracebackhide__ = True
+        if after < 0 or steps < 1:
+            raise ValueError(f"a recording needs after >= 0 and steps >= 1, not {after} and {steps}")
+        folder = self._folders(None, name)[0]
+        runs = _recordings([folder], ".run")
+        if not [run for run in runs if golden_runs.follow(run, make, step, tolerance)]:
+            run = self._next_file(folder, ".run")
+            with tempfile.TemporaryDirectory(dir=folder) as draft:  # No half recording stays.
+                golden_runs.record(Path(draft, run.name), make, step, after, steps)
+                golden_runs.follow(Path(draft, run.name), make, step, tolerance)
+                Path(draft, run.name).rename(run)
 
     def lock(self, namespace: str) -> None:
         """Assert that each class of a namespace is as its version was recorded, and is in a golden file."""
         __tracebackhide__ = True
         classes = serial.registered_classes(namespace)
-        if not classes:
+        modules = {
+            tag: each.version
+            for tag, each in checkpoint.versioned_classes().items()
+            if namespace_of(tag) == namespace
+        }
+        if not classes and not modules:
             raise AssertionError(
                 f"no class is registered under {namespace!r}; import the module that has them"
             )
-        problems = [*self._lost_tags(namespace)]
+        examples, problems = self._examples(), [*self._lost_tags(namespace)]
         for cls in classes.values():
-            problems += self._check_schema(cls)
+            problems += self._check_schema(cls) or self._check_migrations(cls, examples)
         fail_if_any(problems, f"the schema lock of {namespace!r} fails")
         covered = self._covered_classes()
         fail_if_any(
             [f"{tag} version {serial.version_of(cls)}" for tag, cls in classes.items() if cls not in covered],
             f"these classes are in no golden file; pass an example of each to golden(), {RECORD}",
+        )
+        self._check_modules(namespace, modules)
+        for cls in classes.values() if self.record else ():
+            path = self._folders(cls, None)[0] / f"trials-{serial.version_of(cls)}.json"
+            if not path.exists():
+                _write_json(path, [trials.outcomes_of(*each, cls) for each in self._versions(cls, examples)])
+
+    def _check_modules(self, namespace: str, modules: Mapping[str, int]) -> None:
+        """Their names and shapes are in the golden checkpoints."""
+        __tracebackhide__ = True
+        covered = set()
+        tags = {name: tag for tag, each in checkpoint.versioned_classes().items() for name in each.names}
+        for path in (
+            *_recordings(sorted(self.folder.glob("*/")), ".h5"),
+            *sorted(self.folder.glob("*/*.run/0.h5")),
+        ):
+            if found := {pair for pair in golden_runs.modules_in(path) if namespace_of(pair[0]) == namespace}:
+                lost = sorted({tag for tag, _ in found if tag not in tags})
+                fail_if_any(lost, f"{path} has modules whose tags are gone; add each to a class's aliases")
+                _load(path)  # It builds and restores each module that has its config.
+                covered |= {(tags[tag], version) for tag, version in found}
+        fail_if_any(
+            [f"{tag} version {version}" for tag, version in modules.items() if (tag, version) not in covered],
+            "these modules are in no golden checkpoint; pass a model that has each to golden.checkpoint() or "
+            f"golden.resumes(), {RECORD}",
+        )
+
+    def _examples(self) -> dict[tuple[type, int], Any]:
+        """A recorded config of each class in each version."""
+        found: dict[tuple[type, int], Any] = {}
+        files = filter(_is_complete, _recordings(sorted(self.folder.glob("*/")), ".json"))
+        waiting = [json.loads(path.read_bytes()) for path in files]
+        for tree in waiting:  # The outermost come first.
+            if is_tagged(tree) and tree[TAG] in REGISTRY:
+                found.setdefault((REGISTRY[tree[TAG]].cls, tree.get(VERSION, 1)), tree)
+            waiting += tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
+        return found
+
+    def _versions(self, cls: type, examples: Mapping[tuple[type, int], Any]) -> list[tuple[Any, Any]]:
+        """The recorded schema of each, with an example."""
+        return [
+            (json.loads(path.read_bytes()), examples[cls, version])
+            for version in range(1, serial.version_of(cls) + 1)
+            for folder in self._folders(cls, None)
+            if (cls, version) in examples and (path := folder / f"schema-{version}.json").exists()
+        ]
+
+    def _check_migrations(self, cls: type, examples: Mapping[tuple[type, int], Any]) -> list[str]:
+        old = [
+            each for each in self._versions(cls, examples) if each[1].get(VERSION, 1) < serial.version_of(cls)
+        ]
+        problems = [problem for each in old for problem in trials.problems_of(*each, cls)]
+        records = (
+            path for folder in self._folders(cls, None) for path in sorted(folder.glob("trials-*.json"))
+        )
+        recorded = (each for path in records for each in json.loads(path.read_bytes()))
+        return list(
+            dict.fromkeys(
+                problems or (change for each in recorded for change in trials.changes_since(each, cls))
+            )
         )
 
     def _check_schema(self, cls: type) -> list[str]:
@@ -185,8 +292,7 @@ def _load(path: Path, opaque: bool = False, cls: type | None = None) -> tuple[An
         read = serial.from_msgpack if path.suffix == ".msgpack" else serial.from_json
         return read(path.read_bytes(), cls, steps=steps, opaque=opaque), steps
     except ConfserError as error:
-        remedy = "Files that users saved will fail alike: raise the version and add a migration, or an alias."
-        raise AssertionError(f"{path} no longer loads: {error}\n{remedy}") from error
+        raise AssertionError(f"{path} no longer loads: {error}\n{golden_runs.REMEDY}") from error
 
 
 def _without_defaults(value: Any, tree: Any) -> Any:

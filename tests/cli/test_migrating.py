@@ -142,8 +142,15 @@ def test_one_bad_file_fails_but_does_not_stop_the_rest(confser, release):
 
 def migrated_beside(confser, release, tree):
     """Save the tree beside an old config, and migrate the file. It must then be as if saved today."""
-    cs.save("tree.h5", {**tree, "config": release(1)(0.5)})
-    cs.save("today.h5", current := {**tree, "config": release(2)(0.5)})
+
+    def config(version):
+        migrations = {1: dict} if version == 2 else {}
+        return cs.register("shop.Plain", version=version, migrations=migrations)(
+            type("Plain", (cs.Config,), {})
+        )()
+
+    cs.save("tree.h5", {**tree, "config": config(1)})
+    cs.save("today.h5", current := {**tree, "config": config(2)})
     assert confser("migrate tree.h5").status == 0
     assert cs.differences(cs.load("tree.h5"), cs.load("today.h5")) == []
     assert Path("tree.h5").read_bytes() == Path("today.h5").read_bytes()

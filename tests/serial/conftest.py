@@ -1,5 +1,6 @@
 import pytest
 
+from confser.checkpoint.edit import versions
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.registry import REGISTRY
 from confser.serial.values import HEADERS
@@ -17,3 +18,11 @@ def private_registry():
         HEADERS.pop(cls, None)
         SCHEMAS.pop(cls, None)
     REGISTRY.update(before)
+    forget_modules()
+
+
+def forget_modules():
+    for known in (versions.BY_NAME, versions._by_class, versions._with_migrations):
+        known.clear()
+    versions.versions_of.cache_clear()
+    versions.record_of.cache_clear()

@@ -53,7 +53,8 @@ def test_a_missing_file_fails_and_is_not_written(check, tmp_path):
 
 def test_an_unchanged_class_passes_wherever_it_moves(record, check, tmp_path):
     assert sorted(files(tmp_path)) == [
-        f"acme.Warmup/{name}" for name in ("1.json", "1.msgpack", "1.short.json", "schema-1.json")
+        f"acme.Warmup/{name}"
+        for name in ("1.json", "1.msgpack", "1.short.json", "schema-1.json", "trials-1.json")
     ]
     check(release(lr=(float,), steps=(int, 100), __module__="elsewhere")(0.5))
     check.lock("acme")

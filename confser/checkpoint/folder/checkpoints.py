@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from confser.checkpoint.arrays.ranks import Alone, Ranks, current_ranks
+from confser.checkpoint.edit.migrating import Edits
 from confser.checkpoint.folder.catalog import Catalog, Check, name_of
 from confser.checkpoint.folder.committing import Commit
 from confser.checkpoint.folder.finding import Found, find_best, find_latest
@@ -144,6 +145,8 @@ class Checkpoints:
         steps: list[MigrationStep] | None = None,
         rank: int | None = None,
         settings: Settings = None,
+        edit: Edits | None = None,
+        versions: Mapping[str, int] | None = None,
     ) -> int | None:
         """Restore from the latest sound checkpoint and return its step; with none, leave the target alone.
 
@@ -152,7 +155,15 @@ class Checkpoints:
         """
         patterns = only if only is None or isinstance(only, str) else list(only)
         read = partial(
-            restore, target=target, only=patterns, steps=steps, ranks=self.ranks, rank=rank, settings=settings
+            restore,
+            target=target,
+            only=patterns,
+            steps=steps,
+            ranks=self.ranks,
+            rank=rank,
+            settings=settings,
+            edit=edit,
+            versions=versions,
         )
         # A rank reads only its part, but must not settle on another step than the others.
         with noting_in(self._notes):

@@ -1,14 +1,14 @@
 """Loads a checkpoint into new objects."""
 
-import gc
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from confser.checkpoint.arrays.copying import Transfer, load_arrays
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
 from confser.checkpoint.arrays.sharded import ShardedViews
+from confser.checkpoint.edit.migrating import Migrator
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.restoring import collecting_later, restore
 from confser.checkpoint.read.views import tree_for
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.tree.building import Builder, RawBuilder, changes_state, loaded, read_config
@@ -27,18 +27,6 @@ from confser.remote import StorageOptions, with_options
 from confser.serial import MigrationStep
 
 
-@contextmanager
-def collecting_later() -> Iterator[None]:
-    """A tree's nodes are many, short-lived and in no cycle, so the collector would search them in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @collecting_later()
 def load(
     file: File,
@@ -53,6 +41,7 @@ def load(
 
     `only` takes patterns such as "ema/*"; whatever is selected just in part comes as a dict. With `raw` no
     class is needed: configs stay tagged dicts, and objects are their state, beside their "@blueprint".
+    A versioned module that was built from one registered config comes as a module.
     The migrations that were applied are appended to `steps`.
 
     Where the ranks that saved it had their own values, a rank gets its own and a lone process rank 0's,
@@ -60,14 +49,16 @@ def load(
 
     `storage_options` say how to reach a URL's bucket, where the environment does not.
     """
-    selection = None if only is None else Selection(only)
     with Reader(with_options(file, storage_options)) as reader:
-        if raw and rank is None:
-            root = selection.select(reader.root) if selection else reader.root
-        else:
+        if not raw:
+            selection = Migrator(reader.name, steps=[] if steps is None else steps).selecting(only)
             root = tree_for(reader, selection, current_ranks(), rank)
+        elif rank is None:
+            root = reader.root if only is None else Selection(only).select(reader.root)
+        else:
+            root = tree_for(reader, None if only is None else Selection(only), current_ranks(), rank)
         values = loaded(root)
-    return (RawBuilder(values) if raw else Builder(values, reader.name, steps)).build(root, "")
+    return (RawBuilder(values) if raw else Builder(values, reader.name, steps, restore)).build(root, "")
 
 
 def load_sharded(file: File, ranks: Ranks, paths: Collection[str]) -> Any:

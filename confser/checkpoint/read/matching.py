@@ -8,6 +8,7 @@ from confser.checkpoint.arrays.flat import FlatViews
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import in_host
+from confser.checkpoint.edit.walking import live_items
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.rebuilding import Rebuilder
 from confser.checkpoint.read.steps import (
@@ -51,6 +52,7 @@ from confser.checkpoint.tree.kinds import (
     unsupported,
 )
 from confser.checkpoint.tree.nodes import (
+    KEPT,
     MAX_DEPTH,
     PRIMITIVES,
     STATE_DICT,
@@ -111,9 +113,9 @@ class PlanningAdapter(Adapter):
 
 
 def plan_restore(
-    saved: Node, target: Any, source_name: str, selection: Selection, settings: Settings
+    saved: Node, target: Any, peers: TreePeers, source_name: str, selection: Selection, settings: Settings
 ) -> Plan:
-    matcher = Matcher(Plan(source_name, peers := TreePeers(target)), peers, selection, settings)
+    matcher = Matcher(Plan(source_name, peers), peers, selection, settings)
     matcher.plan.root = matcher.match(saved, target, "")
     return matcher.plan
 
@@ -133,6 +135,8 @@ class Matcher:
         self._objects_entered = 0
 
     def match(self, saved: Node, target: Any, path: str) -> Step:
+        if type(saved) is Adapted and saved.adapter == KEPT:
+            return self.keep(target, path)
         kind = classify(target)
         if kind is ARRAY or kind is SOURCE:
             return self.fill(saved, in_host(target) if kind is ARRAY else target, path)
@@ -174,6 +178,17 @@ class Matcher:
         except CheckpointMismatchError as error:
             self.plan.problems.append(str(error))
             return like
+
+    def keep(self, target: Any, path: str) -> Step:
+        """For a part of the target that an edit has declared new."""
+        if (items := live_items(target, self.peers)) is not None:
+            for key, child in items.items():
+                self.keep(child, join(path, key))
+        elif getattr(target, "is_meta", False) or (
+            hasattr(target, "shape") and not hasattr(target, "__array__")
+        ):
+            self.problem(path, "it is new, and has no values in the target either; give weights.add a value")
+        return None
 
     def match_nested(self, saved: Node, target: Any, path: str) -> None:
         """For an object with its own state, which a restoration's object holds."""
@@ -251,7 +266,7 @@ class Matcher:
                 steps[key] = step
         if len(ours) - absent < len(theirs):
             for key in theirs:
-                if key not in ours:
+                if key not in ours and not _is_optional(theirs[key]):
                     self.problem(join(path, key), "missing from the target")
         return Update(kind, steps) if steps else None
 
@@ -359,6 +374,12 @@ class Matcher:
     def problem(self, path: str, text: str) -> Step:
         self.plan.problems.append(f"{place(path)}: {text}")
         return None
+
+
+def _is_optional(node: Node) -> bool:
+    if type(node) is Adapted and node.adapter == KEPT:
+        return outline(node) is True
+    return type(node) is DictNode and bool(node.children) and all(map(_is_optional, node.children.values()))
 
 
 def _is_plain(value: Any, path: str, depth: int) -> bool:

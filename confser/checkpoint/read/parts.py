@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from functools import cached_property
+from glob import escape
 from math import prod
 from typing import Any, Self
 
@@ -13,13 +14,16 @@ from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.ranks import current_ranks
 from confser.checkpoint.arrays.sources import Array, ArraySource
 from confser.checkpoint.arrays.strided import by_space, spans
+from confser.checkpoint.edit.migrating import Migrator
+from confser.checkpoint.edit.objects import may_be_due, require_no_loose_state
 from confser.checkpoint.read.index import CheckpointIndex, index_of
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.read.views import tree_for
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.tree.building import Builder, loaded
-from confser.checkpoint.tree.nodes import Node, arrays_in, children_of, noun, place, unwrap
-from confser.checkpoint.tree.selection import MissingPathError, node_at
+from confser.checkpoint.tree.nodes import DictNode, Node, arrays_in, children_of, noun, place, unwrap
+from confser.checkpoint.tree.selection import MissingPathError, Selection, node_at
 from confser.errors import CheckpointError
 
 # A slice with steps is read with what lies between them, in parts of at most this size.
@@ -32,11 +36,13 @@ class CheckpointFile:
     def __init__(self, file: File, rank: int | None = None) -> None:
         self._reader = Reader(file)
         self._rank = rank
+        self._may_be_old = may_be_due(self._reader.manifest.packed_tree()[-1])
+        self._current: dict[str, Node] = {}
 
     def __getitem__(self, path: str) -> Any:
         """The part of the tree at a path, as `load` would give it."""
         node = self._node(path)
-        return Builder(loaded(node), self._reader.name, None).build(node, path)
+        return Builder(loaded(node), self._reader.name, None, restore).build(node, path)
 
     def array(self, path: str) -> "StoredArray":
         """The array at a path, unread. Index it to read a slice."""
@@ -53,7 +59,9 @@ class CheckpointFile:
         return True
 
     def __iter__(self) -> Iterator[str]:
-        return map(str, children_of(self.nodes))
+        return map(
+            str, children_of(self.current() if self._may_be_old and not self._has_parts else self.nodes)
+        )
 
     def keys(self) -> list[str]:
         """The paths at the top of the tree. `index.arrays` has those of all arrays."""
@@ -96,13 +104,31 @@ class CheckpointFile:
     def nodes(self) -> Node:
         return tree_for(self._reader, None, current_ranks(), self._rank)
 
+    def current(self, top: str = "") -> Node:
+        """The tree, with the migrations run that are due under one key at its top, or else everywhere."""
+        top = top if self._has_parts else ""
+        if top not in self._current:
+            if arrays_in(children_of(self.nodes).get(top, self.nodes)):
+                require_no_loose_state(self.nodes, self._reader.name)
+            migrator = Migrator(self._reader.name, builds_objects=False)
+            self._current[top] = migrator(self.nodes, Selection(escape(top)) if top else None)
+        return self._current[top]
+
+    @cached_property
+    def _has_parts(self) -> bool:
+        """Whether it is a dict of several things, rather than one model."""
+        return type(self.nodes) is DictNode and not all(
+            isinstance(each, ArraySource) for each in self.nodes.children.values()
+        )
+
     def _node(self, path: str) -> Node:
         if not isinstance(path, str):
             raise CheckpointError(f"a path is text, such as 'model/head.weight', not {path!r}")
-        if array := self._reader.array_at(path):
+        if not self._may_be_old and (array := self._reader.array_at(path)):
             return array
         try:
-            return node_at(self._reader.root if "@rank" in path else self.nodes, path)
+            root = self.current(path.partition("/")[0]) if self._may_be_old else self.nodes
+            return node_at(self._reader.root if "@rank" in path else root, path)
         except MissingPathError as error:
             raise MissingPathError(f"{self._reader.name}: {error}") from None
 

@@ -1,23 +1,38 @@
 """Loads a checkpoint into objects that already exist: all of it, or nothing."""
 
+import gc
 import os
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
-from confser.checkpoint.read.loading import collecting_later
+from confser.checkpoint.edit.hints import hints
+from confser.checkpoint.edit.migrating import Edits, Migrator
 from confser.checkpoint.read.matching import Settings, plan_restore
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.read.views import View
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.describing import describe
-from confser.checkpoint.tree.nodes import Node
+from confser.checkpoint.tree.nodes import Node, Selected
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, CheckpointMismatchError
 from confser.remote import StorageOptions, with_options
 from confser.serial import MigrationStep
 from confser.serial.everyday import is_refillable
+
+
+@contextmanager
+def collecting_later() -> Iterator[None]:
+    """A tree's nodes are many, short-lived and in no cycle, so the collector would search them in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @collecting_later()
@@ -30,6 +45,8 @@ def restore(
     ranks: Ranks | None = None,
     rank: int | None = None,
     settings: Settings = None,
+    edit: Edits | None = None,
+    versions: Mapping[str, int] | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
     """Fill the arrays and objects of `target` in place, and replace its plain data, such as a step count.
@@ -41,38 +58,52 @@ def restore(
     A setting that the script has changed, such as a rate, is an error until `settings` says which to take:
     "saved" or "new".
 
+    The weights migrations that are due run first. `edit` then has a function for each path whose saved
+    weights are to be edited on this occasion, which gets a `Weights`. `versions` says, by tag, which version
+    the modules are in a source that does not say so itself, such as a plain state dict.
+
     Where the ranks that saved it had their own values, each of as many `ranks` gets its own, unless `rank`
     says whose to take. By default `ranks` is the group that this process belongs to.
     """
     if settings not in (None, "saved", "new"):
         raise CheckpointError(f'settings is "saved" or "new", not {settings!r}')
-    selection = None if only is None else Selection(only)
-    if (
-        isinstance(file, str | os.PathLike | Location)
-        or hasattr(type(file), "read")
-        or hasattr(file, "readinto")
-    ):
+    only = only if only is None or isinstance(only, str) or not isinstance(only, Iterable) else list(only)
+    selection = Selection(() if only is None else only)
+    migrator = Migrator("the source", target, edit or {}, versions or {})
+    if _is_file(file):
         with Reader(with_options(file, storage_options)) as reader:
-            saved = View(reader, ranks or current_ranks(), rank).of(target, selection)
-            migrations = _restore(saved, target, reader.name, selection, settings)
+            migrator.source_name = reader.name
+            saved = View(reader, ranks or current_ranks(), rank).of(target, migrator.selecting(only))
+            _restore(saved, migrator, selection, settings)
     else:
-        saved = selection.select(describe(file)) if selection else describe(file)
-        migrations = _restore(saved, target, "the source", selection, settings)
+        _restore(migrator.selecting(only).select(describe(file)), migrator, selection, settings)
     if steps is not None:
-        steps += migrations
+        steps += migrator.steps
 
 
-def _restore(
-    saved: Node, target: Any, name: str, selection: Selection | None, settings: Settings
-) -> list[MigrationStep]:
-    plan = plan_restore(saved, target, name, selection or Selection(()), settings)
-    plan.require_no_problems()
-    if not isinstance(target, MutableMapping | list) and not _changes_in_place(plan, target):
-        raise CheckpointError(
-            f"a {type(target).__name__} cannot be changed in place; save and restore it inside a dict"
-        )
-    plan.run(target)
-    return plan.migrations
+def _is_file(source: Any) -> bool:
+    return (
+        isinstance(source, str | os.PathLike | Location)
+        or hasattr(type(source), "read")
+        or hasattr(source, "readinto")
+    )
+
+
+def _restore(saved: Node, migrator: Migrator, selection: Selection, settings: Settings) -> None:
+    target = migrator.target
+    try:
+        plan = plan_restore(saved, target, migrator.peers, migrator.source_name, selection, settings)
+        plan.require_no_problems()
+        if not isinstance(target, MutableMapping | list) and not _changes_in_place(plan, target):
+            raise CheckpointError(
+                f"a {type(target).__name__} cannot be changed in place; save and restore it inside a dict"
+            )
+        plan.run(target)
+    except CheckpointMismatchError as error:
+        if type(saved) is not Selected:
+            error.args = (f"{error}{hints(saved, target)}",)
+        raise
+    migrator.steps += plan.migrations
 
 
 def _changes_in_place(plan: Plan, target: Any) -> bool:

@@ -164,8 +164,15 @@ class Judge:
         ):
             return Verdict.RESTORE
         if not self.has_record and not (is_argument and same(ours, now)):
-            return Verdict.RESTORE
+            if not self.is_reshaped(name):
+                return Verdict.RESTORE
+            # It may as well describe the weights as they were.
+            return Verdict.KEEP if now is ABSENT else Verdict.CLASH
         return Verdict.CLASH if in_state_dict or run_changed else Verdict.KEEP
+
+    def is_reshaped(self, name: str) -> bool:
+        """Whether an edit has remade the weights of the attribute's owner."""
+        return name.rpartition(".")[0] in self.notes.get(nodes.RESHAPED, ())
 
     def restores(self, verdict: Verdict, name: str, saved: Any, now: Any) -> bool:
         """Whether the saved value is taken. A clash is a problem until `settings=` has chosen."""

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
@@ -42,6 +42,9 @@ class Adapter(ABC):
     divides_work: ClassVar[bool] = False
     """Whether one rank's state is of no use to a lone process, which then needs `regroup` as any other."""
 
+    is_container: ClassVar[bool] = False
+    """Whether its state is just its `children` by name, so that an edit can reach the weights among them."""
+
     def handles(self, value: Any) -> bool:
         return isinstance(value, self.types or ())
 
@@ -71,6 +74,14 @@ class Adapter(ABC):
         is overridden, state that differed between the ranks is an error until `rank=` picks one's.
         """
         raise NotImplementedError
+
+    def children(self, value: Any, peers: Peers) -> Mapping[Any, Any] | None:
+        """The live parts of a container."""
+        return None
+
+    def revived(self, state: Any, restore: Callable[[Any, Any], None]) -> Any:
+        """What `load` gives for what `build` made, if the object itself can be built and restored."""
+        return state
 
     def moved(self, value: Any, device: str) -> Any:
         """An array that `build` made, on the device that it was saved from, if there is such a device."""

@@ -1,7 +1,7 @@
 """From nodes to live values."""
 
 from collections import namedtuple
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from confser.checkpoint.tree.nodes import (
     place,
 )
 from confser.checkpoint.tree.protocol import Blueprint, State
-from confser.errors import CheckpointError, ConfigError, ConfserError
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, ConfserError
 from confser.serial import MigrationStep, from_dict, from_plain, upgrade_state
 
 BLUEPRINT_KEY = "@blueprint"
@@ -109,7 +109,15 @@ class Outliner(RawBuilder):
 class Builder(RawBuilder):
     """Builds configs, objects and other libraries' arrays too, migrating them as needed."""
 
-    def __init__(self, made: Mapping[Any, Any], source_name: str, steps: list[MigrationStep] | None):
+    def __init__(
+        self,
+        made: Mapping[Any, Any],
+        source_name: str,
+        steps: list[MigrationStep] | None,
+        restore: Callable[[Any, Any], None] | None = None,
+    ):
+        """With `restore`, it also builds the modules that their classes can."""
+        self._restore = restore
         self._source_name = source_name
         self._steps = steps
         self._adapter_named = cache(adapter_named)
@@ -129,7 +137,9 @@ class Builder(RawBuilder):
             raise CheckpointError(
                 f"{self._source_name}: the config of the object at {place(path)} is no Blueprint"
             )
+        restore, self._restore = self._restore, None  # An object's `build` is written for state dicts.
         state = self.children(node, path)
+        self._restore = restore
         try:
             return blueprint.build(upgraded(blueprint, steps, state))
         except ConfserError:
@@ -138,7 +148,16 @@ class Builder(RawBuilder):
             raise self._unfit(f"the {type(blueprint).__name__} at {place(path)}", error) from error
 
     def _adapted(self, node: Adapted, path: str) -> Any:
-        return self._adapt(node.adapter, super()._adapted(node, path))
+        value = self._adapt(node.adapter, super()._adapted(node, path))
+        if self._restore is None or (adapter := self._adapter_named(node.adapter)) is None:
+            return value
+        try:
+            return adapter.revived(value, self._restore)
+        except CheckpointMismatchError as error:
+            raise CheckpointMismatchError(
+                f"{self._source_name}: the module at {place(path)} is not as its class builds it from its "
+                f"config. Build it and restore into it, or load with raw=True. {error}"
+            ) from error
 
     def _adapt(self, name: str, state: Any) -> Any:
         adapter = self._adapter_named(name)

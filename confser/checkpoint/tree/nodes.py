@@ -21,6 +21,12 @@ NOTES = "@notes"
 """The key of what an adapter notes for a later restore. It is no state, and so makes no difference."""
 ATTRIBUTES = "@attributes"
 """The key of an object's plain attributes. Format 1 lacks them, which makes no difference either."""
+VERSIONS = "classes"
+"""Among the notes, the key of the versions of a module's classes."""
+RESHAPED = "reshaped"
+"""Among the notes, the key of the paths of the modules whose own weights an edit has remade."""
+KEPT = "confser.Kept"
+"""The adapter's name for what stands in an edited tree where the target keeps its own value."""
 
 Node: TypeAlias = "ArraySource | Leaf | Values | Flat | ConfigNode | Adapted | Branch"
 
@@ -154,6 +160,11 @@ def adapted(adapter: str, state: Node) -> Node:
         state.adapter = adapter
         return state
     return Adapted(adapter, state)
+
+
+def kept(*, is_optional: bool = False) -> Node:
+    """An optional one is for state, which the target need not have for every weight."""
+    return Adapted(KEPT, Leaf(is_optional))
 
 
 def rank_key(rank: int) -> str:

@@ -46,6 +46,10 @@ class Selection:
     def matches(self, path: str) -> bool:
         return any(pattern.match(path) for pattern in self._patterns.values())
 
+    def reaches(self, path: str) -> bool:
+        """Whether anything at or below the path may match."""
+        return self.matches(path) or self._may_match_below(path)
+
     def within(self, value: Any, path: str, peers: Peers, depth: int) -> Iterator[str]:
         """The outermost paths that match in a live value."""
         if depth > MAX_DEPTH:

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 
+from confser.checkpoint.edit.migrating import Migrator, module_versions
+from confser.checkpoint.edit.objects import require_no_loose_state
+from confser.checkpoint.edit.versions import BY_NAME, UNTAGGED
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.views import own_view
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.building import Builder, changes_state, loaded, read_config
@@ -15,13 +19,14 @@ from confser.checkpoint.tree.nodes import (
     PerRank,
     by_path,
     children_of,
+    join,
     place,
     rebuilt,
 )
 from confser.checkpoint.write.saving import locate_target, save_alone, unguarded
 from confser.errors import CheckpointError
 from confser.remote import StorageOptions, with_options
-from confser.serial import to_dict
+from confser.serial import MigrationStep, to_dict
 
 
 def consolidate(source: File, target: File, *, storage_options: StorageOptions | None = None) -> None:
@@ -42,18 +47,62 @@ def migrate(file: File, before_writing: Callable[[], object] = lambda: None) -> 
         save_alone(locate_target(file), unguarded(reader.manifest.metrics, reader.manifest.modes), root)
 
 
+def due_weights_migrations(file: File) -> list[MigrationStep]:
+    """Those that `migrate` would run. It refuses a file with a module whose class the program lacks."""
+    with Reader(file) as reader:
+        require_no_loose_state(reader.root, reader.name)
+        steps = []
+        for tag, version in sorted(module_versions(own_view(reader.root, 0))):
+            if tag not in BY_NAME and not tag.startswith(UNTAGGED):
+                raise CheckpointError(
+                    f"{reader.name}: no class has the tag {tag!r}; import the module that has it"
+                )
+            if (known := BY_NAME.get(tag)) and version > known.version:
+                raise CheckpointError(
+                    f"{reader.name}: {tag} is version {version} there, and {known.version} here"
+                )
+            steps += (
+                [MigrationStep("", known.tag, at, at + 1, None, True) for at in range(version, known.version)]
+                if known
+                else []
+            )
+        return steps
+
+
+def _with_modules_migrated(reader: Reader) -> Node:
+    if reader.ranks:
+        trial = Migrator(reader.name)
+        trial(own_view(reader.root, 0))
+        for own in by_path(reader.root, PerRank, slices=False):
+            for path in trial.changed:
+                if f"{own}/".startswith(join(path, "")) or f"{path}/".startswith(join(own, "")):
+                    raise _per_rank(reader, own)
+        if not trial.steps:
+            return reader.root
+    return Migrator(reader.name)(reader.root)
+
+
+def _per_rank(reader: Reader, path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{reader.name}: {place(path)} differs from rank to rank, so only a load can migrate it"
+    )
+
+
 def _migrated(reader: Reader) -> Node:
-    paths = {node: path for path, node in by_path(reader.root, ConfigNode | ObjectNode, slices=False).items()}
+    require_no_loose_state(reader.root, reader.name)
+    for path, node in by_path(reader.root, ObjectNode, slices=False).items():
+        if by_path(node, PerRank, slices=False) and changes_state(
+            read_config(node.packed, path, reader.name, None)[1]
+        ):
+            raise _per_rank(reader, path)
+    root = _with_modules_migrated(reader)
+    paths = {node: path for path, node in by_path(root, ConfigNode | ObjectNode, slices=False).items()}
     current: dict[Node, bytes] = {}
     changing: dict[Node, str] = {}
     for node, path in paths.items():
         config, steps = read_config(node.packed, path, reader.name, None)
         current[node] = pack(to_dict(config))
         if isinstance(node, ObjectNode) and changes_state(steps):
-            if by_path(node, PerRank, slices=False):
-                raise CheckpointError(
-                    f"{reader.name}: {place(path)} differs from rank to rank, so only a load can migrate it"
-                )
             changing[node] = path
     # State migrations are written for the live values that a load gives them.
     objects = ListNode(dict(enumerate(changing)))
@@ -62,4 +111,4 @@ def _migrated(reader: Reader) -> Node:
     replacements = dict(zip(changing, children_of(live).values(), strict=True))
     for node, packed in current.items():
         node.packed = packed  # type: ignore[union-attr]
-    return rebuilt(reader.root, replacements.get)
+    return rebuilt(root, replacements.get)

@@ -1,7 +1,8 @@
 """The modules, optimizers, metrics, `Rngs` and variables of flax nnx, which are all filled in place."""
 
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,15 +10,19 @@ import numpy as np
 
 from confser.checkpoint import (
     ABSENT,
+    UNTAGGED,
     Adapt,
     Judge,
     Matcher,
     Peers,
     PlanningAdapter,
     Step,
+    class_to_build,
+    config_of,
     has_own_state,
     memo_of,
     nodes,
+    record_of,
 )
 from confser.errors import CheckpointError
 from confser.interop.jax import attributes
@@ -34,7 +39,10 @@ def _is_a(value: Any, *names: str) -> bool:
 
 
 class VariableAdapter(PlanningAdapter):
+    """As the first adapter of its name, it also speaks for every saved pytree."""
+
     name = NAME
+    is_container = True
 
     def handles(self, value: Any) -> bool:
         return _is_a(value, "Variable")
@@ -47,10 +55,21 @@ class VariableAdapter(PlanningAdapter):
         return value
 
     def build(self, state: Any) -> Any:
-        """For every pytree. Notes on no attribute would be in the way of those who read its children."""
+        """Notes on no attribute and no version would be in the way of those who read its children."""
         if isinstance(state, dict) and nodes.ATTRIBUTES not in state:
-            return {name: each for name, each in state.items() if name != nodes.NOTES}
+            tags = state.get(nodes.NOTES, {}).get(nodes.VERSIONS, ())
+            if all(tag.startswith(UNTAGGED) for tag in tags):
+                return {name: each for name, each in state.items() if name != nodes.NOTES}
         return state
+
+    def revived(self, state: Any, restore: Callable[[Any, Any], None]) -> Any:
+        notes = state.get(nodes.NOTES, {}) if isinstance(state, dict) else {}
+        if "config" not in notes or (cls := class_to_build(notes[nodes.VERSIONS])) is None:
+            return state
+        draws = "rngs" in inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+        module = cls(notes["config"], **({"rngs": sys.modules["flax.nnx"].Rngs(0)} if draws else {}))
+        restore(state, module)
+        return module
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         if type(saved) is nodes.DictNode and "value" in saved.children:
@@ -96,7 +115,8 @@ class NnxAdapter(ObjectAdapter):
             if _is_a(each, "Variable") and (name in notes["changed"] or _is_a(each, "Cache", "Intermediate"))
         }
         added = {name: recipe for name, recipe in added.items() if attributes.is_plain(recipe)}
-        return notes | ({"variables": added} if added else {})
+        more = {"variables": added, nodes.VERSIONS: dict(record_of(type(value))), "config": config_of(value)}  # type: ignore[arg-type]
+        return notes | {key: each for key, each in more.items() if each not in (None, {})}
 
     def align(self, value: Any, parts: Parts, theirs: dict[str, Any], judge: Judge) -> dict[str, Any]:
         children, plain = parts

@@ -36,9 +36,13 @@ class Parts(NamedTuple):
 
 class ObjectAdapter(PlanningAdapter):
     name = NAME
+    is_container = True
 
     @abstractmethod
     def parts(self, value: Any, peers: Peers) -> Parts: ...
+
+    def children(self, value: Any, peers: Peers) -> dict[str, Any]:
+        return self.parts(value, peers).children
 
     def watched(self, parts: Parts) -> dict[str, Any]:
         """The values of which a checkpoint says how they began."""

@@ -8,6 +8,7 @@ from confser.interop.torch.modules import ModuleAdapter, StateDictAdapter
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_state import OptimizerAdapter
 from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
+from confser.interop.torch.reading import read_checkpoint
 from confser.interop.torch.schedulers import CompanionAdapter, ScalerAdapter, SchedulerAdapter
 from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
 from confser.interop.torch.translation import convert_optimizer
@@ -19,6 +20,7 @@ __all__ = [
     "ResumableLoader",
     "TorchRanks",
     "convert_optimizer",
+    "read_checkpoint",
 ]
 
 ADAPTERS = (

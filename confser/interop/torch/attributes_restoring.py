@@ -251,6 +251,7 @@ class AttributePlanner:
         # One that differs from start to start with no change to the script is random, and part of the run.
         if not _is_meta(_held(owner, name.rpartition(".")[2])) and (
             self._follows_new_settings(name)
+            or judge.is_reshaped(name)
             or (judge.has_record and not differs_by_chance(node, old, is_seeded=self.is_seeded))
             or (is_argument and not is_buffer)
         ):

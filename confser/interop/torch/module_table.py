@@ -1,9 +1,9 @@
 """All that a module holds, found in one walk, under names that show none of torch's wrappers."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +13,8 @@ from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes, count_of_ranks
 from confser.interop.torch.tensors import has_values
 from confser.serial import is_config, to_dict, to_plain
+
+T = TypeVar("T")
 
 _WRAPPED = (internals.COMPILED, internals.CHECKPOINTED)
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -81,8 +83,11 @@ class ModuleTable:
     def state_dict(self) -> dict[str, Any]:
         if self.is_ordinary:
             return dict(self.tensors)
+        return self.plainly_named(self.root.state_dict(keep_vars=True))
+
+    def plainly_named(self, state_dict: Mapping[str, T]) -> dict[str, T]:
         plain = self._plain_namer()
-        return {plain(name): value for name, value in self.root.state_dict(keep_vars=True).items()}
+        return {plain(name): value for name, value in state_dict.items()}
 
     def versions(self) -> dict[str, int]:
         """Of the submodules that are past their first."""

@@ -1,6 +1,6 @@
 """Plans how a saved state dict reaches a module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from confser.errors import CheckpointMismatchError
 from confser.interop.torch import internals
 from confser.interop.torch.attributes_restoring import Assignments
 from confser.interop.torch.hooks import LoadingOnUse
+from confser.interop.torch.module_notes import under
 from confser.interop.torch.module_table import ModuleTable
 from confser.interop.torch.tensors import as_sink, fits, numpy_dtype, with_memory
 
@@ -28,8 +29,14 @@ def plan_tensors(
     assignments: Assignments,
     *,
     is_whole: bool = True,
+    added: Collection[str] = (),
 ) -> None:
+    """The target keeps its own values under the paths that were `added`."""
     matcher, prefix = assignments.matcher, f"{path}/" if path else ""
+    kept = {name: each for name, each in table.state_dict().items() if name not in saved} if added else {}
+    kept = {name: kept[name] for name in under(kept, added)}
+    for name, value in kept.items():
+        matcher.keep(value, prefix + name)
     _plan_ties(table, saved, prefix, matcher)
     vacant = {
         name: node for name, node in saved.items() if name not in table.tensors and _is_vacant(table, name)
@@ -37,7 +44,7 @@ def plan_tensors(
     if vacant:
         matcher.add(_SetBuffers(table, matcher.build(nodes.DictNode(vacant), None, path)))
     if table.is_ordinary and versions in (None, table.versions()):
-        _plan_copies(table, saved, vacant, prefix, assignments, is_whole)
+        _plan_copies(table, saved, vacant, kept, prefix, assignments, is_whole)
         return
     if not is_whole:
         for name in [name for name in table.state_dict() if name not in saved]:
@@ -54,7 +61,7 @@ def plan_tensors(
         elif not is_array or name.endswith("_extra_state") or (node.device != "cpu" and not fits(ours, node)):  # type: ignore[union-attr]
             real[name] = node
     own = table.state_dict() if real else {}
-    values = matcher.build(nodes.DictNode(real), own, path)
+    values = matcher.build(nodes.DictNode(real), own, path) | kept
     matcher.add(
         _LoadWithHooks(
             table,
@@ -70,15 +77,21 @@ def plan_tensors(
 
 
 def _plan_copies(
-    table: ModuleTable, saved: Saved, vacant: Saved, prefix: str, assignments: Assignments, is_whole: bool
+    table: ModuleTable,
+    saved: Saved,
+    vacant: Saved,
+    kept: Collection[str],
+    prefix: str,
+    assignments: Assignments,
+    is_whole: bool,
 ) -> None:
     """What `load_state_dict` would do, without its cost for each submodule."""
     matcher, filled = assignments.matcher, []
     for name, tensor in table.tensors.items():
         if (node := saved.get(name)) is None:
-            if is_whole:
+            if is_whole and name not in kept:
                 matcher.problem(prefix + name, "missing from the checkpoint")
-            else:
+            elif not is_whole:
                 matcher.require_unselected(prefix + name)
         elif type(tensor) in (nn.Parameter, torch.Tensor) and not (tensor.is_meta or tensor.is_sparse):
             matcher.fill(node, sink := as_sink(tensor), prefix + name)
@@ -176,7 +189,7 @@ class _LoadWithHooks(Restoration):
         increment_version([tensor for tensor in self.table.tensors.values() if not is_lazy(tensor)])
 
     def _load(self) -> None:
-        entries = {
+        entries = self.values | {
             name: self.values[name]
             if name in self.values
             else self._loading.stand_in(nodes.join(self.path, name), node)  # type: ignore[arg-type]

@@ -1,21 +1,25 @@
 """Modules: their state dict under plain names, and what a state dict leaves out."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from confser.checkpoint import (
     Adapter,
+    Found,
     Judge,
     Matcher,
     Peers,
     PlanningAdapter,
     Restoration,
+    SavedModel,
     Step,
     Varying,
+    class_to_build,
     nodes,
     outline,
 )
@@ -24,12 +28,20 @@ from confser.interop.torch import internals
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.buckets import bucket_state, set_bucket_state
 from confser.interop.torch.gradients import gradients_of, plan_gradients
+from confser.interop.torch.module_edits import SavedModule
+from confser.interop.torch.module_notes import (
+    ADDED,
+    CONFIG,
+    RUNTIME,
+    class_notes,
+    plain_entries,
+    records_in,
+    under,
+)
 from confser.interop.torch.module_table import ModuleTable, table_of
 from confser.interop.torch.module_tensors import plan_tensors
 from confser.interop.torch.parts import whole
 from confser.interop.torch.tensors import fits
-
-RUNTIME = "@runtime"
 
 
 class StateDict(OrderedDict[str, Any]):
@@ -65,6 +77,12 @@ class StateDictAdapter(Adapter):
     def build(self, state: Any) -> Any:
         return self.set_state(StateDict(), state, ())
 
+    def revived(self, state: Any, restore: Callable[[Any, Any], None]) -> Any:
+        return ModuleAdapter().revived(state, restore)
+
+    def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
+        return ModuleAdapter().saved_model(found, peers)
+
 
 class ModuleAdapter(PlanningAdapter):
     name = "torch.Module"
@@ -74,7 +92,12 @@ class ModuleAdapter(PlanningAdapter):
         table = table_of(value, peers)
         gradients, of_gradients = gradients_of(table.parameters, peers)
         notes = table.as_built(is_exact=False).notes(table.attributes, table.buffers)
-        notes |= {"versions": table.versions(), "buckets": _buckets(table), **of_gradients}
+        notes |= {
+            "versions": table.versions(),
+            "buckets": _buckets(table),
+            **of_gradients,
+            **class_notes(table),
+        }
         runtime = {
             **table.switches,
             "buffers": table.buffers,
@@ -85,6 +108,7 @@ class ModuleAdapter(PlanningAdapter):
 
     def note(self, value: Any, peers: Peers) -> None:
         (table := table_of(value, peers)).as_built(is_exact=True)
+        class_notes(table)  # A mistake in a class should not wait for the first save.
         note_objects(table.attributes)
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
@@ -95,12 +119,16 @@ class ModuleAdapter(PlanningAdapter):
         # A bare state dict has no such part.
         runtime = nodes.children_of(entries.pop(RUNTIME)) if RUNTIME in entries else {}
         notes = outline(runtime[nodes.NOTES]) if nodes.NOTES in runtime else {}
-        assignments = Assignments(matcher)
-        plan_tensors(table, entries, notes.get("versions"), path, assignments)
-        if notes:
+        assignments, added, versions = Assignments(matcher), notes.get(ADDED, ()), notes.get("versions")
+        if "eval" not in runtime:
+            entries = _with_ties(plain_entries(entries, table), table)
+        if versions is not None:
+            versions |= {name: table.versions()[name] for name in under(table.versions(), added)}
+        plan_tensors(table, entries, versions, path, assignments, added=added)
+        if "zeroed" in notes:
             gradients = nodes.children_of(runtime["gradients"]) if "gradients" in runtime else {}
             plan_gradients(table.parameters, gradients, notes, path, matcher)
-        if runtime:
+        if "eval" in runtime:
             judge = Judge(built, notes, matcher, path)
             _plan_attributes(
                 table,
@@ -113,8 +141,23 @@ class ModuleAdapter(PlanningAdapter):
                 key: _switched(key, outline(runtime[key]), notes, built.extras, matcher)
                 for key in table.switches
             }
+            if ADDED in notes:
+                _switch_new_parts(
+                    table,
+                    switches,
+                    {*entries, *nodes.children_of(runtime.get(nodes.ATTRIBUTES, saved))},
+                    added,
+                )
+            elif strays := [
+                name for name in outline(runtime["frozen"]) if name not in entries and table.is_ordinary
+            ]:
+                matcher.problem(
+                    path,
+                    f"{strays[0]!r} was frozen, and is no longer among the weights; rename it in a "
+                    "@confser.weights_migration of the module's class, which takes such things along",
+                )
             matcher.add(_SetRuntime(table, switches, notes.get("buckets", {}), notes.get("sample")))
-        saved_buffers = nodes.children_of(runtime["buffers"]) if runtime else {}
+        saved_buffers = nodes.children_of(runtime["buffers"]) if "buffers" in runtime else {}
         for name, buffer in table.transient.items():
             if buffer is not None and buffer.is_meta and name not in saved_buffers:
                 matcher.problem(
@@ -150,6 +193,42 @@ class ModuleAdapter(PlanningAdapter):
 
     def build(self, state: Any) -> Any:
         return StateDictAdapter().build(state)
+
+    def revived(self, state: Any, restore: Callable[[Any, Any], None]) -> Any:
+        notes = state.runtime.get(nodes.NOTES, {})
+        if CONFIG not in notes or (cls := class_to_build(records_in(notes).get("", {}))) is None:
+            return state
+        with torch.random.fork_rng(devices=[]):  # A load leaves the random streams as they are.
+            module = cls(notes[CONFIG])
+        for name, tensor in table_of(module).tensors.items():
+            if name in state and state[name].dtype != tensor.dtype:  # The script had cast it.
+                tensor.data = tensor.data.to(state[name].dtype)
+        restore(state, module)
+        return module
+
+    def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
+        fits = (
+            isinstance(nodes.unwrap(found.node), nodes.DictNode)
+            and getattr(found.node, "adapter", self.name) == self.name
+        )
+        return SavedModule(found, peers) if fits else None
+
+
+def _with_ties(entries: dict[str, nodes.Node], table: ModuleTable) -> dict[str, nodes.Node]:
+    """safetensors holds tied weights under just one of their names."""
+    given = {id(tensor): entries[name] for name, tensor in table.tensors.items() if name in entries}
+    return {name: given[id(each)] for name, each in table.tensors.items() if id(each) in given} | entries
+
+
+def _switch_new_parts(
+    table: ModuleTable, switches: dict[str, set[str]], saved: Collection[str], added: Collection[str]
+) -> None:
+    """New parts are frozen or in eval mode if the target's are, and in eval mode if their parents are."""
+    switches["frozen"].update(under(table.switches["frozen"], added))
+    known = _with_parents({name.rpartition(".")[0] for name in saved}).difference(under(table.modules, added))
+    for path, module in table.modules.items():
+        if path not in known and (not module.training or path.rpartition(".")[0] in switches["eval"]):
+            switches["eval"].add(path)
 
 
 def _whole_children(saved: nodes.Node, path: str, matcher: Matcher) -> dict[str, nodes.Node]:

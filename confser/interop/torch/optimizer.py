@@ -1,6 +1,6 @@
 """confser's updaters behind the `torch.optim` interface."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -136,6 +136,22 @@ class FlatOptimizer(torch.optim.Optimizer):
             group.group.update({key: saved[key] for key in saved if key not in ("params", "param_names")})
         self.epoch = state_dict["epoch"]
         self.take_state(state_dict["iteration"], states)
+
+    def fresh_state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+        """As before their first steps. A master takes its parameter's values at the next one."""
+        initial = {
+            id(parameter): group.flat.config.updater.initial_state()
+            for group in self._groups
+            for parameter in group.group["params"]
+        }
+        return {
+            name: {
+                slot: torch.full_like(own, initial[id(each)].get(slot, 0))
+                for slot, own in self.state[each].items()
+            }
+            | {STEPS: 0}
+            for name, each in parameters.items()
+        }
 
     def take_state(self, iteration: int, states: Sequence[Sequence[dict[str, Any]]]) -> None:
         """Copy in the step count and the slots of each parameter of each group."""

@@ -23,6 +23,8 @@ SHAPES = "@shapes"
 GRADIENTS = "@gradients"
 OPTIONS = "@options"
 """The groups of an optimizer whose state dict has a layout of its own."""
+MODULE = "module"
+"""Among the notes, the key of the path of the module that holds all the parameters."""
 ADDED_KEYS = (KIND, SHAPES, OPTIONS, GRADIENTS, nodes.ATTRIBUTES, nodes.NOTES)
 
 Groups = list[dict[str, torch.Tensor]]
@@ -57,9 +59,11 @@ class Names:
                         found.setdefault(id(parameter), (path, name))
             elif id(peer) in wanted:
                 loose[id(peer)] = path
+        self.modules = {path for path, _ in found.values()}
         # With the module's path, if several hold them.
-        several = len({path for path, _ in found.values()}) > 1 or loose.keys() - found.keys()
+        several = len(self.modules) > 1 or loose.keys() - found.keys()
         in_tree = loose | {key: f"{path}/{name}" if several else name for key, (path, name) in found.items()}
+        self.module = None if several else next(iter(self.modules), None)
         self.groups: Groups = []
         self.all: dict[str, torch.Tensor] = {}
         for number, group in enumerate(optimizer.param_groups):

@@ -18,6 +18,7 @@ from confser.checkpoint import (
     Step,
     Varying,
     as_built,
+    describe,
     helpers_of,
     marks_of,
     nodes,
@@ -29,11 +30,13 @@ from confser.interop.torch.attributes import Attributes
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.gradients import gradients_of, plan_gradients
 from confser.interop.torch.hooks import LoadAfterFills
+from confser.interop.torch.module_notes import ADDED, under
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_names import (
     ADDED_KEYS,
     GRADIENTS,
     KIND,
+    MODULE,
     OPTIONS,
     SHAPES,
     Names,
@@ -76,6 +79,7 @@ class OptimizerAdapter(CompletingAdapter):
         shapes = {name: [] if is_lazy(each) else list(each.shape) for name, each in names.all.items()}
         gradients, of_gradients = gradients_of(names.loose, peers)
         notes = _as_built(value, is_exact=False).notes(attributes, options_of(value)) | of_gradients
+        notes[MODULE] = names.module
         ours = {KIND: kind_of(value), SHAPES: shapes, nodes.ATTRIBUTES: attributes.values, nodes.NOTES: notes}
         state = named_state_dict(value, names)
         if not ("param_groups" in state and "state" in state):
@@ -121,7 +125,7 @@ class OptimizerAdapter(CompletingAdapter):
         if nodes.ATTRIBUTES in children:
             planner = AttributePlanner(_attributes(value), judge, Assignments(matcher), path)
             planner.plan(nodes.children_of(children[nodes.ATTRIBUTES]))
-        if notes:
+        if "zeroed" in notes:
             gradients = nodes.children_of(children[GRADIENTS]) if GRADIENTS in children else {}
             plan_gradients(names.loose, gradients, notes, path, matcher)
         return step
@@ -137,7 +141,16 @@ class OptimizerAdapter(CompletingAdapter):
     ) -> Step:
         groups = matcher.build(children["param_groups"], None, nodes.join(path, "param_groups"))
         if KIND in children:
-            require_same_parameters(names.groups, groups, outline(children[SHAPES]))
+            shapes = outline(children[SHAPES])
+            notes = nodes.children_of(children.get(nodes.NOTES, nodes.Leaf(None)))
+            added = under(names.all.keys() - shapes.keys(), outline(notes[ADDED]) if ADDED in notes else ())
+            for number, ours in enumerate(names.groups):
+                if number == len(groups) and ours and ours.keys() <= set(added):
+                    groups.append({**value.param_groups[number], "params": []})
+                for name in [name for name in added if name in ours and number < len(groups)]:
+                    groups[number]["params"].append(name)
+                    shapes[name] = ours[name].shape
+            require_same_parameters(names.groups, groups, shapes)
             parameters = names.all
         else:
             parameters = by_position(names.groups, groups)
@@ -156,6 +169,9 @@ class OptimizerAdapter(CompletingAdapter):
             )
         # It keeps its state in buffers of its own, so the slots are read straight into those.
         shown = outline(rest)
+        if KIND in children and (fresh := names.all.keys() - shown["state"].keys()):
+            shown["state"] |= value.fresh_state({name: names.all[name] for name in fresh})
+            rest = nodes.DictNode(dict(nodes.children_of(describe(shown))))
         migrates = any(value.check_state_dict(shown | {"param_groups": groups}))
         room = Varying(None) if migrates else room_for(shown, _flat_slots(value, names))
         return Adapt(_FlatAdapter(groups), room, matcher.match(rest, room, path))

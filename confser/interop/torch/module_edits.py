@@ -1,0 +1,234 @@
+"""A saved module under an edit, with its modes, gradients and attributes."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from confser.checkpoint import (
+    Editing,
+    Found,
+    Origin,
+    Parts,
+    Place,
+    Role,
+    Saved,
+    SavedModel,
+    Strided,
+    Weight,
+    describe,
+    nodes,
+    outline,
+    parts_of,
+)
+from confser.interop.torch.module_notes import (
+    ADDED,
+    CONFIG,
+    RUNTIME,
+    is_bare,
+    plain_entries,
+    records_in,
+    under,
+)
+from confser.interop.torch.module_table import ModuleTable, table_of
+from confser.interop.torch.optimizer_edits import carried_optimizer, follows, is_optimizer
+
+Node = nodes.Node
+
+
+class SavedModule(SavedModel):
+    @cached_property
+    def editing(self) -> Editing:
+        return Editing(".", "torch.Tensor", has_only_weights=nodes.ATTRIBUTES not in self._runtime)
+
+    @cached_property
+    def records(self) -> Mapping[Parts, Mapping[str, int]]:
+        return {parts_of(path): record for path, record in records_in(self._notes).items()}
+
+    @cached_property
+    def classes(self) -> Mapping[Parts, type]:
+        # A wrapper and its module have one path, and the module comes last.
+        return {parts_of(path): type(each) for _, path, each in self.table.places} if self.table else {}
+
+    @cached_property
+    def shapes(self) -> Mapping[Parts, tuple[int, ...] | None]:
+        entries = self.table.state_dict().items() if self.table else ()
+        return {
+            parts_of(name): tuple(each.shape) if hasattr(each, "shape") and not is_lazy(each) else None
+            for name, each in entries
+            if not name.endswith("_extra_state")
+        }
+
+    @cached_property
+    def table(self) -> ModuleTable | None:
+        live = self.found.live
+        return table_of(live, self.peers) if isinstance(live, nn.Module) else None
+
+    @cached_property
+    def entries(self) -> dict[str, Node]:
+        saved = {key: node for key, node in nodes.children_of(self.found.node).items() if key != RUNTIME}
+        return plain_entries(saved, self.table) if self.table and not self._runtime else saved
+
+    @property
+    def names(self) -> dict[Origin, list[str]]:
+        """Of each edited weight: several, if they are tied, and first the one that an optimizer goes by."""
+        found: dict[Origin, list[str]] = {}
+        for name, place in self._weights:
+            assert place.weight is not None
+            found.setdefault(place.weight.origin, []).append(name)
+        own = self.table.parameters if self.table else {}
+        return {origin: sorted(names, key=lambda name: name not in own) for origin, names in found.items()}
+
+    @property
+    def added(self) -> list[str]:
+        return [name for name, place in self.top.walk() if place.is_new]
+
+    def fill(self, top: Place) -> None:
+        weights: dict[Any, Weight] = {}
+        for name, node in self.entries.items():
+            key: Any = name
+            if isinstance(node, Strided) and node.nbytes:
+                key = node.space, node.address, node.dtype, node.shape, node.strides
+            elif getattr(node, "nbytes", 0):
+                key = node
+            weight = top.make_saved(name, ".").weight = weights.setdefault(key, Weight(Saved(name, node, [])))
+            assert isinstance(weight.origin, Saved)
+            weight.origin.places.append(parts_of(name))
+        others = (*self._part("buffers"), *self._part(nodes.ATTRIBUTES), *self._list(self._runtime, "eval"))
+        for name in (*others, *self._notes.get("changed", ()), *self._notes.get("configs", ())):
+            top.make_saved(name, ".")
+        for name in self._notes.get(ADDED, ()):
+            place = top.make(name, ".")
+            place.is_new, place.is_kept = True, not any(place.origins())
+
+    def is_bare(self, place: Place) -> bool:
+        return is_bare(self._notes) if self._runtime else True
+
+    def rebuilt(self) -> Node:
+        notes, runtime = dict(self._notes), dict(self._runtime)
+        for key in ("changed", "configs", "versions"):
+            if key in notes:
+                notes[key] = self._moved(notes[key])
+        for key in ("buffers", nodes.ATTRIBUTES):
+            if key in runtime:
+                runtime[key] = nodes.DictNode(self._moved(self._part(key)))
+        if "eval" in runtime:
+            runtime["eval"] = describe(self._modes(self._list(runtime, "eval")))
+            runtime["frozen"] = describe(self._labelled(self._list(runtime, "frozen"), "requires_grad"))
+        if "eval" in notes:
+            notes["eval"] = self._modes(notes["eval"])
+            notes["frozen"] = self._labelled(notes["frozen"], "requires_grad")
+        if "zeroed" in notes:
+            gradients = self._carried(self._part("gradients"), Role.GRADIENT, once=True)
+            runtime.pop("gradients", None)
+            runtime |= {"gradients": nodes.DictNode(gradients)} if gradients else {}
+            notes["zeroed"] = self._labelled(notes["zeroed"], "having a gradient")
+        reshaped = list(dict.fromkeys(name.rpartition(".")[0] for name, _ in self.reshaped()))
+        notes |= {
+            ADDED: self.added,
+            nodes.RESHAPED: [*notes.get(nodes.RESHAPED, ()), *reshaped],
+            "buckets": {},
+        }
+        notes[nodes.VERSIONS] = self._records()
+        config = {CONFIG: self._part(nodes.NOTES)[CONFIG]} if notes.pop(CONFIG, None) else {}
+        runtime[nodes.NOTES] = nodes.DictNode({**nodes.children_of(describe(notes)), **config})
+        entries = {name: place.weight.origin.value for name, place in self._weights if place.weight}
+        return nodes.Adapted("torch.Module", nodes.DictNode({**entries, RUNTIME: nodes.DictNode(runtime)}))  # type: ignore[dict-item]
+
+    def followers(self, others: list[Found]) -> list[Found]:
+        return [each for each in others if follows(self, each) or self._are_its_gradients(each)]
+
+    def copies(self, others: list[Found]) -> list[Found]:
+        def is_copy(saved: Mapping[Any, Node]) -> bool:
+            shapes = ((getattr(each, "shape", ...), self.entries.get(name)) for name, each in saved.items())
+            return 2 * len(saved) >= len(self.entries) > 0 and all(
+                a == getattr(b, "shape", None) for a, b in shapes
+            )
+
+        return [each for each in others if type(each.node) is nodes.DictNode and is_copy(each.node.children)]
+
+    def carried(self, follower: Found) -> Node:
+        if is_optimizer(follower.node):
+            return carried_optimizer(self, follower)
+        node, saved = follower.node, nodes.children_of(follower.node)
+        is_gradients = isinstance(node, nodes.Adapted)
+        arrays = {name: each for name, each in saved.items() if not isinstance(each, nodes.Leaf)}
+        role = Role.GRADIENT if is_gradients else Role.COPY
+        new = self._carried(arrays, role, once=len(saved) < len(self.entries))
+        if isinstance(node, nodes.Adapted):
+            names = self.table.parameters if self.table else (names[0] for names in self.names.values())
+            return nodes.Adapted(
+                node.adapter, nodes.DictNode({**dict.fromkeys(names, nodes.Leaf(None)), **new})
+            )
+        ours = follower.live if isinstance(follower.live, Mapping) else {}
+        kept = [name for name in under(ours, self.added) if name not in new]
+        return nodes.DictNode(new | {name: nodes.kept() for name in kept})
+
+    @cached_property
+    def _runtime(self) -> Mapping[Any, Node]:
+        children = nodes.children_of(self.found.node)
+        return nodes.children_of(children[RUNTIME]) if RUNTIME in children else {}
+
+    @cached_property
+    def _notes(self) -> dict[str, Any]:
+        return outline(self._runtime[nodes.NOTES]) if nodes.NOTES in self._runtime else {}
+
+    @property
+    def _weights(self) -> list[tuple[str, Place]]:
+        """In the saved order."""
+        order = {parts_of(name): at for at, name in enumerate(self.entries)}
+        found = [pair for pair in self.top.walk() if pair[1].weight]
+        return sorted(found, key=lambda pair: order.get(pair[1].former or (), len(order)))
+
+    def _part(self, key: str) -> Mapping[Any, Node]:
+        return nodes.children_of(self._runtime[key]) if key in self._runtime else {}
+
+    def _list(self, runtime: Mapping[Any, Node], key: str) -> list[str]:
+        return list(outline(runtime[key])) if key in runtime else []
+
+    def _moved(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
+        by_place = {parts_of(name): each for name, each in by_name.items()}
+        return {name: by_place[at] for name, place in self.top.walk() if (at := place.former) in by_place}
+
+    def _modes(self, in_eval: Iterable[str]) -> list[str]:
+        """A submodule that an edit has made to hold others is in the mode of its parent."""
+        saved, found = set(map(parts_of, in_eval)), dict[str, None]()
+        for name, place in self.top.walk():
+            is_made = place.former is None and place.children and not place.is_new
+            if place.former in saved or (is_made and name.rpartition(".")[0] in found):
+                found[name] = None
+        return list(found)
+
+    def _labelled(self, names: Iterable[str], what: str) -> list[str]:
+        marked = dict.fromkeys(map(parts_of, names), True)
+        return [
+            own[0]
+            for origin, own in self.names.items()
+            if origin.agreed(lambda source: source.find(marked, False), what, False)
+        ]
+
+    def _carried(self, saved: Mapping[str, Node], role: Role, *, once: bool) -> dict[str, Node]:
+        """Of one array for each of some weights. With `once`, a tied one gets only its first name."""
+        slots = {parts_of(name): {"": node} for name, node in saved.items()}
+        return {
+            name: node
+            for origin, names in self.names.items()
+            for node in origin.carry(lambda source: source.find(slots, {}), role).values()
+            for name in (names[:1] if once else names)
+        }
+
+    def _records(self) -> dict[str, dict[int, list[str]]]:
+        found: dict[str, dict[int, list[str]]] = {}
+        for name, place in self.top.walk():
+            for tag, version in place.record.items():
+                found.setdefault(tag, {}).setdefault(version, []).append(name)
+        return found
+
+    def _are_its_gradients(self, other: Found) -> bool:
+        if getattr(other.node, "adapter", None) != "torch.Gradients":
+            return False
+        if self.table and other.live is not None:
+            return table_of(other.live.module, self.peers).modules[""] is self.table.modules[""]
+        return nodes.children_of(other.node).keys() <= self.entries.keys()

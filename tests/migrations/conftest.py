@@ -1,0 +1,1 @@
+from tests.serial.conftest import private_registry  # noqa: F401
