@@ -24,8 +24,10 @@ def run(script, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path):
+def test_a_pages_examples_run_in_order(page, tmp_path, request):
     code = examples(page)
+    if "s3://" in code:
+        request.getfixturevalue("place")  # The environment then leads to the test server.
     for library in OPTIONAL:
         if re.search(rf"^(import|from) {library}\b", code, re.M) and not find_spec(library):
             pytest.skip(f"needs {library}")

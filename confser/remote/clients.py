@@ -76,6 +76,11 @@ def _client(scheme: str, name: str, config: dict[str, Any], variables: Mapping[s
         given = {_s3_name(key) for key in variables} | config.keys()
         if "profile" in config or not (provider or given & {"access_key_id", "skip_signature"}):
             provider = _from_profile(config, given) or provider
+        if "access_key_id" in config and "secret_access_key" in config and not provider:
+            # obstore would sign these keys' requests with the environment's token, which is another's.
+            keys = {name: config[name] for name in ("access_key_id", "secret_access_key")}
+            keys |= {"token": config.get("session_token", config.get("token")), "expires_at": None}
+            provider = keys.copy if "AWS_SESSION_TOKEN" in variables else None
         if "endpoint" in config and "AWS_ENDPOINT_URL_S3" in variables:
             config["aws_endpoint_url_s3"] = config["endpoint"]  # The variable would win otherwise.
     named = {**variables, **config}

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
@@ -102,23 +102,23 @@ class Url(str):
         return False
 
     def is_file(self) -> bool:
-        return bool(self.key) and self.bucket.head(self.key) is not None
+        return bool(self.key) and self._ask(self.bucket.head) is not None
 
     def is_dir(self) -> bool:
         """Whether it is the bucket itself, or there are objects below it and no content under its name."""
         if not self.key:
             return True
-        found = self.bucket.head(self.key)
-        return not (found and found.size) and self.bucket.has_below(self.key)
+        found = self._ask(self.bucket.head)
+        return not (found and found.size) and self._ask(self.bucket.has_below)
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> Iterator["Url"]:
-        return (self / name for name in self.bucket.list(self.key))
+        return (self / name for name in self._ask(self.bucket.list))
 
     def stat(self) -> os.stat_result:
-        if (found := self.bucket.head(self.key)) is None:
+        if (found := self._ask(self.bucket.head)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         return os.stat_result((stat.S_IFREG | 0o644, 0, 0, 1, 0, 0, found.size, *[int(found.modified)] * 3))
 
@@ -134,6 +134,13 @@ class Url(str):
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
             return bytes(file.read())
+
+    def _ask(self, call: Callable[[str], T]) -> T:
+        try:
+            return call(self.key)
+        except OSError as error:
+            error.filename = str(self)
+            raise
 
 
 def as_url(path: FilePath) -> Url | None:

@@ -21,6 +21,7 @@ def text_of(error):
 
 def test_options_win_over_the_environment_and_travel_with_the_paths(place, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "of-other-keys")
     store = place.store()
     store.save(1, state(1))
     assert same(cs.load(store.latest()), state(1))

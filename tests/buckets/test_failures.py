@@ -7,11 +7,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import confser as cs
 from tests.buckets import server
 from tests.buckets.helpers import LARGE, same, started, state, status_of
+from tests.checkpoint.helpers import run_python
 
 FAULTS = [503, "drop", "cut", "lose"]
 
@@ -241,3 +243,39 @@ def get_preempted(url, options):
 def test_a_save_on_preemption(place):
     assert status_of(started(get_preempted, place.text, place.options)) == 143
     assert place.store().steps() == [1, 2] and same(place.store().read_latest(cs.load), state(2, LARGE))
+
+
+def test_ctrl_c_aborts_an_upload_and_lets_go_of_the_folder(place):
+    signals = iter([signal.SIGINT])
+
+    def interrupting(request):
+        for number in signals if is_part(request) else ():
+            signal.pthread_kill(threading.main_thread().ident, number)
+
+    place.proxy.fault = interrupting
+    with pytest.raises(KeyboardInterrupt):
+        place.store().save(1, state(1, 5 * LARGE))
+    assert place.names() == place.unfinished_uploads() == []
+
+
+def test_exit_waits_for_a_background_upload(place):
+    code = """
+        import sys, numpy, confser
+        confser.Checkpoints(sys.argv[1], background=True).save(1, numpy.arange(3_000_000))
+    """
+    finished = run_python(code, place.text)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert place.names() == ["step-00000001.h5"] and place.store().read_latest(cs.load)[-1] == 2_999_999
+
+
+def test_a_trainer_passes_over_damage_and_resumes_exactly(place):
+    def trainer():
+        model = cs.Sequential([cs.Dense(1)], input=cs.FeedForward(200))
+        return cs.Trainer(model, cs.TrainingConfig(cs.MSE(), cs.Adam(0.1)))
+
+    data = np.random.default_rng(0).random((8, 200), np.float32), np.ones((8, 1), np.float32)
+    first = trainer().fit(*data, epochs=2, checkpoints=place.store())
+    place.damage(place.store().latest().name, *first.params.buffers.values())
+    with pytest.warns(cs.ConfserWarning, match="using step-00000001.h5"):
+        resumed = trainer().fit(*data, epochs=3, checkpoints=place.text)
+    assert same(resumed.optimizer, trainer().fit(*data, epochs=3).optimizer)
