@@ -4,6 +4,7 @@ Other packages import from here alone. `__all__` is what users get as `confser.N
 so that `import *` does not hide the built-in.
 """
 
+from confser.checkpoint.arrays.boxed import Boxed as Boxed
 from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.copying import Transfer as Transfer
 from confser.checkpoint.arrays.copying import load_arrays as load_arrays
@@ -12,13 +13,19 @@ from confser.checkpoint.arrays.flat import FlatViews
 from confser.checkpoint.arrays.flat import Order as Order
 from confser.checkpoint.arrays.flat import SliceTable as SliceTable
 from confser.checkpoint.arrays.flat import Views as Views
+from confser.checkpoint.arrays.mailbox import Board as Board
+from confser.checkpoint.arrays.mailbox import Mailbox as Mailbox
 from confser.checkpoint.arrays.memory import HOST as HOST
+from confser.checkpoint.arrays.memory import Bytes as Bytes
+from confser.checkpoint.arrays.memory import Column as Column
+from confser.checkpoint.arrays.memory import Space as Space
 from confser.checkpoint.arrays.ranks import Alone, Ranks
 from confser.checkpoint.arrays.ranks import register_ranks as register_ranks
 from confser.checkpoint.arrays.sharded import Ranges as Ranges
 from confser.checkpoint.arrays.sharded import ShardedViews as ShardedViews
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import Strided as Strided
+from confser.checkpoint.arrays.strided import in_host as in_host
 from confser.checkpoint.edit.editor import Editing as Editing
 from confser.checkpoint.edit.editor import Weights
 from confser.checkpoint.edit.hints import hints as hints

@@ -21,14 +21,19 @@ def used_gradients() -> set[int]:
         id(gradient)
         for gradients in list(_used.values())
         for reference, version in gradients
-        if (gradient := reference()) is not None and gradient._version == version
+        if (gradient := reference()) is not None and _changes(gradient) == version
     }
+
+
+def _changes(gradient: torch.Tensor) -> int:
+    # FSDP adds to the local part of a DTensor, which the DTensor itself does not count.
+    return gradient._version + getattr(gradient, "_local_tensor", gradient)._version
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
     if not torch.compiler.is_compiling() and isinstance(optimizer, Hashable):
         _used[optimizer] = [
-            (ref(gradient), gradient._version)
+            (ref(gradient), _changes(gradient))
             for group in optimizer.param_groups
             for parameter in group["params"]
             if (gradient := parameter.grad) is not None and not gradient.is_inference()

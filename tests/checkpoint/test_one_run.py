@@ -164,7 +164,7 @@ def test_a_checkpoint_whose_shard_is_damaged_fills_no_place(tmp_path):
         store = cs.Checkpoints(tmp_path, cs.Latest(2), ranks=ranks)
         for step in (1, 2, 3):
             if step == 3 and ranks.rank == 0:
-                damage(cs.read_index(store.path(2)).shards[1], "own/0")
+                damage(cs.read_index(store.path(2)).shards[1], "whole/0")
             store.save(step, tree(ranks.rank))
 
     on_threads(2, run)

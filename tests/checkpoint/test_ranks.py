@@ -56,7 +56,8 @@ def test_what_differs_is_kept_for_each_rank(tmp_path):
     cs.consolidate(path, tmp_path / "one.h5")
     cs.consolidate(path, tmp_path / "migrated.h5")
     migrate(tmp_path / "migrated.h5")
-    assert all(shard.stat().st_size < 50_000 for shard in cs.read_index(path).shards)
+    assert sum(file.stat().st_size for file in (path, *cs.read_index(path).shards)) < 1.1 * 300_000 * 8
+    assert np.shares_memory(*map(cs.load(path, rank=1).get, ("own", "row")))
     for file in path, tmp_path / "one.h5", tmp_path / "migrated.h5":
         assert cs.load(file, raw=True)["uneven"] == {"@rank0": [], "@rank1": [0], "@rank2": [0, 0]}
         for rank in range(3):

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import confser as cs
+from confser.checkpoint.arrays import mailbox
 from confser.interop.torch import GlobalRandomState, ResumableLoader
 
 
@@ -48,7 +49,7 @@ def train(folder, steps, seed):
 
 def save_generators_on_one_rank(folder):
     if dist.get_rank() == 0:
-        sys.modules["confser.interop.torch.distributed"]._PATIENCE = timedelta(0)
+        mailbox.PATIENCE_SECONDS = 0
         dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=1))
         with pytest.warns(cs.ConfserWarning, match="Alone"), pytest.raises(cs.CheckpointError) as caught:
             cs.save(folder / "never.h5", {"rng": GlobalRandomState()})

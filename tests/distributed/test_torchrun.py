@@ -41,7 +41,8 @@ def test_two_gloo_ranks_resume_exactly(folder):
 def test_shared_state_is_written_once_and_the_rest_for_each_rank(folder, tmp_path):
     path = folder / "resumed" / LAST
     index = cs.read_index(path)
-    assert sum(shard.stat().st_size for shard in index.shards) < index.file_bytes / 10
+    sizes = [shard.stat().st_size for shard in index.shards]
+    assert max(sizes) < 2.2 * min(sizes) and sum(sizes) + index.file_bytes < 1.3 * 3 * 4 * 300 * 300
     assert {"model/3.weight", "model/1.running_mean/@rank1", "rng/@rank1/torch/state"} <= index.arrays.keys()
     first, second = (cs.load(path, rank=rank) for rank in (0, 1))
     assert not torch.equal(first["model"]["1.running_mean"], second["model"]["1.running_mean"])
@@ -50,12 +51,10 @@ def test_shared_state_is_written_once_and_the_rest_for_each_rank(folder, tmp_pat
     assert cs.differences(cs.load(tmp_path / "one.h5", raw=True), cs.load(path, raw=True)) == []
 
 
-def test_another_world_size_is_refused_for_the_ranks_own_values(folder):
+def test_one_process_takes_rank_0s_statistics(folder):
     path, state = folder / "resumed" / LAST, {"model": network(), "rng": GlobalRandomState(), "step": 0}
-    with pytest.raises(cs.CheckpointMismatchError, match=r"saved by 2 ranks.*running_mean.*rank=0"):
-        cs.restore(path, state, only=list(state))
-    cs.restore(path, state, only="step")
-    cs.restore(path, state, only="model", rank=0)
+    cs.restore(path, state, only=["model", "step"])
+    assert torch.equal(state["model"][1].running_mean, cs.load(path, rank=0)["model"]["1.running_mean"])
     assert state["step"] == state["model"][1].num_batches_tracked == 12
 
 
@@ -66,6 +65,6 @@ def test_one_rank_can_still_save_by_itself(folder):
 
 def test_a_rank_that_waits_in_vain_says_for_whom_and_what_to_do(folder):
     message = (folder / "error.txt").read_text()
-    assert "for ranks [1]" in message
+    assert "for rank 1" in message
     assert "ranks=confser.Alone()" in message
     assert not (folder / "never.h5").exists()

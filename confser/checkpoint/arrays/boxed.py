@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,47 @@ from confser.checkpoint.arrays.boxes import Box, Shape
 from confser.checkpoint.arrays.memory import Column
 from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sources import Array, ArraySink, ArraySource
+from confser.errors import CheckpointError
 
 Piece = tuple[Box, ArraySource]
 
 
+class Division(NamedTuple):
+    """The boxes of an array, and the rank whose shard has each. Arrays of one shape and sharding share it."""
+
+    starts: Column
+    stops: Column
+    ranks: Column
+
+    @classmethod
+    def of(cls, boxes: Sequence[Box], ranks: Sequence[int], dimensions: int) -> "Division":
+        corners = np.array(boxes, np.int64).reshape(len(boxes), 2, dimensions)
+        return cls(corners[:, 0], corners.sum(axis=1), np.array(ranks, np.int64))
+
+    def box(self, index: int) -> Box:
+        start = self.starts[index]
+        return Box(tuple(start.tolist()), tuple((self.stops[index] - start).tolist()))
+
+
+class InShards(Sequence[Piece]):
+    """The pieces of a stored array. Each is looked up in its shard's own index, when it is needed."""
+
+    def __init__(self, division: Division, number: int, dtype: np.dtype[Any], shards: Sequence[Any]) -> None:
+        self.division, self.number, self._dtype, self.shards = division, number, dtype, shards
+
+    def __len__(self) -> int:
+        return len(self.division.ranks)
+
+    def __getitem__(self, index: Any) -> Any:
+        box = self.division.box(index)
+        return box, self.shards[self.division.ranks[index]].piece(self.number, box, self._dtype)
+
+
 class Boxed(ArraySink):
     """With `ranks`, this process has only some of the pieces, and the other ranks have the rest."""
+
+    repeated = False
+    """Whether other ranks may hold some of the same boxes."""
 
     def __init__(
         self, dtype: np.dtype[Any], shape: Shape, pieces: Sequence[Piece], ranks: Ranks | None = None
@@ -26,16 +61,26 @@ class Boxed(ArraySink):
 
     @property
     def boxes(self) -> Sequence[Box]:
+        if isinstance(self.pieces, InShards):
+            return list(map(self.pieces.division.box, range(len(self.pieces))))
         return [box for box, _ in self.pieces]
+
+    @property
+    def is_complete(self) -> bool:
+        return sum(box.size for box in self.boxes) == prod(self.shape)
 
     def meeting(self, box: Box) -> Iterator[Piece]:
         """The parts of the pieces that lie in a box."""
-        starts, stops = self._corners
-        overlap = np.minimum(stops, np.add(*box)) > np.maximum(starts, box.start)
-        for index in np.flatnonzero(overlap.all(axis=1)).tolist():
+        starts, stops, _ = self._division
+        first, size = np.array(box, np.int64).reshape(2, -1 if box.start else 0)
+        overlap = np.minimum(stops, first + size) > np.maximum(starts, first)
+        for index in overlap.all(axis=1).nonzero()[0].tolist():
             held, piece = self.pieces[index]
-            common = held.intersection(box)
-            yield common, piece.part(common.within(held))
+            if held == box:
+                yield held, piece
+            else:
+                common = held.intersection(box)
+                yield common, piece.part(common.within(held))
 
     def part(self, box: Box) -> ArraySource:
         pieces = [(common.within(box), piece) for common, piece in self.meeting(box)]
@@ -47,6 +92,8 @@ class Boxed(ArraySink):
         parts = [(common, piece.read(common.within(common))) for common, piece in self.meeting(box)]
         if len(parts) == 1 and parts[0][0] == box:
             return parts[0][1]
+        if sum(common.size for common, _ in parts) < box.size:
+            raise CheckpointError("a part of this array lies in another process")
         values = np.empty(box.shape, self.dtype)
         for common, part in parts:
             values[common.within(box).slices] = part
@@ -58,9 +105,19 @@ class Boxed(ArraySink):
             piece.write(common.within(common), np.asarray(values[common.within(box).slices]))
 
     @cached_property
-    def _corners(self) -> tuple[Column, Column]:
-        boxes = np.array(self.boxes, np.int64).reshape(len(self.pieces), 2, len(self.shape))
-        return boxes[:, 0], boxes.sum(axis=1)
+    def _division(self) -> Division:
+        if isinstance(self.pieces, InShards):
+            return self.pieces.division
+        return Division.of(self.boxes, (), len(self.shape))
+
+
+def is_spread(array: object) -> bool:
+    """Whether it is this rank's part of an array."""
+    return type(array) is Boxed and array.ranks is not None
+
+
+def is_in_shards(array: object) -> bool:
+    return type(array) is Boxed and isinstance(array.pieces, InShards)
 
 
 def pieces_of(arrays: Iterable[ArraySource]) -> list[ArraySource]:
@@ -68,7 +125,7 @@ def pieces_of(arrays: Iterable[ArraySource]) -> list[ArraySource]:
     return [
         piece
         for array in arrays
-        for piece in (dict(array.pieces).values() if type(array) is Boxed else (array,))
+        for piece in ((each for _, each in array.pieces) if type(array) is Boxed else (array,))
     ]
 
 

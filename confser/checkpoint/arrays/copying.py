@@ -11,7 +11,6 @@ from confser.checkpoint.arrays.boxed import Boxed, pieces_of
 from confser.checkpoint.arrays.boxes import Box, boxes_of_range, c_strides, tiles, whole
 from confser.checkpoint.arrays.memory import (
     ALIGNMENT,
-    HOST,
     Bytes,
     Column,
     Space,
@@ -24,7 +23,7 @@ from confser.checkpoint.arrays.strided import Strided, by_space, in_host, spans
 
 Pair = tuple[ArraySource, ArraySource]
 """A source, and a sink of its dtype and shape."""
-Allocator = Callable[[Column], tuple[list[Bytes], Column, Column]]
+Allocator = Callable[[Space, Column], tuple[list[Bytes], Column, Column]]
 
 _TILE_BYTES = 2 << 20
 
@@ -33,7 +32,7 @@ class Transfer:
     """Fills sinks from sources, in a few buffers of memory whatever their size."""
 
     def __init__(self, pairs: Iterable[Pair]) -> None:
-        straight: dict[Space, list[int]] = defaultdict(list)
+        straight: dict[tuple[Space, Space], list[int]] = defaultdict(list)
         self._by_tiles: list[Pair] = []
         self._pairs = list(_intersections(pairs))  # Keeps the memory alive that the addresses stand for.
         for source, sink in self._pairs:
@@ -43,21 +42,21 @@ class Transfer:
                 and source.strides == sink.strides
                 and (sink.strides is None or sink.dense)
             ):
-                straight[source.space] += source.address, source.nbytes, sink.address
+                straight[source.space, sink.space] += source.address, source.nbytes, sink.address
             else:
                 self._by_tiles.append((source, sink))
-        self._straight = {space: column(numbers).reshape(-1, 3).T for space, numbers in straight.items()}
+        self._straight = {pair: column(numbers).reshape(-1, 3).T for pair, numbers in straight.items()}
 
     def verify(self) -> None:
         """Raise whatever reading the sources would."""
-        for space, (starts, sizes, _) in self._straight.items():
+        for (space, _), (starts, sizes, _) in self._straight.items():
             space.verify(starts, sizes)
         for space, (_, arrays) in by_space([source for source, _ in self._by_tiles]).items():
             space.verify(*spans(arrays))
 
     def run(self) -> None:
-        for space, columns in self._straight.items():
-            space.copy(*columns)
+        for (space, target), (starts, sizes, addresses) in self._straight.items():
+            target.fill(addresses, space, starts, sizes)
         for source, sink in self._by_tiles:
             for tile in _tiles_of(source):
                 sink.write(tile, source.read(tile).view(sink.dtype))  # type: ignore[attr-defined]
@@ -81,18 +80,22 @@ def _intersections(pairs: Iterable[Pair]) -> Iterator[Pair]:
             yield pair
 
 
-def load_arrays(sources: Sequence[ArraySource], host_allocator: Allocator = allocate) -> list[Array]:
+def _anew(space: Space, sizes: Column) -> tuple[list[Bytes], Column, Column]:
+    return allocate(sizes)
+
+
+def load_arrays(sources: Sequence[ArraySource], allocator: Allocator = _anew) -> list[Array]:
     """Copies in host memory. Views of the same bytes are views of the same copy."""
-    if len(sources) == 1 and type(only := sources[0]) is Strided and only.space is not HOST and only.dense:
+    if len(sources) == 1 and type(only := sources[0]) is Strided and not only.space.is_memory and only.dense:
         return [only.read(whole(only.shape))]
     loaded: list[Any] = [None] * len(sources)
     for space, (indices, arrays) in by_space(sources).items():
-        if space is HOST and not all(array.dense for array in arrays):
+        if space.is_memory and not all(array.dense for array in arrays):
             # The bytes in the gaps are another's, unless the array is a view of a dense one.
             views = find_views(arrays)
             kept = [at for at in range(len(arrays)) if arrays[views.get(at, at)].dense]
             indices, arrays = [indices[at] for at in kept], [arrays[at] for at in kept]
-        copies = _load_from(space, arrays, host_allocator if space is HOST else allocate) if arrays else []
+        copies = _load_from(space, arrays, allocator if space.is_memory else _anew) if arrays else []
         if len(copies) == len(sources):
             return copies
         for index, copy in zip(indices, copies, strict=True):
@@ -125,7 +128,7 @@ def _load_from(space: Space, arrays: Sequence[Strided], allocator: Allocator) ->
     begins = np.append(True, lows[1:] > highs[:-1])
     lows, highs = lows[begins], highs[np.append(begins[1:], True)]
     skews = lows % ALIGNMENT
-    arenas, numbers, offsets = allocator(highs - lows + skews)
+    arenas, numbers, offsets = allocator(space, highs - lows + skews)
     offsets = offsets + skews
     space.copy_to_new(lows, highs - lows, column([address_of(arena) for arena in arenas])[numbers] + offsets)
     ranges = np.empty_like(order)

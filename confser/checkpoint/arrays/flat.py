@@ -1,6 +1,6 @@
 """Flat buffers with named views."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import compress
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint.arrays.boxed import Boxed
+from confser.checkpoint.arrays.boxed import Boxed, Piece
 from confser.checkpoint.arrays.boxes import Box, Shape, boxes_of_range, c_strides, is_shape
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided
@@ -79,15 +79,34 @@ def slice_of(buffer: ArraySource, offset: int, shape: Shape, order: Order) -> Ar
         strides = c_strides(shape, step) if order == "C" else c_strides(shape[::-1], step)[::-1]
         return buffer.at(offset * step, shape, strides)
     assert isinstance(buffer, Boxed)
-    turn = 1 if order == "C" else -1
-    pieces = []
-    for ((start,), (length,)), part in buffer.meeting(Box((offset,), (prod(shape),))):
-        done = 0
-        for box in boxes_of_range(shape[::turn], start - offset, start - offset + length):
-            turned = Box(box.start[::turn], box.shape[::turn])
-            pieces.append((turned, slice_of(part, done, turned.shape, order)))
-            done += box.size
+    pieces = _SlicePieces(buffer, offset, shape, order)
     return Boxed(buffer.dtype, shape, pieces, buffer.ranks)
+
+
+class _SlicePieces(Sequence[Piece]):
+    """They are found when they are needed, since that may open shards."""
+
+    def __init__(self, buffer: Boxed, offset: int, shape: Shape, order: Order) -> None:
+        self._slice = buffer, offset, shape, order
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pieces[index]
+
+    @cached_property
+    def _pieces(self) -> list[Piece]:
+        buffer, offset, shape, order = self._slice
+        turn = 1 if order == "C" else -1
+        pieces = []
+        for ((start,), (length,)), part in buffer.meeting(Box((offset,), (prod(shape),))):
+            done = 0
+            for box in boxes_of_range(shape[::turn], start - offset, start - offset + length):
+                turned = Box(box.start[::turn], box.shape[::turn])
+                pieces.append((turned, slice_of(part, done, turned.shape, order)))
+                done += box.size
+        return pieces
 
 
 class Views(Mapping[str, Any]):

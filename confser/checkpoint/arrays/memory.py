@@ -36,6 +36,9 @@ _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctype
 class Space(ABC):
     """Bytes that have addresses. No range that it is given is empty."""
 
+    is_memory = False
+    """Whether it is the host's or a device's, and so can be filled."""
+
     @abstractmethod
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
         """Copy ranges to these addresses of the host. From a file, no byte lands before it is verified."""
@@ -43,6 +46,14 @@ class Space(ABC):
     def copy_to_new(self, starts: Column, sizes: Column, targets: Column) -> None:
         """Like `copy`, for ranges in order that do not touch, into memory that is dropped on an error."""
         self.copy(starts, sizes, targets)
+
+    def fill(self, addresses: Column, source: "Space", starts: Column, sizes: Column) -> None:
+        """Copy ranges of another space to these addresses of this one, which `is_memory`."""
+        source.copy(starts, sizes, addresses)
+
+    def room(self, size: int) -> Bytes:
+        """Aligned host memory to keep for copies of its bytes. A device's is pinned."""
+        return allocate(column([size]))[0][0]
 
     def require(self, starts: Column, sizes: Column) -> None:  # noqa: B027
         """Raise unless the ranges exist, so that no memory is allocated on a file's word alone."""
@@ -52,6 +63,8 @@ class Space(ABC):
 
 
 class _Host(Space):
+    is_memory = True
+
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
         total = int(sizes.sum())
         if total <= THREADED_BYTES:

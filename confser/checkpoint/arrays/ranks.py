@@ -1,7 +1,9 @@
 """A group of processes that save one checkpoint together, whatever carries their messages."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, TypeVar
 
 from confser import errors
@@ -25,27 +27,59 @@ class Ranks(ABC):
     def share(self, doing: str, value: Any = None) -> list[Any]:
         """Like `exchange`, but an error if the ranks are not all `doing` the same."""
         topics, values = zip(*self.exchange((doing, value)), strict=True)
-        for rank, topic in enumerate(topics):
-            if topic != doing:
-                raise ConfserError(
-                    f"rank {self.rank} is {doing}, but rank {rank} is {topic}; "
-                    "every rank must make the same calls"
-                )
+        require_same_topic(topics, self.rank)
         return list(values)
+
+    def relay(self, doing: str, value: Any, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        """Rank 0 calls `answer` with every rank's value, and each rank gets its item of the result."""
+        values = self.share(doing, value)
+        return self.share(doing, answer(values) if self.rank == 0 else None)[0][self.rank]
+
+    def consult(
+        self, doing: str, work: Callable[[], Any], answer: Callable[[list[Any]], Sequence[Any]]
+    ) -> Any:
+        """Like `relay`, for the results of `work`. If that or `answer` fails on any rank, all raise."""
+        errors_here: list[Exception] = []
+
+        def attempt(function: Callable[[], Any]) -> tuple[Any, Any]:
+            try:
+                return None, function()
+            except Exception as error:
+                errors_here.append(error)
+                return (self.rank, *_portable(error)), None
+
+        def answer_all(attempts: list[Any]) -> list[Any]:
+            failure = next((failure for failure, _ in attempts if failure), None)
+            if not failure:
+                failure, replies = attempt(lambda: answer([result for _, result in attempts]))
+            return [(failure, None)] * self.size if failure else [(None, reply) for reply in replies]
+
+        failure, reply = self.relay(doing, attempt(work), answer_all)
+        if errors_here:
+            raise errors_here.pop()
+        if failure:
+            rank, kind, message = failure
+            raise getattr(errors, kind)(f"on rank {rank}: {message}")
+        return reply
 
     def together(self, doing: str, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it fails on any rank, all raise."""
-        try:
-            result = work()
-        except Exception as error:
-            self.share(doing, (_portable(error), None))
-            raise
-        failures, results = zip(*self.share(doing, (None, result)), strict=True)
-        for rank, failure in enumerate(failures):
-            if failure:
-                kind, message = failure
-                raise getattr(errors, kind)(f"on rank {rank}: {message}")
-        return list(results)
+        return list(self.consult(doing, work, lambda results: [results] * self.size))
+
+    def aside(self) -> "Ranks | None":
+        """The same group for another thread to talk in, if that can be. All ranks must ask for it."""
+        return None
+
+    def spans(self, value: Any) -> bool:
+        """Whether other ranks hold parts of this object of a library, so that all must take part."""
+        return False
+
+    def first_claim(self, name: str, content: Callable[[], bytes]) -> int | None:
+        """For a rank that saves by itself: the rank, if any, that has saved other content under this name.
+
+        Each rank's first save to a name is held against the others' first, and so on. It waits for none.
+        """
+        return None
 
 
 class Alone(Ranks):
@@ -56,6 +90,15 @@ class Alone(Ranks):
 
     def exchange(self, value: Any) -> list[Any]:
         return [value]
+
+
+def require_same_topic(topics: Sequence[str], own: int) -> None:
+    for rank, topic in enumerate(topics):
+        if topic != topics[own]:
+            raise ConfserError(
+                f"rank {own} is {topics[own]}, but rank {rank} is {topic}; "
+                "every rank must make the same calls"
+            )
 
 
 def _portable(error: Exception) -> tuple[str, str]:
@@ -75,4 +118,8 @@ def register_ranks(find: Callable[[], Ranks | None]) -> None:
 
 
 def current_ranks() -> Ranks:
+    for library in "torch", "jax":
+        # A tree of numpy arrays alone would not have loaded its adapters.
+        if getattr(sys.modules.get(f"{library}.distributed"), "is_initialized", bool)():
+            import_module(f"confser.interop.{library}")
     return next(filter(None, (find() for find in _finders)), None) or Alone()

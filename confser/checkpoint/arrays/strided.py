@@ -1,4 +1,4 @@
-"""Arrays that lie at an address with strides: numpy's, tensors on the CPU, and those in a file."""
+"""Arrays that lie at an address with strides: numpy's, tensors, and those in a file."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -114,7 +114,17 @@ class Strided(ArraySink):
         return values
 
     def write(self, box: Box, values: Array) -> None:
-        self.part(box).view()[...] = values
+        part = self.part(box)
+        if self.space is HOST:
+            part.view()[...] = values
+            return
+        # On a device, what lies between the values is fetched and goes back with them.
+        for tile in tiles(whole(box.shape), part.steps, _SPAN_BYTES) if part.nbytes else ():
+            there = part.part(tile)
+            here = there._fetched()
+            here[...] = values[tile.slices]
+            starts, sizes = spans([there])
+            self.space.fill(starts, HOST, spans([in_host(here)])[0], sizes)
 
     def _fetched(self) -> Array:
         if not self.nbytes:

@@ -15,6 +15,7 @@ from confser.checkpoint.folder.committing import Commit
 from confser.checkpoint.folder.finding import Found, find_best, find_latest
 from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of
+from confser.checkpoint.read.agreement import restoring_ranks
 from confser.checkpoint.read.matching import Settings
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.storage.locating import locate_folder
@@ -95,16 +96,28 @@ class Checkpoints:
         step = operator.index(step)
         commit = Commit(self._catalog, self.lineage, self.keep, step, check_metrics(metrics), rewind)
 
+        location, is_later = self._catalog.location(name_of(step)), False
+
+        def note_others_commit() -> None:
+            if not commit.checked:
+                self.lineage.carry_on_from(step, self._catalog.entry(location.name))
+
         def later(root: Node, finish: Callable[[Node], None]) -> None:
-            commit.check()
-            self._saver.start(root, finish)
+            nonlocal is_later
+            is_later = True
+
+            def run(copy: Node) -> None:
+                finish(copy)
+                note_others_commit()
+
+            self._saver.start(root, run)
 
         with self._saver.turn(), noting_in(self._notes):
             self._check_metric_names(commit.metrics)
-            location = self._catalog.location(name_of(step))
-            dispatch(location, tree, commit.guard, self.ranks, later if self.background else None, step)
-            if not commit.checked:
-                self.lineage.carry_on_from(step, self._catalog.entry(location.name))
+            in_background = later if self.background else None
+            dispatch(location, tree, commit.guard, self.ranks, in_background, step, commit.check)
+            if not is_later:
+                note_others_commit()
         return self.path(step)
 
     def wait(self) -> None:
@@ -165,10 +178,11 @@ class Checkpoints:
             edit=edit,
             versions=versions,
         )
-        # A rank reads only its part, but must not settle on another step than the others.
+        # Ranks that restore apart check all of it, so as to settle on the same step.
         with noting_in(self._notes):
-            together = (self.ranks or current_ranks()).size > 1
-            found = self._find_latest(read, Check.ARRAYS if together else Check.NOTHING)
+            ranks = restoring_ranks(self.ranks, target)
+            is_apart = ranks.size == 1 and (self.ranks or current_ranks()).size > 1
+            found = self._find_latest(read, Check.ARRAYS if is_apart else Check.NOTHING, ranks)
             if found is None:
                 note_as_built(target)
         if found is None:
@@ -191,8 +205,10 @@ class Checkpoints:
     def _new_catalog(self) -> Catalog:
         return Catalog(self._store, self.folder)
 
-    def _find_latest(self, read: Callable[[Path], T], check: Check) -> Found[T] | None:
-        ranks = self.ranks or Alone()
+    def _find_latest(
+        self, read: Callable[[Path], T], check: Check, ranks: Ranks | None = None
+    ) -> Found[T] | None:
+        ranks = ranks or self.ranks or Alone()
         ranks.together("waiting for the last save", self.wait)
         found = find_latest(self._new_catalog(), ranks, read, check)
         self.lineage.note_latest(found.step if found else None)

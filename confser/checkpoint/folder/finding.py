@@ -27,7 +27,7 @@ class Found(NamedTuple, Generic[T]):
 def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check: Check) -> Found[T] | None:
     """The highest step on which `read` meets no damage. To `check` it first, ranks divide its shards."""
     damage: dict[str, str] = {}
-    steps = list(ranks.together(_LOOKING, catalog.steps)[0])
+    steps = list(_as_rank_0_finds(ranks, catalog.steps))
     while steps:
         step = steps.pop()
         name, entries = name_of(step), list[Entry | None]()
@@ -45,8 +45,8 @@ def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check
         except CheckpointError as error:
             if ranks.size > 1 and not isinstance(error, UNSOUND):
                 raise  # Perhaps on this rank alone, which must then wait for no other.
-            if ranks.together(_LOOKING, partial(_has_changed, catalog, name, entry))[0]:
-                damage, steps = {}, list(ranks.together(_LOOKING, catalog.steps)[0])
+            if _as_rank_0_finds(ranks, partial(_has_changed, catalog, name, entry)):
+                damage, steps = {}, list(_as_rank_0_finds(ranks, catalog.steps))
             elif isinstance(error, UNSOUND):
                 damage[name] = str(error)
             else:
@@ -79,6 +79,10 @@ def _passes(catalog: Catalog, name: str) -> bool:
     return bool(entry and entry.sound is not False) and not _damage_in(
         catalog, name, entry, Alone(), Check.INDEX
     )
+
+
+def _as_rank_0_finds(ranks: Ranks, look: Callable[[], T]) -> T:
+    return ranks.consult(_LOOKING, lambda: None, lambda _: [look()] * ranks.size)  # type: ignore[no-any-return]
 
 
 def _look_up(catalog: Catalog, name: str, entries: list[Entry | None]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views
-from confser.checkpoint.arrays.boxed import Boxed
+from confser.checkpoint.arrays.boxed import Boxed, Division, InShards
 from confser.checkpoint.arrays.boxes import Shape, is_shape
 from confser.checkpoint.arrays.memory import ALIGNMENT, Column, Space, column
 from confser.checkpoint.arrays.sources import ArraySource
@@ -16,7 +16,7 @@ from confser.checkpoint.arrays.strided import Strided
 from confser.checkpoint.format.blocks import CHUNK_BYTES, MAX_BLOCK_BYTES, MAX_BLOCKS, OFFSET_BITS, Blocks
 from confser.checkpoint.format.encoding import Encoder
 from confser.checkpoint.format.header import DIGEST_BYTES, HEADER_BYTES
-from confser.checkpoint.format.manifest import IN_BOXES, SpecKey, pack_manifest, pack_rows
+from confser.checkpoint.format.manifest import IN_BOXES, IN_SHARDS, SpecKey, pack_manifest, pack_rows
 from confser.checkpoint.tree.nodes import Node
 from confser.errors import CheckpointError
 
@@ -81,7 +81,7 @@ def lay_out(
     addresses, block_sizes = _place(sizes, table.packed[table.owners], named)
     if len(block_sizes) > MAX_BLOCKS or sizes.max(initial=0) >= MAX_BLOCK_BYTES:
         raise CheckpointError(f"a file holds at most {MAX_BLOCKS:,} large arrays, each of under 4 TiB")
-    rows, boxes = table.rows(addresses)
+    rows, boxes, divisions = table.rows(addresses)
     identities = list((shards or {}).values())
     if unfit := [shape for _, shape, *_ in table.specs if not is_shape(shape)]:
         raise CheckpointError(f"an array has the shape {unfit[0]}, which is too large for a checkpoint")
@@ -89,7 +89,7 @@ def lay_out(
     for at in encoder.wrapped:
         paths[at] = None
     manifest = pack_manifest(
-        encoder.tree, list(table.specs), rows, paths, boxes, identities, metrics, modes or {}
+        encoder.tree, list(table.specs), rows, paths, boxes, divisions, identities, metrics, modes or {}
     )
 
     chunks = int((-(-block_sizes // CHUNK_BYTES)).sum())
@@ -144,8 +144,8 @@ class _Table:
         self.owners = order[is_owner[order]]
         self.unnamed = int(unnamed[self.owners].sum())
 
-    def rows(self, addresses: Column) -> tuple[Column, list[tuple[list[Shape], bytes]]]:
-        """Each array's row, given the address of each owner; and the boxes that the rows refer to."""
+    def rows(self, addresses: Column) -> tuple[Column, list[tuple[list[Shape], bytes]], list[Division]]:
+        """Each array's row, given the address of each owner; and the boxes and divisions that rows name."""
         specs, arrays = self.specs, self._arrays
         rows = np.zeros((len(arrays), 4), np.int64)
         rows[:, 0] = [
@@ -157,14 +157,18 @@ class _Table:
         for view, owner in self._views.items():
             rows[view, 2:] = rows[owner, 2], rows[owner, 3] + self._geometry(view)[0]
         boxes: list[tuple[list[Shape], bytes]] = []
+        divisions: dict[int, tuple[int, Division]] = {}
         for at in self._elsewhere:
-            if isinstance(array := arrays[at], Boxed):
+            if not isinstance(array := arrays[at], Boxed):
+                rows[at] = self._row_in_shard(array)
+            elif isinstance(found := array.pieces, InShards):
+                entry, _ = divisions.setdefault(id(found.division), (len(divisions), found.division))
+                rows[at, 1:] = IN_SHARDS, entry, found.number
+            else:
                 rows[at, 1:] = IN_BOXES, 0, len(boxes)
                 pieces = [self._row_in_shard(piece) for _, piece in array.pieces]
                 boxes.append(([box.start for box in array.boxes], pack_rows(pieces)))
-            else:
-                rows[at] = self._row_in_shard(array)
-        return rows, boxes
+        return rows, boxes, [division for _, division in divisions.values()]
 
     def names(self) -> tuple[Any, Any, Any]:
         """The `datasets`, `views` and `tables` of the layout."""
@@ -204,6 +208,8 @@ class _Table:
 
     def _in_shards(self, array: ArraySource) -> bool:
         if isinstance(array, Boxed):
+            if isinstance(array.pieces, InShards):
+                return array.nbytes > 0 and array.pieces.shards[0] in self._files
             return any(self._in_shards(piece) for _, piece in array.pieces)
         return isinstance(array, Strided) and array.nbytes > 0 and array.space in self._files
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from confser.checkpoint.arrays.aliases import overlapping
-from confser.checkpoint.arrays.boxed import Boxed
+from confser.checkpoint.arrays.boxed import Boxed, Division, InShards
 from confser.checkpoint.arrays.boxes import Box, Shape, cover_exactly, is_shape
 from confser.checkpoint.arrays.memory import HOST, Column, Space
 from confser.checkpoint.arrays.sources import ArraySource
@@ -29,6 +29,8 @@ from confser.dtypes import dtype_name, dtype_named
 SHARDS_SUFFIX = ".shards"
 IN_BOXES = -1
 """In place of a file's number: the row's offset is then the number of an entry of `boxes`."""
+IN_SHARDS = -2
+"""Likewise: its block is then the number of an entry of `divisions`, and its offset the array's number."""
 
 _SEPARATOR = b"\xff"  # No UTF-8 text has it.
 
@@ -51,6 +53,7 @@ def pack_manifest(
     rows: Column,
     paths: Sequence[str | None],
     boxes: Sequence[tuple[Sequence[Shape], bytes]],
+    divisions: Sequence[Division],
     shards: Sequence[bytes],
     metrics: Mapping[str, float],
     modes: Mapping[str, str],
@@ -65,6 +68,11 @@ def pack_manifest(
             "specs": pack([(dtype_name(dtype), *others) for dtype, *others in specs]),
             "arrays": pack_rows(rows),
             "boxes": pack(boxes),
+            **(
+                {"divisions": pack([pack_rows(np.column_stack(each)) for each in divisions])}
+                if divisions
+                else {}
+            ),
             "paths": _SEPARATOR.join([b"", *names, b""]),
             "tree": pack(tree),
         }
@@ -84,6 +92,7 @@ def _environment() -> dict[str, str]:
 class Manifest:
     def __init__(self, content: Mapping[str, Any]) -> None:
         self._content = content
+        self._divisions: dict[tuple[int, Shape], Division] = {}
         self.metrics = {name: float(value) for name, value in content["metrics"].items()}
         self.modes: dict[str, str] = dict(content.get("modes", {}))
         """For each metric that the file's folder keeps the best of, whether that is its "min" or "max"."""
@@ -101,7 +110,8 @@ class Manifest:
 
     def packed_tree(self) -> list[bytes]:
         """All that says what the tree is, and nothing that only describes the save."""
-        return [*self.shards, *(self._content[key] for key in ("specs", "arrays", "boxes", "tree"))]
+        keys = "specs", "arrays", "boxes", "divisions", "tree"
+        return [*self.shards, *(self._content.get(key, b"") for key in keys)]
 
     def decode(self, spaces: Sequence[Space]) -> Decoder:
         """The tree. `spaces` has the bytes of the file itself, and then those of each shard."""
@@ -128,7 +138,7 @@ class Manifest:
         if not len(rows):
             return []
         if (
-            (rows < (0, IN_BOXES, 0, 0))
+            (rows < (0, IN_SHARDS, 0, 0))
             | (rows >= (len(self._specs), len(spaces), MAX_BLOCKS, MAX_BLOCK_BYTES))
         ).any():
             raise ValueError("an array lies in no block")
@@ -136,16 +146,24 @@ class Manifest:
         addresses = blocks << OFFSET_BITS | offsets
         specs = {number: _spec(*self._specs[number]) for number in set(numbers.tolist())}
         arrays: list[Any] = [
-            Strided(spaces[file], address, dtype, shape, strides, nbytes)
+            Strided(spaces[max(file, 0)], address, dtype, shape, strides, nbytes)
             for file, address, (dtype, shape, strides, nbytes, _) in zip(
                 files.tolist(), addresses.tolist(), map(specs.__getitem__, numbers.tolist()), strict=True
             )
         ]
+        shards = spaces[1:]
         boxed = np.flatnonzero(files == IN_BOXES).tolist()
         if len(set(addresses[boxed].tolist())) < len(boxed):
             raise ValueError("two arrays have the same entry of boxes")
         for row in boxed:
             arrays[row] = self._boxed(arrays[row].address, arrays[row].dtype, arrays[row].shape, spaces)
+        divided = np.flatnonzero(files == IN_SHARDS).tolist()
+        if divided and len(np.unique(rows[divided], axis=0)) > len(np.unique(offsets[divided])):
+            raise ValueError("two arrays have the same number")
+        for row, (*_, entry, number) in zip(divided, rows[divided].tolist(), strict=True):
+            dtype, shape = arrays[row].dtype, arrays[row].shape
+            pieces = InShards(self._division(entry, shape), number, dtype, shards)
+            arrays[row] = Boxed(dtype, shape, pieces)
         if any(spec.tags for spec in specs.values()):
             for array, number in zip(arrays, numbers.tolist(), strict=True):
                 if tags := specs[number].tags:
@@ -156,10 +174,26 @@ class Manifest:
                 arrays[order[at + 1]] = arrays[order[at]]
         return arrays
 
+    @cached_property
+    def _packed_divisions(self) -> Any:
+        return unpack(self._content["divisions"])
+
+    def _division(self, entry: int, shape: Shape) -> Division:
+        if (entry, shape) not in self._divisions:
+            table = np.frombuffer(self._packed_divisions[entry], "<i8").reshape(-1, 2 * len(shape) + 1)
+            division = Division(table[:, : len(shape)], table[:, len(shape) : -1], table[:, -1])
+            fits = (table >= 0).all() and (division.starts < division.stops).all()
+            if not (fits and (division.ranks < len(self.shards)).all()) or not cover_exactly(
+                list(map(division.box, range(len(table)))), shape
+            ):
+                raise ValueError(f"the boxes of an array of shape {shape} do not make it up")
+            self._divisions[entry, shape] = division
+        return self._divisions[entry, shape]
+
     def _boxed(self, number: int, dtype: np.dtype[Any], shape: Shape, spaces: Sequence[Space]) -> Boxed:
         starts, packed = self._boxes[number]
         rows = _rows(packed)
-        if (rows[:, 1] == IN_BOXES).any() or not all(map(is_shape, starts)):
+        if (rows[:, 1] < 0).any() or not all(map(is_shape, starts)):
             raise ValueError("an array's boxes are malformed")
         arrays = self._arrays(rows, spaces)
         pieces = [(Box(start, array.shape), array) for start, array in zip(starts, arrays, strict=True)]

@@ -172,7 +172,7 @@ class Matcher:
         if type(saved) is Values and type(like) in (list, type(None)):
             return list(saved.items)
         try:
-            return Rebuilder(saved, self.plan.source_name, self.plan.migrations, self.devices).like(
+            return Rebuilder(saved, self.plan.source_name, self.plan.migrations, self.devices, like).like(
                 saved, like, path
             )
         except CheckpointMismatchError as error:

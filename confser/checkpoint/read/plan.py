@@ -1,6 +1,6 @@
 """What a restore will do, as data that can be listed and checked before any of it happens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,14 +48,18 @@ class Plan:
     def preview(self, step: Step, target: Any) -> Any:
         return Walker(self.peers, applying=False).take(step, target)
 
-    def run(self, target: Any) -> None:
-        """First all that can fail or be taken back, and only then what changes the target for good."""
+    def run(self, target: Any, agree: Callable[[], None] = lambda: None) -> None:
+        """First all that can fail or be taken back, and only then what changes the target for good.
+
+        In between it calls `agree`, with which other ranks may still stop it.
+        """
         begun = []
         try:
             for restoration in (*self.outer, *self.restorations):
                 begun.append(restoration)
                 self.fills += restoration.begin()
             transfer = self._verified_transfer()
+            agree()
         except BaseException:
             with Uninterrupted():
                 for restoration in reversed(begun):
@@ -91,7 +95,7 @@ class Plan:
 
     def _without_overlaps(self) -> list[Fill]:
         """Memory that targets share is written once. It is a problem if the checkpoint disagrees there."""
-        fills = self.fills
+        fills = _by_piece(self.fills)
         sinks = [fill.sink for fill in fills]
         views = find_views(sinks)
         pairs = [(fills[view], fills[owner]) for view, owner in views.items()]
@@ -117,9 +121,23 @@ class Plan:
         return fills
 
 
+def _by_piece(fills: list[Fill]) -> list[Fill]:
+    """Of a target that is made of boxes, only those count."""
+    if Boxed not in {type(fill.sink) for fill in fills}:
+        return fills
+    pieces = []
+    for fill in fills:
+        if isinstance(fill.sink, Boxed):
+            held: Any = fill.sink.pieces
+            pieces += [Fill(fill.path, fill.source.part(box), piece) for box, piece in held if box.size]
+        else:
+            pieces.append(fill)
+    return pieces
+
+
 def _to_stage(sources: list[ArraySource], sinks: list[ArraySink]) -> list[int]:
     """The sources to copy first: all if they are small, or else those in memory that a target may overlap."""
-    if sum([source.nbytes for source in sources]) <= _STAGED_BYTES and Boxed not in map(type, sinks):
+    if sum([source.nbytes for source in sources]) <= _STAGED_BYTES:
         return list(range(len(sources)))
     if HOST not in {getattr(source, "space", None) for source in sources}:
         return []

@@ -1,14 +1,15 @@
 """One open file, whose bytes are verified as they are read. It follows offsets, and parses no HDF5."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from confser.checkpoint.arrays.boxed import pieces_of
+from confser.checkpoint.arrays.boxed import is_in_shards, pieces_of
+from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.memory import (
     THREADED_BYTES,
     Column,
@@ -34,10 +35,11 @@ from confser.checkpoint.format.header import (
     unpack_header,
 )
 from confser.checkpoint.format.manifest import SHARDS_SUFFIX, Manifest, shard_name
+from confser.checkpoint.storage.limits import allow_open_files
 from confser.checkpoint.storage.locating import File, Location, locate
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.storage.store import FolderStore
-from confser.checkpoint.tree.nodes import Node, arrays_in, by_path, place
+from confser.checkpoint.tree.nodes import Leaf, Node, arrays_in, by_path, children_of, place
 from confser.errors import CheckpointError
 from confser.threads import run_tasks
 
@@ -58,7 +60,7 @@ class Reader(Space):
         self._location = location = locate(file)
         self.name = str(location)
         self._closed = False
-        self._shards: list[_Shard] = []
+        self._shards: list[Shard] = []
         with self._reading():
             self._download = location.store.open(location.name)
         try:
@@ -131,7 +133,8 @@ class Reader(Space):
 
     def require_contents(self, with_shards: bool = True) -> None:
         """Check that the bytes of all arrays are there, and read none of them."""
-        for space, (_, arrays) in by_space(pieces_of(arrays_in(self.root))).items():
+        wanted = [each for each in arrays_in(self.root) if with_shards or not is_in_shards(each)]
+        for space, (_, arrays) in by_space(pieces_of(wanted)).items():
             if space is self or with_shards:
                 space.require(*spans(arrays))
 
@@ -177,7 +180,7 @@ class Reader(Space):
                 format1.converted(content, header.block_count) if header.version == 1 else content
             )
         self._shards = [
-            _Shard(self._location, rank, self.manifest.shards) for rank in range(len(self.manifest.shards))
+            Shard(self._location, rank, self.manifest.shards) for rank in range(len(self.manifest.shards))
         ]
 
     @cached_property
@@ -281,7 +284,7 @@ class Reader(Space):
         paths = [
             path
             for path, array in by_path(self.root, ArraySource).items()
-            if any(self._hits(damaged, piece) for piece in pieces_of([array]))
+            if not is_in_shards(array) and any(self._hits(damaged, piece) for piece in pieces_of([array]))
         ]
         hit = ", ".join(map(place, paths[:_MAX_NAMED])) or "none"
         more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
@@ -298,7 +301,9 @@ class Reader(Space):
         return bool(chunks.searchsorted(first) < chunks.searchsorted(last, "right"))
 
 
-class _Shard(Space):
+class Shard(Space):
+    """One rank's file, which is opened when it is first needed."""
+
     def __init__(self, main: Location, rank: int, identities: tuple[bytes, ...]) -> None:
         self._main, self._rank, self._identities = main, rank, identities
         self._reader: Reader | None = None
@@ -319,6 +324,19 @@ class _Shard(Space):
         if self._reader:
             self._reader.close()
 
+    def piece(self, number: int, box: Box, dtype: np.dtype[Any]) -> ArraySource:
+        """A box of the array with this number."""
+        piece = self._boxes.get((number, box.start))
+        if type(piece) is not Strided or (piece.dtype, piece.shape) != (dtype, box.shape) or not piece.dense:
+            raise DamageError(
+                f"{self._main} is damaged: the shard of rank {self._rank} lacks a part of an array"
+            )
+        return piece
+
+    @cached_property
+    def _boxes(self) -> Mapping[Any, Node]:
+        return children_of(children_of(self.reader().root).get("boxes", Leaf(None)))
+
     def location(self) -> Location:
         store, name = self._main
         if not isinstance(store, FolderStore):
@@ -338,6 +356,7 @@ class _Shard(Space):
     def _open(self) -> Reader:
         if self._closed:
             raise CheckpointError(f"{self._main} is closed; read it inside the `with` block")
+        allow_open_files(len(self._identities))
         location = self.location()
         lead = (
             f"{self._main} is damaged: the shard of rank {self._rank} of {len(self._identities)}, {location},"

@@ -1,18 +1,21 @@
 """Builds the saved values that take the place of a target's, in the target's classes."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.read.steps import like
-from confser.checkpoint.tree.adapters import adapter_named
+from confser.checkpoint.tree.adapters import Adapter, adapter_named
 from confser.checkpoint.tree.building import Builder, loaded, named_tuple
-from confser.checkpoint.tree.kinds import CONFIG, TYPED_VALUE, classify, plain_form
+from confser.checkpoint.tree.kinds import CONFIG, CONTAINERS, TYPED_VALUE, classify, items_of, plain_form
 from confser.checkpoint.tree.nodes import (
+    PRIMITIVES,
     TYPED,
     Adapted,
+    Branch,
     DictNode,
+    Leaf,
     ListNode,
     NamedTupleNode,
     Node,
@@ -20,6 +23,7 @@ from confser.checkpoint.tree.nodes import (
     Values,
     join,
     place,
+    rebuilt,
     unwrap,
 )
 from confser.errors import CheckpointMismatchError, ConfigError
@@ -30,9 +34,18 @@ _NAMELESS = {"fields": "a dataclass or the like", "enum": "a member of an enum"}
 
 
 class Rebuilder(Builder):
-    def __init__(self, root: Node, source_name: str, steps: list[MigrationStep], devices: Mapping[str, str]):
+    def __init__(
+        self,
+        root: Node,
+        source_name: str,
+        steps: list[MigrationStep],
+        devices: Mapping[str, str],
+        old: Any = None,
+    ):
         """`devices` says where arrays from a saved device go, if not back to it."""
-        super().__init__(loaded(root), source_name, steps)
+        sharded = dict(_sharded_like(root, old))
+        rest = rebuilt(root, lambda node: Leaf(None) if node in sharded else None) if sharded else root
+        super().__init__(loaded(rest), source_name, steps)
         for node in self._made:
             if (
                 isinstance(node, ArraySource)
@@ -40,6 +53,7 @@ class Rebuilder(Builder):
                 and (adapter := adapter_named(node.adapter or ""))
             ):
                 self._made[node] = adapter.moved(self._made[node], devices.get(node.device, node.device))
+        self._made |= sharded
 
     def like(self, node: Node, old: Any, path: str) -> Any:
         if isinstance(unwrap(node), DictNode) and classify(old) is CONFIG:
@@ -94,6 +108,20 @@ class Rebuilder(Builder):
             return from_plain(tag, self.like(node.state, plain, path), old)
         except ConfigError as error:
             raise CheckpointMismatchError(f"{place(path)}: {error}") from error
+
+
+def _sharded_like(node: Node, old: Any) -> Iterator[tuple[Node, Any]]:
+    """The arrays that take the place of sharded ones. Each rank reads only its part of those."""
+    if type(old) in PRIMITIVES or isinstance(node, Leaf | Values):
+        return
+    if isinstance(kind := classify(old), Adapter):
+        if (made := kind.sharded_like(old, node)) is not None:
+            yield node, made
+    elif kind in CONTAINERS and isinstance(state := unwrap(node), Branch):
+        olds = items_of(old, kind)
+        for key, child in state.children.items():
+            if key in olds:
+                yield from _sharded_like(child, olds[key])
 
 
 def _example(olds: Any) -> Any:

@@ -2,13 +2,15 @@
 
 import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
 from confser.checkpoint.edit.hints import hints
 from confser.checkpoint.edit.migrating import Edits, Migrator
+from confser.checkpoint.read.agreement import Agreement, restoring_ranks
 from confser.checkpoint.read.matching import Settings, plan_restore
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
@@ -63,7 +65,8 @@ def restore(
     the modules are in a source that does not say so itself, such as a plain state dict.
 
     Where the ranks that saved it had their own values, each of as many `ranks` gets its own, unless `rank`
-    says whose to take. By default `ranks` is the group that this process belongs to.
+    says whose to take. By default `ranks` is the group that this process belongs to. If it is given, or the
+    target is sharded, all ranks must make this call; then all targets are restored, or none is.
     """
     if settings not in (None, "saved", "new"):
         raise CheckpointError(f'settings is "saved" or "new", not {settings!r}')
@@ -71,10 +74,13 @@ def restore(
     selection = Selection(() if only is None else only)
     migrator = Migrator("the source", target, edit or {}, versions or {})
     if _is_file(file):
-        with Reader(with_options(file, storage_options)) as reader:
+        agreement = Agreement(restoring_ranks(ranks, target), target)
+        with agreement, Reader(with_options(file, storage_options)) as reader:
             migrator.source_name = reader.name
-            saved = View(reader, ranks or current_ranks(), rank).of(target, migrator.selecting(only))
-            _restore(saved, migrator, selection, settings)
+            view = View(reader, ranks or current_ranks(), rank, divides=agreement.divides)
+            saved = view.of(target, migrator.selecting(only))
+            left = view.left if only is None else filter(selection.matches, view.left)
+            _restore(saved, migrator, selection, settings, partial(agreement.reach, left))
     else:
         _restore(migrator.selecting(only).select(describe(file)), migrator, selection, settings)
     if steps is not None:
@@ -89,7 +95,13 @@ def _is_file(source: Any) -> bool:
     )
 
 
-def _restore(saved: Node, migrator: Migrator, selection: Selection, settings: Settings) -> None:
+def _restore(
+    saved: Node,
+    migrator: Migrator,
+    selection: Selection,
+    settings: Settings,
+    agree: Callable[[], None] = lambda: None,
+) -> None:
     target = migrator.target
     try:
         plan = plan_restore(saved, target, migrator.peers, migrator.source_name, selection, settings)
@@ -98,7 +110,7 @@ def _restore(saved: Node, migrator: Migrator, selection: Selection, settings: Se
             raise CheckpointError(
                 f"a {type(target).__name__} cannot be changed in place; save and restore it inside a dict"
             )
-        plan.run(target)
+        plan.run(target, agree)
     except CheckpointMismatchError as error:
         if type(saved) is not Selected:
             error.args = (f"{error}{hints(saved, target)}",)

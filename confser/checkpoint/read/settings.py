@@ -17,13 +17,14 @@ from weakref import finalize, ref
 
 import numpy as np
 
+from confser.checkpoint.arrays.boxed import is_spread
 from confser.checkpoint.arrays.copying import read_bytes
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.read.matching import Matcher
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree import nodes
-from confser.checkpoint.tree.describing import describe
+from confser.checkpoint.tree.describing import Description
 from confser.serial import to_plain
 
 _TILE_BYTES = 4 << 20
@@ -123,7 +124,7 @@ def mark(value: Any) -> Any:
         items = sorted(items, key=repr) if isinstance(value, set | frozenset | Mapping) else items
         return items if len(items) <= 16 else digest([pack(items)])
     if isinstance(value, np.ndarray | ArraySource) or _is_tensor(value):
-        arrays = nodes.arrays_in(describe(value))
+        arrays = nodes.arrays_in(Description(value).root)
         return digest(part for array in arrays for part in _parts(array))
     plain = to_plain(value)
     return None if plain is None else mark(plain[1])
@@ -131,7 +132,8 @@ def mark(value: Any) -> Any:
 
 def _parts(array: ArraySource) -> Any:
     yield pack(array.shape)
-    for start in range(0, array.nbytes, _TILE_BYTES):
+    # Of a sharded array, each rank would have another mark.
+    for start in range(0, 0 if is_spread(array) else array.nbytes, _TILE_BYTES):
         yield read_bytes(array, start, min(start + _TILE_BYTES, array.nbytes))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from confser.checkpoint.arrays.boxed import pieces_of
 from confser.checkpoint.arrays.copying import Transfer, load_arrays
 from confser.checkpoint.arrays.sources import ArraySink
 from confser.checkpoint.arrays.strided import in_host
@@ -43,7 +44,7 @@ class Snapshot:
             self._containers.setdefault(id(own), (own, dict(own)))
         self._sinks: list[ArraySink] = []
         with suppress(CheckpointError):  # What cannot be saved cannot be copied either.
-            arrays = arrays_in(Description(values).root)
+            arrays = pieces_of(arrays_in(Description(values).root))
             self._sinks = [array for array in arrays if isinstance(array, ArraySink) and array.writeable]
         self._values = load_arrays(self._sinks)
 

@@ -1,18 +1,31 @@
 """One reader's view of a tree in which the ranks that saved it had values, or names, of their own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
+from operator import itemgetter
 from typing import Any, ClassVar
 
 from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.format.header import digest
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
 from confser.checkpoint.tree.building import RawBuilder, loaded, outline
 from confser.checkpoint.tree.compare import compare
 from confser.checkpoint.tree.describing import describe
-from confser.checkpoint.tree.kinds import CONTAINERS, TreePeers, classify, items_of
+from confser.checkpoint.tree.kinds import (
+    ARRAY,
+    CONTAINERS,
+    FLAT,
+    OBJECT,
+    SOURCE,
+    TreePeers,
+    classify,
+    items_of,
+)
 from confser.checkpoint.tree.nodes import (
+    MAX_DEPTH,
     NOTES,
     Adapted,
     Branch,
@@ -41,9 +54,13 @@ class NamedParts:
     name_lists: ClassVar[frozenset[str]] = frozenset()
     """The keys of the lists of such names. Those of all ranks are joined into one."""
 
-    def local_paths(self, state: Mapping[Any, Node]) -> Iterable[str]:
-        """The paths in a saved state for which any rank's value will do, if a reader has none of its own."""
-        return ()
+    def names(self, value: Any, peers: Peers) -> Collection[str]:
+        raise NotImplementedError
+
+    def settled(self, state: Node, differing: list[str]) -> tuple[Node, list[str]]:
+        """For a reader that is none of the saving ranks. At the `differing` paths, the state has one rank's
+        values. Returns the state to use, and those of the paths at which that will not do."""
+        return state, differing
 
     def share_of(self, value: Any, joined: Node, own: "Node | None", peers: Peers) -> Node:
         """The state that is this object's: its rank's `own` if that fits, or its part of all ranks'."""
@@ -100,7 +117,6 @@ class View:
             root = self._visit(root, "", target, self.own is None, frozenset())
         if selection:
             root = selection.select(root)
-            self.left = set(filter(selection.matches, self.left))
         if self._unsettled and strict and not self._is_chosen:
             self._require_settled(root)
         return root
@@ -132,7 +148,8 @@ class View:
     def _per_rank(self, node: PerRank, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
         if not joins and self._ranks.size == self._reader.ranks and rank_key(self.own or 0) in node.children:
             return self._visit(node.of(self.own or 0), path, target, joins, lists)
-        if joins and path.rpartition("/")[2] in lists:
+        is_list = all(isinstance(each, Values) for each in node.children.values())
+        if joins and is_list and not lists.isdisjoint(path.split("/")[-3:]):
             names = (name for each in dict.fromkeys(node.children.values()) for name in _items(each))
             return Values(tuple(dict.fromkeys(names)))
         return self._regrouped({rank: own_view(node.of(rank), rank) for rank in node.holders()}, path)
@@ -155,7 +172,7 @@ class View:
         named = ours or adapter
         if not isinstance(named, NamedParts):
             return Adapted(node.adapter, self._visit(node.state, path, None, joins, lists))
-        own = None if joins else self._visit(node.state, path, None, False, lists)
+        own = None if joins else self._visit(node.state, path, None, False, named.name_lists)
         if own is not None and not (may_divide and Divided in inside):
             if not (may_divide and self._divides):
                 return Adapted(node.adapter, own)
@@ -177,8 +194,11 @@ class View:
         outer, self._unsettled = self._unsettled, []
         joined = self._visit(state, path, None, True, adapter.name_lists)
         found, self._unsettled = self._unsettled, outer
-        local = {join(path, each) for each in adapter.local_paths(children_of(joined))} if found else set()
-        return joined, [each for each in found if local.isdisjoint(_with_parents(each))]
+        if found:
+            prefix = join(path, "")
+            joined, found = adapter.settled(joined, [each.removeprefix(prefix) for each in found])
+            found = [each if each == path else prefix + each for each in found]
+        return joined, found
 
     def _branch(self, node: Branch, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
         kind = classify(target)
@@ -189,14 +209,14 @@ class View:
             has_arrays = bool(arrays_in(node))
             if not joins or not (lists or has_arrays):
                 keys = node.keys_of(self.own or 0)
-                self._unsettled += [path] if joins else []
+                self._unsettled += [path] if joins and min(map(len, node.groups)) < len(node.children) else []
             if has_arrays and ours and (self._ranks.size > 1 or self._is_chosen):
                 wanted = [key for key in node.children if key in ours]
                 # What the run added to a dict, such as a history, comes back with the rest of its own.
                 keys = wanted if joins or not set(wanted) <= set(keys) or self._divides else keys
         elif isinstance(node, DictNode) and self._divides and path and _are_arrays(node, ours):
             keys = [key for key in keys if key in ours]
-        if self._divides and len(keys) < len(node.children):
+        if self._divides and not lists and len(keys) < len(node.children):
             for key in node.children.keys() - set(keys):
                 self.left |= _array_paths(node.children[key], join(path, key))
         made.children = {
@@ -271,6 +291,16 @@ def _array_paths(node: Node, path: str) -> set[str]:
     return {at.partition("/@rank")[0] for at in found}
 
 
-def _with_parents(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
+def names_in(target: Any) -> bytes:
+    """A digest of the paths of its arrays and objects. Ranks for which it differs each take only some."""
+    peers = TreePeers(target)
+
+    def names(value: Any, depth: int) -> Any:
+        if isinstance(kind := classify(value), NamedParts):
+            return sorted(kind.names(value, peers))
+        if kind in CONTAINERS and depth < MAX_DEPTH:
+            found = ((str(key), names(child, depth + 1)) for key, child in items_of(value, kind).items())
+            return sorted((pair for pair in found if pair[1]), key=itemgetter(0))
+        return isinstance(kind, Adapter) or kind in (ARRAY, SOURCE, OBJECT, FLAT)
+
+    return digest([pack(names(target, 0))])

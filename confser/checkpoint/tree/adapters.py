@@ -83,6 +83,10 @@ class Adapter(ABC):
         """What `load` gives for what `build` made, if the object itself can be built and restored."""
         return state
 
+    def sharded_like(self, value: Any, saved: Any) -> Any:
+        """If `value` is spread over ranks: a new one like it, with this rank's part of a saved node."""
+        return None
+
     def moved(self, value: Any, device: str) -> Any:
         """An array that `build` made, on the device that it was saved from, if there is such a device."""
         return value

@@ -66,7 +66,7 @@ class Description:
         self.ranks: Ranks | None = None
         self.spread: list[Boxed] = []
         """The arrays of which other ranks hold parts."""
-        self._peers = TreePeers(tree)
+        self.peers = TreePeers(tree)
         self._objects: dict[int, tuple[Any, Node]] = {}  # Keeping an object keeps its id from being reused.
         self._varying = False
         self.root = self._node(tree, "", 0)
@@ -133,7 +133,7 @@ class Description:
             )
         if self._varying:
             array.varying = True
-        if type(array) is Boxed and array.ranks:
+        if type(array) is Boxed and array.ranks is not None:
             self.ranks = array.ranks
             self.spread.append(array)
         return array
@@ -155,7 +155,7 @@ class Description:
             return Adapted(name, self._node(state, path, depth + 1))
         self.adapters.add(adapter.name)
         try:
-            state = adapter.get_state(value, self._peers)
+            state = adapter.get_state(value, self.peers)
         except ConfserError as error:
             raise CheckpointError(f"{place(path)}: {error}") from error
         node = self._array(state, path) if type(state) is Strided else self._node(state, path, depth + 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from confser.checkpoint.arrays.flat import FlatViews
+from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.tree import generators
@@ -166,3 +167,9 @@ class TreePeers:
             yield from self._search(plain_form(value)[1], path, depth + 1)
         elif isinstance(kind, Adapter):
             yield path, value
+
+
+def is_spanned(ranks: Ranks, tree: Any) -> bool:
+    """Whether other ranks hold parts of an object in the tree, or among these `TreePeers`."""
+    peers = tree if isinstance(tree, TreePeers) else TreePeers(tree)
+    return ranks.size > 1 and any(ranks.spans(value) for _, value in peers)

@@ -8,14 +8,18 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 
-from confser.checkpoint.arrays.copying import load_arrays
-from confser.checkpoint.arrays.memory import ALIGNMENT, Bytes, Column, allocate, column
-from confser.checkpoint.tree.nodes import Node, arrays_in, with_values
+from confser.checkpoint.arrays.boxed import Boxed, is_spread, pieces_of
+from confser.checkpoint.arrays.copying import Allocator, load_arrays
+from confser.checkpoint.arrays.memory import ALIGNMENT, Bytes, Column, Space
+from confser.checkpoint.arrays.ranks import Ranks
+from confser.checkpoint.arrays.strided import in_host
+from confser.checkpoint.tree.nodes import Node, arrays_in, rebuilt, with_values
 from confser.checkpoint.write.saving import dispatch, locate_target, unguarded
 
 _savers: weakref.WeakSet["BackgroundSaver"] = weakref.WeakSet()
@@ -36,19 +40,21 @@ class BackgroundSaver:
     _turns: int
 
     def __init__(self) -> None:
-        self._memory: Bytes = np.empty(0, np.uint8)
+        self._memory: dict[Space, Bytes] = {}
         self._become_idle()
         _savers.add(self)
 
     def save(
-        self, path: str | os.PathLike[str], tree: Any, *, metrics: Mapping[str, float] | None = None
+        self,
+        path: str | os.PathLike[str],
+        tree: Any,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        """Like `confser.save`. The file gets the values that the tree has now.
-
-        Ranks that save together do so before this returns.
-        """
+        """Like `confser.save`. The file gets the values that the tree has now."""
         with self.turn():
-            dispatch(locate_target(path), tree, unguarded(metrics), None, self.start)
+            dispatch(locate_target(path), tree, unguarded(metrics), ranks, self.start)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -72,13 +78,12 @@ class BackgroundSaver:
             return
         # Imported here, since the thread may run while the interpreter exits or the program forks.
         import_module("confser.checkpoint.format.structure")
-        arrays = arrays_in(root)
-        values = load_arrays(arrays, self._allocate)
+        copied = _copier(root, self._allocate)
         finished = threading.Event()
 
         def run() -> None:
             try:
-                finish(with_values(root, arrays, values))
+                finish(copied())
             except BaseException as error:
                 self._errors.append(error)
             finally:
@@ -117,14 +122,32 @@ class BackgroundSaver:
         self._errors = []
         self._turns = 0
 
-    def _allocate(self, sizes: Column) -> tuple[list[Bytes], Column, Column]:
+    def _allocate(self, space: Space, sizes: Column) -> tuple[list[Bytes], Column, Column]:
         """The memory of the last save if it is enough, since its pages are mapped already."""
         padded = sizes + -sizes % ALIGNMENT
-        if len(self._memory) < (needed := int(padded.sum())):
-            self._memory = np.empty(0, np.uint8)
+        if len(self._memory.get(space, ())) < (needed := int(padded.sum())):
+            self._memory.pop(space, None)
             # With room for a history to grow. Pages that are never touched cost nothing.
-            (self._memory,), _, _ = allocate(column([needed + needed // 8]))
-        return [self._memory], np.zeros_like(sizes), padded.cumsum() - padded
+            self._memory[space] = space.room(needed + needed // 8)
+        return [self._memory[space]], np.zeros_like(sizes), padded.cumsum() - padded
+
+
+def _copier(root: Node, allocator: Allocator) -> Callable[[], Node]:
+    """Copies the values that this process holds. The function makes a tree of them, on any thread."""
+    arrays = arrays_in(root)
+    spread = [array for array in arrays if type(array) is Boxed and array.ranks]
+    held = [array for array in arrays if not is_spread(array)] + pieces_of(spread) if spread else arrays
+    values = load_arrays(held, allocator)
+
+    def copied() -> Node:
+        pieces = iter(values[len(arrays) - len(spread) :])
+        copies: dict[Node, Node] = {}
+        for array in spread:
+            copies[array] = new = copy(array)
+            new.pieces = [(box, in_host(next(pieces))) for box in array.boxes]
+        return with_values(rebuilt(root, copies.get) if spread else root, held, values)
+
+    return copied
 
 
 def finish_saves() -> None:

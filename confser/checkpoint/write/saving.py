@@ -6,15 +6,19 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from confser.checkpoint.arrays.ranks import Ranks, current_ranks
+from confser.checkpoint.arrays.ranks import Alone, Ranks, current_ranks, require_same_topic
 from confser.checkpoint.storage.locating import File, Location, locate, saving_to
-from confser.checkpoint.storage.store import FolderStore, Store
+from confser.checkpoint.storage.store import FolderStore
 from confser.checkpoint.tree.describing import Description
+from confser.checkpoint.tree.kinds import is_spanned
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.admission import Admission, Guard, write_if_admitted
-from confser.checkpoint.write.together import SAVING, clear_shards, save_together
+from confser.checkpoint.write.outlines import content_digest
+from confser.checkpoint.write.together import clear_shards, save_together
 from confser.errors import CheckpointError
 from confser.remote import StorageOptions, with_options
+
+SAVING = "saving"
 
 Later = Callable[[Node, Callable[[Node], None]], None]
 """Takes a tree, and calls the function with a copy of it on another thread."""
@@ -45,28 +49,46 @@ def dispatch(
     ranks: Ranks | None,
     later: Later | None = None,
     step: int | None = None,
+    check: Callable[[], None] = lambda: None,
 ) -> None:
-    """Save with other ranks if they share the tree and the location; or else alone, now or `later`.
+    """Save with other ranks if they share the tree and the location, or else alone; now, or `later`.
 
     With a `step`, the location that counts is the folder, and ranks that share it must save the same step.
+    The process that will commit calls `check` before it leaves anything for later.
     """
-    description = Description(tree)
-    if ranks is None:
-        current = current_ranks()
-        private = current if current.private & description.adapters else None
-        ranks = description.ranks or private
-    if (
-        ranks is not None
-        and ranks.size > 1
-        and _is_shared(location.store, location.name if step is None else "", ranks)
-    ):
-        if step is not None:
-            ranks.share(f"saving step {step}")
-        save_together(location, description, guard, ranks)
-    elif later:
-        later(description.gathered(), partial(save_alone, location, guard))
+    current = current_ranks()
+    try:
+        description = Description(tree)
+    except Exception as error:
+        # The others would otherwise wait for this rank.
+        if (others := ranks or (current if is_spanned(current, tree) else Alone())).size > 1:
+            others.consult(SAVING, partial(_raise, error), list)
+        raise
+    is_shared = is_spanned(current, description.peers)
+    group = ranks or description.ranks
+    if group is None and (is_shared or current.private & description.adapters):
+        group = current
+    if group and group.size > 1 and _is_one_place(location, step, group, check if later else lambda: None):
+        aside = group.aside()
+        finish = partial(save_together, location, guard, aside or group)
+        if later and aside:
+            later(description.root, finish)
+        else:
+            finish(description.root)
+        return
+    if is_shared and not (description.spread and all(array.is_complete for array in description.spread)):
+        raise CheckpointError(
+            "other ranks hold parts of this tree, so all must save it together, to one path or folder"
+        )
+    is_whole = is_shared or (description.ranks or Alone()).size == 1
+    root = description.root if is_whole else description.gathered()
+    if group is None and current.size > 1 and isinstance(location.store, FolderStore):
+        _require_no_rival(location, root, current)
+    if later:
+        check()
+        later(root, partial(save_alone, location, guard))
     else:
-        save_alone(location, guard, description.gathered())
+        save_alone(location, guard, root)
 
 
 def save_alone(location: Location, guard: Guard, root: Node) -> None:
@@ -103,13 +125,38 @@ def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     return checked
 
 
-def _is_shared(store: Store, name: str, ranks: Ranks) -> bool:
-    addresses = ranks.share(SAVING, store.address(name) if isinstance(store, FolderStore) else None)
-    named = [address for address in addresses if address is not None]
-    if len(named) == ranks.size and len(set(named)) == 1:
-        return True
-    if len(set(named)) < len(named):
+def _is_one_place(location: Location, step: int | None, ranks: Ranks, check: Callable[[], None]) -> bool:
+    """Whether all ranks save to the same; if not, each must have its own."""
+    store, name = location
+
+    def own() -> tuple[str | None, int | None]:
+        return store.address(name if step is None else "") if isinstance(store, FolderStore) else None, step
+
+    def answer(places: list[Any]) -> list[bool]:
+        named = [address for address, _ in places if address is not None]
+        is_one = len(named) == ranks.size and len(set(named)) == 1
+        if len(set(named)) < len(named) and not is_one:
+            raise CheckpointError(
+                f"the ranks must save to one path, or each to its own, not to {sorted(set(named))[:20]}"
+            )
+        if is_one:
+            require_same_topic([f"saving step {each}" for _, each in places], 0)
+            check()
+        return [is_one] * ranks.size
+
+    return bool(ranks.consult(SAVING, own, answer))
+
+
+def _require_no_rival(location: Location, root: Node, ranks: Ranks) -> None:
+    """Ranks that each save by themselves to one file would leave only the last one's values."""
+    assert isinstance(location.store, FolderStore)
+    rival = ranks.first_claim(location.store.address(location.name), partial(content_digest, root))
+    if rival is not None:
         raise CheckpointError(
-            f"the ranks must save to one path, or each to its own, not to {sorted(set(named))}"
+            f"rank {rival} saves other values to {location}, so those of rank {ranks.rank} were not saved. "
+            f"To keep each rank's, pass ranks={type(ranks).__name__}() on all; or else save on one rank only"
         )
-    return False
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -2,85 +2,114 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from confser.checkpoint.arrays.boxed import Boxed, Piece
-from confser.checkpoint.arrays.boxes import Box, cover_exactly
-from confser.checkpoint.arrays.copying import read_bytes
-from confser.checkpoint.arrays.memory import THREADED_BYTES
+from confser.checkpoint.arrays.boxed import Boxed
+from confser.checkpoint.arrays.memory import Space
 from confser.checkpoint.arrays.ranks import Ranks
-from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.format.layout import lay_out
-from confser.checkpoint.format.manifest import SHARDS_SUFFIX, shard_name
-from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.format.manifest import SHARDS_SUFFIX, Manifest, shard_name
+from confser.checkpoint.read.reader import Reader, Shard
 from confser.checkpoint.storage.locating import Location, saving_to
-from confser.checkpoint.storage.packing import pack
+from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.storage.store import FolderStore
-from confser.checkpoint.tree.describing import Description
-from confser.checkpoint.tree.nodes import (
-    Adapted,
-    Branch,
-    DictNode,
-    Flat,
-    Leaf,
-    ListNode,
-    Node,
-    ObjectNode,
-    PerRank,
-    Values,
-    arrays_in,
-    children_of,
-    rank_key,
-    rebuilt,
-)
+from confser.checkpoint.tree.nodes import DictNode, Node, children_of
 from confser.checkpoint.write.admission import Admit, Guard, write_if_admitted
+from confser.checkpoint.write.merging import Merger, Orders
+from confser.checkpoint.write.outlines import Contents, Outline
 from confser.checkpoint.write.writing import write_file
-from confser.dtypes import dtype_name
 from confser.errors import CheckpointError
-
-SAVING = "saving"
 
 _SHARD = re.compile(r"rank-[0-9]+-([0-9a-f]{32}|new)\.h5")
 
 
-def save_together(main: Location, description: Description, guard: Guard, ranks: Ranks) -> None:
-    assert isinstance(main.store, FolderStore)
-    folder = main.store.beside(main.name, SHARDS_SUFFIX)
-    own = _own_nodes(description, ranks)
-    admits: list[Admit] = []
+def save_together(main: Location, guard: Guard, ranks: Ranks, root: Node) -> None:
+    """Three times each rank reports to rank 0, and hears what to do next."""
     with ExitStack() as stack:
+        save = _Save(main, guard, ranks, root, stack)
+        leads = ranks.consult("comparing trees", save.outline, save.begin)
+        orders = Orders(*ranks.consult("planning a save", partial(save.contents, leads), save.plan))
+        ranks.consult("writing shards", partial(save.write_shard, orders), save.commit)
 
-        def begin() -> None:
-            if ranks.rank == 0:
-                with saving_to(main):
-                    admits.append(stack.enter_context(guard()))
 
-        def write_shard() -> bytes:
-            # Rank 0's own values go into the main file, which is then enough to load a replicated model.
-            shard = _shard_tree(description.spread, own if ranks.rank else ())
-            with saving_to(main):
-                location = Location(folder, f"rank-{ranks.rank}-new.h5")
-                return write_file(location, lay_out(shard, {}), partial(shard_name, ranks.rank))
+class _Save:
+    _outline: Outline
+    _skeletons: dict[bytes, list[int]]
+    _merger: Merger
+    _admit: Admit
 
-        def commit() -> None:
-            if ranks.rank == 0:
-                with saving_to(main), stack:
-                    names = [shard_name(*pair) for pair in enumerate(identities)]
-                    stack.callback(_clear_unused, main, folder, names)
-                    shards = [stack.enter_context(_open_shard(folder, name)) for name in names]
-                    root = _main_tree(description, own, shards)
-                    if write_if_admitted(main, admits[0], root, dict(zip(shards, identities, strict=True))):
-                        clear_shards(main, keep=names)
+    def __init__(self, main: Location, guard: Guard, ranks: Ranks, root: Node, stack: ExitStack) -> None:
+        assert isinstance(main.store, FolderStore)
+        self._main, self._guard, self._ranks, self._root, self._stack = main, guard, ranks, root, stack
+        self._folder = main.store.beside(main.name, SHARDS_SUFFIX)
 
-        ranks.together(SAVING, begin)
-        identities = ranks.together(SAVING, write_shard)
-        ranks.together(SAVING, commit)
+    def outline(self) -> bytes:
+        self._outline = Outline(self._root, self._ranks.private)
+        return digest([self._outline.skeleton])
+
+    def begin(self, digests: list[bytes]) -> list[bool]:
+        """Tells each rank whether it is the first with its skeleton."""
+        with saving_to(self._main):
+            self._admit = self._stack.enter_context(self._guard())
+        self._skeletons = defaultdict(list)
+        for rank, each in enumerate(digests):
+            self._skeletons[each].append(rank)
+        return [self._skeletons[each][0] == rank for rank, each in enumerate(digests)]
+
+    def contents(self, leads: bool) -> tuple[bytes | None, tuple[Any, ...]]:
+        return self._outline.skeleton if leads else None, tuple(self._outline.contents())
+
+    def plan(self, reports: list[Any]) -> list[tuple[Any, ...]]:
+        skeletons = {reports[ranks[0]][0]: ranks for ranks in self._skeletons.values()}
+        self._merger = Merger(skeletons, [Contents(*contents) for _, contents in reports])
+        return list(map(tuple, self._merger.orders()))
+
+    def write_shard(self, orders: Orders) -> tuple[bytes, bytes]:
+        """Returns its identity, and a manifest of its whole values, which the main file's tree will have."""
+        rank, tree = self._ranks.rank, shard_tree(self._outline.nodes, orders)
+        with saving_to(self._main):
+            location = Location(self._folder, f"rank-{rank}-new.h5")
+            identity = write_file(location, lay_out(tree, {}), partial(shard_name, rank))
+        if not orders.whole:
+            return identity, b""
+        with Reader(Location(self._folder, shard_name(rank, identity))) as shard:
+            return identity, lay_out(children_of(shard.root)["whole"], {}, {shard: identity}).manifest
+
+    def commit(self, reports: list[Any]) -> list[None]:
+        main, identities = self._main, tuple(identity for identity, _ in reports)
+        names = [shard_name(*pair) for pair in enumerate(identities)]
+        with saving_to(main), self._stack as stack:
+            stack.callback(_clear_unused, main, self._folder, names)
+            if unseen := sorted(set(names).difference(self._folder.names())):
+                raise CheckpointError(
+                    f"rank 0 cannot see {self._folder.label(unseen[0])}; "
+                    "all ranks must save to one file system"
+                )
+            shards = [Shard(main, rank, identities) for rank in range(len(identities))]
+            for shard in shards:
+                stack.callback(shard.close)
+            written = [_values(manifest, shard) for (_, manifest), shard in zip(reports, shards, strict=True)]
+            root = self._merger.tree(self._outline.nodes, written, shards)
+            if write_if_admitted(main, self._admit, root, dict(zip(shards, identities, strict=True))):
+                clear_shards(main, keep=names)
+        return [None] * len(reports)
+
+
+def shard_tree(nodes: Sequence[Node], orders: Orders) -> Node:
+    boxes: dict[Any, Node] = {}
+    for entry, number, start in orders.boxes():
+        array = nodes[entry]
+        assert isinstance(array, Boxed)
+        boxes[number, start] = next(piece for box, piece in array.pieces if box.start == start)
+    return DictNode({"boxes": DictNode(boxes), "whole": DictNode({at: nodes[at] for at in orders.whole})})
+
+
+def _values(manifest: bytes, shard: Space) -> Mapping[int, Node]:
+    return children_of(Manifest(unpack(manifest)).decode([shard, shard]).root) if manifest else {}
 
 
 def clear_shards(main: Location, keep: Collection[str] = ()) -> None:
@@ -103,98 +132,3 @@ def _clear_unused(main: Location, folder: FolderStore, written: Collection[str])
         if unused:
             folder.delete(unused)
             folder.tidy()
-
-
-def _own_nodes(description: Description, ranks: Ranks) -> list[Node]:
-    """The outermost nodes that are not the same on every rank. All ranks find them in the same places."""
-    marks = list(_marks(description.root, "/", ranks.private, set()))
-    everyones = ranks.share(SAVING, {place: mark for place, mark, _ in marks})
-    own, within = [], None
-    for place, mark, node in marks:
-        if within and place.startswith(within):
-            continue
-        if mark is None or any(theirs.get(place) != mark for theirs in everyones):
-            own.append(node)
-            within = place
-    differing = not set(description.spread).isdisjoint(array for node in own for array in arrays_in(node))
-    if any(ranks.share(SAVING, differing)):
-        raise CheckpointError("the ranks' trees must have the same keys and configs around sharded state")
-    return own
-
-
-def _marks(
-    node: Node, place: str, private: frozenset[str], seen: set[Node]
-) -> Iterator[tuple[str, bytes | None, Node]]:
-    """A digest of each node without its children, parents first; None for one that is private."""
-    if node in seen:
-        yield place, b"", node
-        return
-    seen.add(node)
-    if getattr(node, "adapter", None) in private:
-        yield place, None, node
-        return
-    yield place, digest(_content(node)), node
-    if isinstance(node, Adapted):
-        yield from _marks(node.state, f"{place}0/", private, seen)
-    elif isinstance(node, Branch) and not (isinstance(node, ObjectNode) and node.replicated):
-        for index, child in enumerate(node.children.values()):
-            yield from _marks(child, f"{place}{index}/", private, seen)
-
-
-def _content(node: Node) -> Iterator[Any]:
-    if isinstance(node, ArraySource):
-        yield pack([dtype_name(node.dtype), node.shape, node.adapter])
-        if not (isinstance(node, Boxed) and node.ranks):
-            for start in range(0, node.nbytes, THREADED_BYTES):
-                yield read_bytes(node, start, min(start + THREADED_BYTES, node.nbytes))
-    elif isinstance(node, Flat):
-        yield node.table.packed
-        for buffer in node.buffers.values():
-            yield from _content(buffer)
-    elif isinstance(node, Leaf) and isinstance(node.value, np.generic | complex):
-        yield pack(
-            [type(node.value).__name__, np.asarray(node.value).dtype.str, np.asarray(node.value).tobytes()]
-        )
-    elif isinstance(node, Leaf | Values):
-        yield pack(node.value if isinstance(node, Leaf) else node.items)
-    else:
-        labels = [getattr(node, name, None) for name in ("packed", "adapter", "name")]
-        yield pack([type(node).__name__, labels, list(node.children) if isinstance(node, Branch) else None])
-
-
-def _shard_tree(spread: Sequence[Boxed], own: Sequence[Node]) -> Node:
-    boxes: dict[Any, Node] = {
-        (number, box.start): piece for number, array in enumerate(spread) for box, piece in array.pieces
-    }
-    return DictNode({"boxes": DictNode(boxes), "own": ListNode(dict(enumerate(own)))})
-
-
-def _open_shard(folder: FolderStore, name: str) -> Reader:
-    if folder.status(name) is None:
-        raise CheckpointError(
-            f"rank 0 cannot see {folder.label(name)}; all ranks must save to one file system"
-        )
-    return Reader(Location(folder, name))
-
-
-def _main_tree(description: Description, own: Sequence[Node], shards: Sequence[Reader]) -> Node:
-    """The whole tree, in which the other ranks' arrays are those of their shards."""
-    values = [[node] for node in own]
-    pieces: dict[int, list[Piece]] = defaultdict(list)
-    for shard in shards:
-        parts = children_of(shard.root)
-        for (number, start), piece in children_of(parts["boxes"]).items():
-            assert isinstance(piece, ArraySource)
-            pieces[number].append((Box(start, piece.shape), piece))
-        for index, node in children_of(parts["own"]).items():
-            values[index].append(node)
-    replacements: dict[Node, Node] = {
-        node: PerRank({rank_key(rank): value for rank, value in enumerate(each)}, len(each))
-        for node, each in zip(own, values, strict=True)
-    }
-    for number, array in enumerate(description.spread):
-        replacements[array] = joined = Boxed(array.dtype, array.shape, pieces[number])
-        joined.adapter, joined.device = array.adapter, array.device
-        if not cover_exactly(joined.boxes, array.shape):
-            raise CheckpointError("the ranks' own parts overlap, or leave a part of a sharded array out")
-    return rebuilt(description.root, replacements.get)

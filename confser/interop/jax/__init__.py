@@ -2,8 +2,11 @@
 
 from confser.interop.jax.arrays import ArrayAdapter, KeyAdapter, RefAdapter
 from confser.interop.jax.classes import EquinoxAdapter, PytreeAdapter
+from confser.interop.jax.distributed import JaxRanks
 from confser.interop.jax.nnx import NnxAdapter, VariableAdapter
 from confser.interop.jax.optax import HyperparamsAdapter
+
+__all__ = ["JaxRanks"]
 
 ADAPTERS = (
     ArrayAdapter(),

@@ -18,7 +18,7 @@ from confser.checkpoint import (
     nodes,
 )
 from confser.errors import CheckpointError
-from confser.interop.jax.placing import NewArrays, device_name, on_device, sharding_of, weakened
+from confser.interop.jax.placing import NewArrays, device_name, on_device, placed, sharding_of, weakened
 from confser.interop.jax.shards import Abstract, source_of
 
 WEAK = "@weak"
@@ -82,6 +82,12 @@ class ArrayAdapter(_Immutable):
             return array
         return jax.device_put(weakened(array) if isinstance(state, dict) else array)
 
+    def sharded_like(self, value: Any, saved: Any) -> Any:
+        is_global = isinstance(value, jax.Array) and not value.is_fully_addressable
+        if is_global and isinstance(saved, ArraySource) and len(saved.shape) == value.ndim:
+            return placed(saved, value.sharding)
+        return None
+
     def moved(self, value: Any, device: str) -> Any:
         return on_device(value, device)
 
@@ -96,7 +102,11 @@ class KeyAdapter(_Immutable):
         if isinstance(value, jax.ShapeDtypeStruct):
             return Abstract(np.dtype(np.uint32), value.shape)
         _require_values(value)
-        return {"impl": _implementation(value), "data": np.asarray(jax.random.key_data(value))}
+        data = jax.random.key_data(value)
+        return {
+            "impl": _implementation(value),
+            "data": np.asarray(data) if value.is_fully_addressable else source_of(data),
+        }
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
         impl, parts = _implementation(value), nodes.children_of(saved)
@@ -106,8 +116,11 @@ class KeyAdapter(_Immutable):
             or data.shape[:-1] != value.shape
         ):
             raise CheckpointError(f"the checkpoint has no {impl} key of shape {value.shape} here")
+        if (sharding := sharding_of(value)) is not None and not sharding.is_fully_addressable:
+            # A sharding leaves the last axis, which it does not name, whole.
+            return Adapt(self, jax.random.wrap_key_data(placed(data, sharding), impl=impl), None)
         key = matcher.build(nodes.Adapted(self.name, saved), None, path)
-        return Adapt(self, jax.device_put(key, sharding_of(value)), None)
+        return Adapt(self, jax.device_put(key, sharding), None)
 
     def build(self, state: Any) -> Any:
         return jax.random.wrap_key_data(state["data"], impl=state["impl"])
@@ -151,5 +164,3 @@ def _require_values(array: Any) -> None:
         raise CheckpointError("this array is being traced; save outside jit, grad and vmap")
     if array.is_deleted():
         raise CheckpointError("this array was deleted or donated; save the one that the step returned")
-    if not array.is_fully_addressable:
-        raise CheckpointError("this array lies partly in other processes; gather it first")

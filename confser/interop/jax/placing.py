@@ -7,9 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from confser.checkpoint import Adapt, ArraySource, Fill, Matcher, Restoration, Transfer, load_arrays, memo_of
+from confser.checkpoint import (
+    Adapt,
+    ArraySource,
+    Box,
+    Fill,
+    Matcher,
+    Restoration,
+    Transfer,
+    in_host,
+    load_arrays,
+    memo_of,
+)
 from confser.errors import CheckpointError
-from confser.interop.jax.shards import Shards, box_of, room_for
+from confser.interop.jax.shards import box_of, room_for
 
 # On their way to an accelerator, arrays take about this much host memory at a time.
 _BATCH_BYTES = 256 << 20
@@ -57,25 +68,36 @@ def _make(batch: list[_Wanted]) -> None:
     values = [weakened(value) if each.weak else value for each, value in zip(whole, values, strict=True)]
     for each, array in zip(whole, jax.device_put(values, [each.sharding for each in whole]), strict=True):
         each.step.state = array
-    for each, room in rooms:
-        if room is not None:
-            Transfer([(each.source, room)]).run()
-            array = _from_shards(room, each.sharding)
-            each.step.state = jax.device_put(weakened(array), each.sharding) if each.weak else array
+    parts = [(each, room) for each, room in rooms if room is not None]
+    Transfer(
+        (each.source.part(box), in_host(shard)) for each, room in parts for box, shard in room.items()
+    ).run()
+    for each, room in parts:
+        each.step.state = _from_shards(room, each.source, each.sharding, each.weak)
     jax.block_until_ready([each.step.state for each in batch])  # type: ignore[no-untyped-call]
 
 
-def _from_shards(room: Shards, sharding: Any) -> Any:
-    return jax.make_array_from_callback(
-        room.shape, sharding, lambda index: room.shards[box_of(index or (), room.shape)]
+def placed(source: ArraySource, sharding: Any) -> Any:
+    """A new array, of which this process reads only its own part."""
+    _make([wanted := _Wanted(source, sharding, False, Adapt(None, None, None))])  # type: ignore[arg-type]
+    return wanted.step.state
+
+
+def _from_shards(room: dict[Box, Any], source: ArraySource, sharding: Any, weak: bool) -> Any:
+    """It needs no other process, which may have failed by now."""
+    places = sharding.addressable_devices_indices_map(source.shape)
+    shards = jax.device_put(
+        [room[box_of(index or (), source.shape)] for index in places.values()], list(places)
     )
+    array = jax.make_array_from_single_device_arrays(source.shape, sharding, shards, dtype=source.dtype)
+    return jax.jit(weakened, out_shardings=sharding)(array) if weak else array
 
 
 def weakened(array: Any) -> Any:
     """An array that adapts its dtype to the other operand, as `jnp.full(3, 0.5)` does."""
     weak = jnp.full(array.shape, np.zeros((), array.dtype).item())
     # An assignment keeps the weak type of the array that it goes into.
-    return weak.at[...].set(np.asarray(array)) if weak.dtype == array.dtype else array
+    return weak.at[...].set(array) if weak.dtype == array.dtype else array
 
 
 def sharding_of(target: Any) -> Any:
@@ -83,7 +105,7 @@ def sharding_of(target: Any) -> Any:
     if not isinstance(target, jax.ShapeDtypeStruct):
         if isinstance(target, jax.core.Tracer):
             raise CheckpointError("this array is being traced; restore outside jit, grad and vmap")
-        sharding = target.sharding if target.committed or not target.is_fully_replicated else None
+        sharding = target.sharding if target.committed or target.sharding.num_devices > 1 else None
     elif isinstance(mesh := getattr(sharding := target.sharding, "mesh", None), jax.sharding.AbstractMesh):
         if mesh.empty:
             return None
@@ -93,8 +115,6 @@ def sharding_of(target: Any) -> Any:
                 "restore under jax.set_mesh with that mesh"
             )
         sharding = jax.NamedSharding(current, sharding.spec)
-    if sharding is not None and not sharding.is_fully_addressable:
-        raise CheckpointError("this array lies partly in other processes")
     return sharding
 
 

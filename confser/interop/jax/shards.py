@@ -1,42 +1,27 @@
 """A JAX array's values in host memory, shard by shard."""
 
-from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint import HOST, ArraySink, ArraySource, Box, Strided
+from confser.checkpoint import HOST, ArraySource, Box, Boxed, Strided, in_host
 from confser.errors import CheckpointError
+from confser.interop.jax.distributed import JaxRanks
 
 _ALIGNMENT = 64  # XLA's CPU backend takes memory that is aligned so without copying it.
 
 
-class Shards(ArraySink):
-    """An array that is never put together. Each shard is a numpy array, or a JAX array on one device."""
+class _OnDevice(ArraySource):
+    """A shard on an accelerator. It is fetched when it is read."""
 
-    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], shards: dict[Box, Any]) -> None:
-        self.dtype, self.shape, self.nbytes = dtype, shape, prod(shape) * dtype.itemsize
-        self.shards = shards
+    def __init__(self, shard: Any) -> None:
+        self.dtype, self.shape, self.nbytes, self._shard = shard.dtype, shard.shape, shard.nbytes, shard
 
     def read(self, box: Box) -> NDArray[Any]:
-        parts = list(self._meeting(box))
-        if len(parts) == 1:
-            return parts[0][1]
-        values = np.empty(box.shape, self.dtype)
-        for slices, part in parts:
-            values[slices] = part
-        return values
-
-    def write(self, box: Box, values: NDArray[Any]) -> None:
-        for slices, part in self._meeting(box):
-            part[...] = values[slices]
-
-    def _meeting(self, box: Box) -> Iterator[tuple[tuple[slice, ...], NDArray[Any]]]:
-        for held, shard in self.shards.items():
-            if (common := held.intersection(box)).size:
-                yield common.within(box).slices, np.asarray(shard)[common.within(held).slices]
+        return np.asarray(self._shard)[box.slices]
 
 
 class Abstract(ArraySource):
@@ -52,21 +37,36 @@ class Abstract(ArraySource):
 
 
 def source_of(array: Any) -> ArraySource:
-    """On the CPU it copies nothing."""
-    if array.is_fully_replicated or not array.size:
-        values = np.asarray(array, order="C")
-        return Strided(HOST, values.ctypes.data, values.dtype, values.shape, None, values.nbytes, values)
-    shards = {box_of(shard.index, array.shape): shard.data for shard in array.addressable_shards}
-    return Shards(array.dtype, array.shape, shards)
+    """On the CPU it copies nothing. Of a global array it has the boxes that this process holds."""
+    is_whole = array.is_fully_addressable
+    if not array.size:
+        return in_host(np.empty(array.shape, array.dtype))
+    if is_whole and array.is_fully_replicated:
+        return _in_host(array)
+    shards = {box_of(shard.index, array.shape): shard for shard in array.addressable_shards}
+    pieces = [
+        (box, _in_host(shard.data) if shard.device.platform == "cpu" else _OnDevice(shard.data))
+        for box, shard in sorted(shards.items())
+    ]
+    source = Boxed(array.dtype, array.shape, pieces, None if is_whole else JaxRanks())
+    source.repeated = not is_whole and (
+        prod(array.sharding.shard_shape(array.shape)) * jax.device_count() > array.size
+    )
+    return source
 
 
-def room_for(source: ArraySource, sharding: Any) -> Shards | None:
-    """Empty shards to read into, or None if they are whole rows, and so slices of one array."""
+def _in_host(array: Any) -> ArraySource:
+    values = np.asarray(array, order="C")
+    return Strided(HOST, values.ctypes.data, values.dtype, values.shape, None, values.nbytes, values)
+
+
+def room_for(source: ArraySource, sharding: Any) -> dict[Box, NDArray[Any]] | None:
+    """Empty shards for this process to read into, or None if it needs all, and they are whole rows."""
     shape = source.shape
-    if sharding is None or sharding.shard_shape(shape)[1:] == shape[1:]:
+    if sharding is None or (sharding.is_fully_addressable and sharding.shard_shape(shape)[1:] == shape[1:]):
         return None
-    boxes = {box_of(index, shape) for index in sharding.devices_indices_map(shape).values()}
-    return Shards(source.dtype, shape, {box: _aligned(box.shape, source.dtype) for box in boxes})
+    boxes = {box_of(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
+    return {box: _aligned(box.shape, source.dtype) for box in boxes}
 
 
 def box_of(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:

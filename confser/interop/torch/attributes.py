@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from confser.checkpoint import has_own_state, is_of_the_machine, nodes
 from confser.interop.torch import internals
+from confser.interop.torch.dtensors import is_dtensor
 from confser.interop.torch.tensors import has_values
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -26,7 +27,17 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 RUN_OBJECTS = (Optimizer, LRScheduler, torch.amp.GradScaler)
 """A restore cannot build these; it only fills them."""
 # Shapes say the first two as well, and the others are marks that libraries leave.
-_LEFT_OUT = frozenset({"in_features", "out_features", "_is_hf_initialized", "_is_torch_compile"})
+_LEFT_OUT = frozenset(
+    {
+        "in_features",
+        "out_features",
+        "_is_hf_initialized",
+        "_is_torch_compile",
+        "_is_fsdp_managed_module",
+        "_fsdp_use_orig_params",
+        "_distribute_module_applied",
+    }
+)
 _MAX_DEPTH = 16
 _MAX_HELPER_DEPTH, _MAX_HELPER_ATTRIBUTES = 2, 32
 
@@ -119,6 +130,10 @@ def holds(value: Any, kinds: tuple[type, ...] = (*_GENERATORS, *RUN_OBJECTS), de
     if isinstance(value, _CONTAINERS):
         return depth < _MAX_DEPTH and any(holds(item, kinds, depth + 1) for item in _items_of(value))
     return isinstance(value, kinds)
+
+
+def holds_dtensor(value: Any) -> bool:
+    return any(map(holds_dtensor, _items_of(value))) if isinstance(value, _CONTAINERS) else is_dtensor(value)
 
 
 def _possible_helpers(value: Any) -> Iterator[tuple[str, Any]]:

@@ -28,7 +28,7 @@ from confser.checkpoint import (
     same,
 )
 from confser.interop.torch import internals
-from confser.interop.torch.attributes import RUN_OBJECTS, Attributes, holds
+from confser.interop.torch.attributes import RUN_OBJECTS, Attributes, holds, holds_dtensor
 from confser.interop.torch.chance import differs_by_chance
 
 _OF_SETTINGS = re.compile(r"(^|_)(config|cfg|args|opts?|options|h?params|settings)$")
@@ -246,6 +246,9 @@ class AttributePlanner:
             return
         if isinstance(node, nodes.Adapted) and node.adapter in ("torch.Optimizer", "torch.LRScheduler"):
             self._matcher.problem(path, f"the checkpoint has a {node.adapter} here; build the target's first")
+            return
+        if holds_dtensor(old):  # No rank can tell by itself whether the script has changed it.
+            self._set(owner, name, self._matcher.build(node, old, path), is_buffer)
             return
         is_argument = self._is_argument(name)
         # One that differs from start to start with no change to the script is random, and part of the run.

@@ -1,26 +1,26 @@
 """The processes of `torchrun` as ranks that save one checkpoint."""
 
 import os
-import time
-import warnings
-from datetime import timedelta
+import socket
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
-from confser.checkpoint import Ranks, generators, pack, register_ranks, unpack
-from confser.errors import CheckpointError, ConfserWarning
-from confser.interop.torch.internals import default_store
-
-_PATIENCE = timedelta(seconds=60)
-_REMEDY = "all ranks must save a tree with generators or a loader; to save on one, pass ranks=confser.Alone()"
+from confser.checkpoint import Board, Mailbox, generators, register_ranks
+from confser.errors import CheckpointError
+from confser.interop.torch import internals
+from confser.interop.torch.dtensors import is_dtensor
 
 
-class TorchRanks(Ranks):
+class TorchRanks(Mailbox):
     """The ranks of torch's default process group.
 
-    They talk through the group's store, so that it works with any backend, and a rank that saves by itself
-    cannot be mistaken by the others for one that sends gradients.
+    They talk through the group's store, so that it works with any backend and from a background thread, and
+    a rank that saves by itself cannot be mistaken by the others for one that sends gradients.
     """
 
     private = frozenset(
@@ -33,39 +33,86 @@ class TorchRanks(Ranks):
             raise CheckpointError(
                 "there is no process group; call torch.distributed.init_process_group first"
             )
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._store = _store_of_group()
+        super().__init__(self._store, dist.get_rank(), dist.get_world_size())
+
+    def spans(self, value: Any) -> bool:
+        if isinstance(value, torch.nn.Module):
+            return any(
+                internals.is_fully_sharded(module)
+                or any(is_dtensor(each) for own in internals.members(module)[:2] for each in own.values())
+                for module in value.modules()
+            )
+        if isinstance(value, torch.optim.Optimizer):
+            parameters = (each for group in value.param_groups for each in group["params"])
+            return internals.is_zero(value) or any(map(is_dtensor, parameters))
+        return is_dtensor(value)
+
+    def first_claim(self, name: str, content: Callable[[], bytes]) -> int | None:
+        # A forked worker shares its rank's connection, and under MPI only all ranks together can make one.
+        is_rank = self._store.process == os.getpid() and torch.utils.data.get_worker_info() is None
+        return super().first_claim(name, content) if is_rank and self._store.is_open else None
+
+
+class _Store(Board):
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self._given = None if dist.get_backend() == "mpi" else internals.default_store()
+
+    @property
+    def is_open(self) -> bool:
+        return self._given is not None
+
+    @cached_property
+    def _store(self) -> Any:
+        if self._given is None:
+            self._given = _new_store()
         # torchrun's store outlives the workers that it restarts, and still has what they left in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = default_store(f"confser/{attempt}")
+        return dist.PrefixStore(f"confser/{attempt}", self._given)  # type: ignore[attr-defined]
 
-    def exchange(self, value: Any) -> list[Any]:
-        store = self._store
-        call = store.add(f"calls/{self.rank}", 1)
-        store.set(f"{call}/{self.rank}", pack(value))
-        keys = [f"{call}/{rank}" for rank in range(self.size)]
-        self._wait_for(keys)
-        values = [unpack(store.get(key)) for key in keys]
-        store.set(f"{call}/{self.rank}/read", b"")
-        if self.rank == 0:
-            # It may be the store's host, and so must not exit while others still read.
-            receipts = [f"{key}/read" for key in keys]
-            self._wait_for(receipts)
-            for key in keys + receipts:
-                store.delete_key(key)
-        return values
+    @property
+    def timeout(self) -> float:
+        return float(self._store.timeout.total_seconds())
 
-    def _wait_for(self, keys: list[str]) -> None:
-        start, warned = time.monotonic(), False
-        while not self._store.check(keys):
-            waited = timedelta(seconds=time.monotonic() - start)
-            if waited > self._store.timeout or (waited > _PATIENCE and not warned):
-                absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-                message = f"rank {self.rank} has waited {waited.seconds} s for ranks {absent}; {_REMEDY}"
-                if waited > self._store.timeout:
-                    raise CheckpointError(message)
-                warnings.warn(message, ConfserWarning, stacklevel=2)
-                warned = True
-            time.sleep(min(0.0005 + waited.total_seconds() / 20, 0.1))
+    def put(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def put_first(self, key: str, value: bytes) -> bytes:
+        return bytes(self._store.compare_set(key, b"", value))
+
+    def get(self, key: str) -> bytes | None:
+        return self._store.get(key) if self._store.check([key]) else None
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+    def count(self, key: str) -> int:
+        return int(self._store.add(key, 1))
+
+
+def _new_store() -> Any:
+    """torch's MPI backend has no store, so rank 0 starts one, and tells the others where."""
+    connect = partial(dist.TCPStore, timeout=dist.default_pg_timeout)  # type: ignore[attr-defined]
+    if dist.get_rank() != 0:
+        place: list[Any] = [None, None]
+        dist.broadcast_object_list(place, src=0)
+        return connect(place[0], place[1])
+    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    store = connect(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    dist.broadcast_object_list([host, port], src=0)
+    return store
+
+
+_stores: WeakKeyDictionary[Any, _Store] = WeakKeyDictionary()
+
+
+def _store_of_group() -> _Store:
+    if dist.group.WORLD not in _stores:
+        _stores[dist.group.WORLD] = _Store()
+    return _stores[dist.group.WORLD]
 
 
 def _in_group() -> bool:
@@ -73,3 +120,5 @@ def _in_group() -> bool:
 
 
 register_ranks(lambda: TorchRanks() if _in_group() else None)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _in_group() and _store_of_group())

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from confser.checkpoint import Adapter, ArraySource, Matcher, Peers, Restoration, Varying, memo_of, nodes
+from confser.interop.torch.dtensors import is_dtensor
 from confser.interop.torch.module_table import table_of
 from confser.interop.torch.tensors import fits, has_values
 from confser.interop.torch_steps import used_gradients
@@ -38,7 +39,8 @@ def _used(peers: Peers) -> set[int]:
 
 
 def _any(gradient: torch.Tensor) -> bool:
-    return gradient.is_sparse or bool(gradient.any())
+    # All ranks must give the same answer for a DTensor.
+    return gradient.is_sparse or is_dtensor(gradient) or bool(gradient.any())
 
 
 @dataclass(eq=False)
@@ -81,7 +83,7 @@ def plan_gradients(
         elif gradient is not None:
             step.gradients.append((parameter, None))
     if new:
-        built = matcher.build(nodes.DictNode(new), None, path)
+        built = matcher.build(nodes.DictNode(new), dict(parameters), path)
         step.gradients += [(parameters[name], gradient) for name, gradient in built.items()]
     matcher.add(step)
 
@@ -90,6 +92,8 @@ def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Ten
     """None for one of a parameter that a hook has reshaped."""
     if gradient.shape != parameter.shape:
         return None
+    if is_dtensor(gradient):
+        return gradient
     if gradient.is_sparse or gradient.stride() == parameter.stride():
         return gradient.to(parameter.device)
     return torch.empty_like(parameter, dtype=gradient.dtype, requires_grad=False).copy_(gradient)

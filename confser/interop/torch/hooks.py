@@ -18,6 +18,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from confser.checkpoint import ArraySource, Fill, LoadStateDict, Transfer
+from confser.interop.torch.dtensors import local_of
 from confser.interop.torch.tensors import as_sink, has_values, storage_behind, torch_dtype
 
 # What needs no values. `data` and `detach` give another tensor in the same storage, which is what counts.
@@ -175,7 +176,7 @@ def _tensor_in(storage: torch.UntypedStorage, like: ArraySource) -> torch.Tensor
 
 def _storage_of(tensor: Any) -> torch.UntypedStorage | None:
     is_dense = isinstance(tensor, torch.Tensor) and has_values(tensor) and not tensor.is_sparse
-    return tensor.untyped_storage() if is_dense else None
+    return local_of(tensor).untyped_storage() if is_dense else None
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -66,9 +66,7 @@ def is_ordinary(module: nn.Module) -> bool:
     own = vars(module)
     return _is_ordinary_class(type(module)) and not (  # type: ignore[arg-type]
         module._state_dict_hooks
-        or module._state_dict_pre_hooks
-        or module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
+        or _has_own_hooks(module)
         or "state_dict" in own
         or "load_state_dict" in own
         or "_load_from_state_dict" in own
@@ -118,7 +116,52 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def default_store(prefix: str) -> Any:
-    """The key-value store of the default process group, under a prefix."""
-    c10d = torch.distributed.distributed_c10d  # Absent from builds of torch without distributed training.
-    return c10d.PrefixStore(prefix, c10d._get_default_store())
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def _has_own_hooks(module: nn.Module) -> bool:
+    """FSDP's do not count: they only put the shards back in place, as `reshard` does."""
+    hooks = (
+        module._state_dict_pre_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
+    return any(hooks) and not all(_is_fsdps(hook) for each in hooks for hook in each.values())
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard.")
+
+
+def reshard(module: nn.Module) -> None:
+    """After a forward pass, FSDP may have left gathered copies in the place of a module's parameters."""
+    if module._state_dict_pre_hooks:
+        for hook in filter(_is_fsdps, module._state_dict_pre_hooks.values()):
+            hook(module, "", True)
+
+
+def unreduced_gradients(module: Any) -> list[tuple[Any, str]]:
+    """The objects and attributes in which FSDP keeps gradients for which syncing was turned off."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    places: list[tuple[Any, str]] = []
+    for group in filter(None, groups):
+        places.append((group, "_partial_reduce_output"))
+        for each in group.fsdp_params:
+            places += (each, "unsharded_accumulated_grad"), (getattr(each, "_unsharded_param", None), "grad")
+    return [place for place in places if getattr(*place, None) is not None]
+
+
+def is_zero(optimizer: Any) -> bool:
+    """Whether it is a `ZeroRedundancyOptimizer`, whose `optim` has this rank's part of the state."""
+    return hasattr(type(optimizer), "consolidate_state_dict") and hasattr(type(optimizer), "_local_step")
+
+
+def is_overlapped(zero: Any) -> bool:
+    return bool(zero._overlap_with_ddp)

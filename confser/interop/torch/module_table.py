@@ -11,6 +11,7 @@ from torch import nn
 from confser.checkpoint import AsBuilt, Peers, as_built, digest, helpers_of, mark, memo_of, pack
 from confser.interop.torch import internals
 from confser.interop.torch.attributes import Attributes, count_of_ranks
+from confser.interop.torch.dtensors import is_dtensor
 from confser.interop.torch.tensors import has_values
 from confser.serial import is_config, to_dict, to_plain
 
@@ -74,6 +75,12 @@ class ModuleTable:
             "frozen": [name for name, parameter in self.parameters.items() if not parameter.requires_grad],
         }
 
+    @cached_property
+    def unreduced(self) -> list[tuple[Any, str]]:
+        """Where FSDP holds gradients back."""
+        sharded = filter(internals.is_fully_sharded, (module for _, _, module in self.places))
+        return [place for module in sharded for place in internals.unreduced_gradients(module)]
+
     def as_built(self, *, is_exact: bool) -> AsBuilt:
         def extras() -> dict[str, Any]:
             return {**self.switches, "configs": self._config_digests(), "sample": self._sample()}
@@ -124,6 +131,7 @@ class ModuleTable:
 
     def _visit(self, module: nn.Module, real: str, path: str) -> None:
         """Each `real` path but the root's begins with a dot."""
+        internals.reshard(module)
         parameters, buffers, transient, children = internals.members(module)
         self.places.append((real, path, module))
         self.is_ordinary = self.is_ordinary and internals.is_ordinary(module)
@@ -199,7 +207,7 @@ class ModuleTable:
         return [
             mark(each.detach()[(0,) * (each.ndim - 1)][:4])
             for each in matrices[:1] + matrices[-1:]
-            if not each.is_sparse
+            if not (each.is_sparse or is_dtensor(each))
         ]
 
 

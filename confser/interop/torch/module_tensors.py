@@ -13,6 +13,7 @@ from confser.checkpoint import ArraySource, Fill, Matcher, Restoration, Snapshot
 from confser.errors import CheckpointMismatchError
 from confser.interop.torch import internals
 from confser.interop.torch.attributes_restoring import Assignments
+from confser.interop.torch.dtensors import is_dtensor, local_of
 from confser.interop.torch.hooks import LoadingOnUse
 from confser.interop.torch.module_notes import under
 from confser.interop.torch.module_table import ModuleTable
@@ -57,8 +58,7 @@ def plan_tensors(
         is_array = isinstance(node, ArraySource)
         if is_array and ours is not None and not is_lazy(ours) and node.dtype != numpy_dtype(ours.dtype):  # type: ignore[union-attr]
             matcher.problem(prefix + name, f"the checkpoint has {node.dtype}, the target {ours.dtype}")  # type: ignore[union-attr]
-        # A stand-in is on the CPU, which a hook that keeps it would not expect of a GPU's tensor.
-        elif not is_array or name.endswith("_extra_state") or (node.device != "cpu" and not fits(ours, node)):  # type: ignore[union-attr]
+        elif not is_array or is_dtensor(ours) or name.endswith("_extra_state") or _has_left_a_gpu(ours, node):
             real[name] = node
     own = table.state_dict() if real else {}
     values = matcher.build(nodes.DictNode(real), own, path) | kept
@@ -74,6 +74,11 @@ def plan_tensors(
             LoadingOnUse(matcher.plan.fills),
         )
     )
+
+
+def _has_left_a_gpu(ours: Any, saved: Any) -> bool:
+    """A stand-in is on the CPU, which a hook that keeps it would not expect of a GPU's tensor."""
+    return bool(saved.device != "cpu") and not fits(ours, saved)
 
 
 def _plan_copies(
@@ -146,9 +151,10 @@ def _plan_ties(table: ModuleTable, saved: Saved, prefix: str, matcher: Matcher) 
     firsts = matcher.peers.memo.setdefault(_plan_ties, {})
     for name, parameter in table.parameters.items():
         node = saved.get(name)
-        if type(node) is Strided and node.nbytes:
+        if isinstance(node, ArraySource) and node.nbytes:
             first, first_name = firsts.setdefault(
-                (node.space, node.address, node.shape), (parameter, prefix + name)
+                (node.space, node.address, node.shape) if type(node) is Strided else node,
+                (parameter, prefix + name),
             )
             if first is not parameter and not _share_memory(first, parameter) and matcher.settings != "new":
                 matcher.problem(
@@ -159,7 +165,7 @@ def _plan_ties(table: ModuleTable, saved: Saved, prefix: str, matcher: Matcher) 
 
 
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return not (is_lazy(a) or is_lazy(b) or a.is_meta) and a.data_ptr() == b.data_ptr()
+    return not (is_lazy(a) or is_lazy(b) or a.is_meta) and local_of(a).data_ptr() == local_of(b).data_ptr()
 
 
 @dataclass(eq=False)

@@ -25,6 +25,7 @@ from confser.checkpoint import (
 )
 from confser.errors import CheckpointError
 from confser.interop.torch import internals
+from confser.interop.torch.attributes import count_of_ranks
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.buckets import bucket_state, set_bucket_state
 from confser.interop.torch.gradients import gradients_of, plan_gradients
@@ -41,6 +42,7 @@ from confser.interop.torch.module_notes import (
 from confser.interop.torch.module_table import ModuleTable, table_of
 from confser.interop.torch.module_tensors import plan_tensors
 from confser.interop.torch.parts import whole
+from confser.interop.torch.stages import BUFFERS, ModuleParts
 from confser.interop.torch.tensors import fits
 
 
@@ -84,12 +86,16 @@ class StateDictAdapter(Adapter):
         return ModuleAdapter().saved_model(found, peers)
 
 
-class ModuleAdapter(PlanningAdapter):
+class ModuleAdapter(ModuleParts, PlanningAdapter):
     name = "torch.Module"
     types = (nn.Module,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         table = table_of(value, peers)
+        if table.unreduced:
+            raise CheckpointError(
+                "FSDP has not reduced its gradients, as syncing was off; save after a pass that syncs"
+            )
         gradients, of_gradients = gradients_of(table.parameters, peers)
         notes = table.as_built(is_exact=False).notes(table.attributes, table.buffers)
         notes |= {
@@ -98,6 +104,10 @@ class ModuleAdapter(PlanningAdapter):
             **of_gradients,
             **class_notes(table),
         }
+        if count_of_ranks() > 1:
+            notes[BUFFERS] = [
+                name for name, each in table.tensors.items() if not isinstance(each, nn.Parameter)
+            ]
         runtime = {
             **table.switches,
             "buffers": table.buffers,
@@ -290,6 +300,8 @@ class _SetRuntime(Restoration):
     def finish(self) -> None:
         if self.sample is not None:  # The module now descends from the values that the first start drew.
             self.table.as_built(is_exact=True).extras["sample"] = self.sample
+        for owner, name in self.table.unreduced:
+            setattr(owner, name, None)
         in_eval, frozen = self.switches["eval"], self.switches["frozen"]
         for path, module in (*self.table.modules.items(), *self.table.wrappers):
             if module.training == (path in in_eval):

@@ -1,6 +1,7 @@
 """An optimizer's state dict with names where torch has numbers."""
 
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ Groups = list[dict[str, torch.Tensor]]
 
 def kind_of(value: Any) -> str:
     """The name of the class, and those of the schedulers that it chains."""
+    if internals.is_zero(value):
+        return kind_of(local_optimizer(value))
     parts = ", ".join(map(kind_of, internals.chained(value)))
     return type(value).__name__ + (f"({parts})" if parts else "")
 
@@ -98,7 +101,7 @@ def has_usual_layout(state: Any, groups: Groups | None = None) -> bool:
 
 def named_state_dict(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     """It has names where torch has numbers, which `load_state_dict` accepts."""
-    state = dict(optimizer.state_dict())
+    state = _zero_state_dict(optimizer) if internals.is_zero(optimizer) else dict(optimizer.state_dict())
     if not has_usual_layout(state, names.groups):
         return state
     numbered: dict[int, str] = {}
@@ -110,6 +113,28 @@ def named_state_dict(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     slots = {name: state["state"][number] for number, name in numbered.items() if number in state["state"]}
     slots |= {key: other for key, other in state["state"].items() if key not in numbered}
     return {**state, "state": slots, "param_groups": packed}
+
+
+def local_optimizer(zero: Any) -> Optimizer:
+    """That which has this rank's part of the state of a `ZeroRedundancyOptimizer`."""
+    if internals.is_overlapped(zero) or not internals.is_ordinary_optimizer(zero.optim):
+        raise CheckpointError(
+            "this ZeroRedundancyOptimizer overlaps with DDP, or wraps an optimizer with a state dict of its "
+            "own; save what its consolidate_state_dict and state_dict give"
+        )
+    return zero.optim  # type: ignore[no-any-return]
+
+
+def _zero_state_dict(zero: Optimizer) -> dict[str, Any]:
+    """All the groups, and the state that this rank has."""
+    own, numbers = local_optimizer(zero).state, count()
+    parameters = (each for group in zero.param_groups for each in group["params"])
+    return {
+        "state": {number: own[each] for number, each in enumerate(parameters) if each in own},
+        "param_groups": [
+            {**group, "params": [next(numbers) for _ in group["params"]]} for group in zero.param_groups
+        ],
+    }
 
 
 def numbered_state_dict(state: Mapping[str, Any], names: Names) -> dict[str, Any]:

@@ -11,11 +11,13 @@ from torch.optim import Optimizer
 
 from confser.checkpoint import (
     ArraySource,
+    Boxed,
     Matcher,
     Restoration,
     Step,
     nodes,
 )
+from confser.interop.torch.dtensors import empty_beside, is_dtensor
 from confser.interop.torch.hooks import LoadAfterFills
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_names import has_usual_layout
@@ -40,9 +42,10 @@ def plan_slots(
         old, slots = optimizer.state.get(parameter, {}), {}
         for key, node in entry.children.items():
             slots[key] = slot = old.get(key)
-            if isinstance(node, ArraySource) and node.shape and node.device != "cpu" and not fits(slot, node):
+            if isinstance(node, ArraySource) and not (is_fit := fits(slot, node)):
                 slots[key] = slot = _room_beside(parameter, node)
-            if isinstance(node, ArraySource) and fits(slot, node):
+                is_fit = slot is not None
+            if isinstance(node, ArraySource) and is_fit:
                 matcher.fill(node, as_sink(slot), f"{prefix}/{name}/{key}")
                 step.filled.append(slot)
             else:
@@ -59,8 +62,36 @@ def plan_slots(
     return matcher.add(step)
 
 
+def sharded_slots(saved: Mapping[Any, nodes.Node], parameters: Mapping[Any, torch.Tensor]) -> dict[Any, Any]:
+    """For each saved slot that is to be a DTensor, its parameter, which says how it is sharded."""
+    return {
+        name: {
+            key: parameter
+            for key, node in nodes.children_of(entry).items()
+            if isinstance(node, ArraySource) and _is_sharded_state(node, parameter)
+        }
+        for name, entry in saved.items()
+        if (parameter := parameters.get(name)) is not None and is_dtensor(parameter)
+    }
+
+
+def _is_sharded_state(saved: ArraySource, parameter: torch.Tensor) -> bool:
+    """Of a parameter that is a DTensor. A count of steps is not, nor what each rank had for its own part."""
+    return isinstance(saved, Boxed) or (bool(saved.shape) and spans(saved.shape, parameter))
+
+
+def spans(shape: tuple[int, ...], parameter: torch.Tensor) -> bool:
+    """Factored state has length 1 along some axes."""
+    ours = shape if is_lazy(parameter) else parameter.shape
+    return len(shape) == len(ours) and all(a in (1, b) for a, b in zip(shape, ours, strict=True))
+
+
 def _room_beside(parameter: torch.Tensor, saved: ArraySource) -> torch.Tensor | None:
-    """So that a GPU's state need not all pass through the host at once."""
+    """So that a rank reads only its part, and a GPU's state need not all pass through the host at once."""
+    if is_dtensor(parameter) and _is_sharded_state(saved, parameter):
+        return empty_beside(parameter, saved.shape, torch_dtype(saved.dtype))
+    if not saved.shape or is_dtensor(parameter):
+        return None
     if is_lazy(parameter) or parameter.is_meta or parameter.is_cpu or saved.shape != parameter.shape:
         return None
     return torch.empty_like(parameter, dtype=torch_dtype(saved.dtype), requires_grad=False)
@@ -95,8 +126,10 @@ class _SetSlots(Restoration):
 
 
 def _beside(parameter: torch.Tensor, slot: Any) -> Any:
-    if not isinstance(slot, torch.Tensor) or is_lazy(parameter):
+    if not isinstance(slot, torch.Tensor) or is_lazy(parameter) or is_dtensor(slot):
         return slot
+    if is_dtensor(parameter):
+        return slot.to(parameter.device)
     # Fused kernels assume that state lies in memory as its parameter does.
     if not slot.is_sparse and slot.shape == parameter.shape and slot.stride() != parameter.stride():
         return torch.empty_like(parameter, dtype=slot.dtype, requires_grad=False).copy_(slot)

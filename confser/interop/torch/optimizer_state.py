@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -42,6 +41,7 @@ from confser.interop.torch.optimizer_names import (
     Names,
     by_position,
     kind_of,
+    local_optimizer,
     named_state_dict,
     names_of,
     numbered_state_dict,
@@ -49,8 +49,9 @@ from confser.interop.torch.optimizer_names import (
     require_same_parameters,
 )
 from confser.interop.torch.optimizer_options import NO_OPTIONS, OptionJudge, SetOptions, options_of
-from confser.interop.torch.optimizer_slots import LoadUncast, plan_slots
+from confser.interop.torch.optimizer_slots import LoadUncast, plan_slots, sharded_slots, spans
 from confser.interop.torch.parts import CompletingAdapter
+from confser.interop.torch.stages import OptimizerParts
 from confser.interop.torch.tensors import room_for
 
 
@@ -58,7 +59,7 @@ def _attributes(optimizer: Optimizer) -> Attributes:
     found = Attributes(helpers_of(optimizer))
     return (
         found
-        if isinstance(optimizer, FlatOptimizer)
+        if isinstance(optimizer, FlatOptimizer) or internals.is_zero(optimizer)
         else found.add(optimizer, internals.OPTIMIZER_ATTRIBUTES)
     )
 
@@ -70,7 +71,7 @@ def _as_built(optimizer: Optimizer, *, is_exact: bool) -> AsBuilt:
     return as_built(optimizer, _attributes(optimizer), options_of(optimizer), is_exact, extras)
 
 
-class OptimizerAdapter(CompletingAdapter):
+class OptimizerAdapter(OptimizerParts, CompletingAdapter):
     name = "torch.Optimizer"
     types = (Optimizer,)
 
@@ -99,7 +100,7 @@ class OptimizerAdapter(CompletingAdapter):
             shapes = [each.shape for each in nodes.arrays_in(slots) if each.shape]
             if name not in names.all:
                 raise CheckpointError(f"the state of {name!r} has no parameter in the target")
-            if shapes and not any(_spans(shape, names.all[name]) for shape in shapes):
+            if shapes and not any(spans(shape, names.all[name]) for shape in shapes):
                 raise CheckpointError(f"the state of {name!r} has the shapes {shapes}, unlike its parameter")
         return super().plan_part(value, saved, path, matcher)
 
@@ -155,15 +156,21 @@ class OptimizerAdapter(CompletingAdapter):
         else:
             parameters = by_position(names.groups, groups)
         groups = [judge.chosen(number, group) for number, group in enumerate(groups)]
-        if internals.is_ordinary_optimizer(value):
+        slots = nodes.children_of(children["state"])
+        if (is_zero := internals.is_zero(value)) or internals.is_ordinary_optimizer(value):
             matcher.add(SetOptions(value, groups, judge.dropped))
-            return plan_slots(value, nodes.children_of(children["state"]), parameters, path, matcher)
+            if is_zero:
+                value = local_optimizer(value)
+                held = {id(each) for group in value.param_groups for each in group["params"]}
+                slots = {name: node for name, node in slots.items() if id(parameters.get(name)) in held}
+            return plan_slots(value, slots, parameters, path, matcher)
         rest = nodes.DictNode(
             {key: node for key, node in children.items() if key not in (*ADDED_KEYS[1:], "param_groups")}
         )
         own = named_state_dict(value, names) if not isinstance(value, FlatOptimizer) else None
         if own is not None:
-            state = matcher.build(rest, own, path) | {"param_groups": groups}
+            like = {**own, "state": {**own.get("state", {}), **sharded_slots(slots, parameters)}}
+            state = matcher.build(rest, like, path) | {"param_groups": groups}
             return matcher.add(
                 LoadUncast(value, numbered_state_dict(state, names), own, planned=matcher.plan.fills)
             )
@@ -185,12 +192,6 @@ class _FlatAdapter(OptimizerAdapter):
         state = {**state, "param_groups": self.groups}
         LoadUncast(value, numbered_state_dict(state, names_of(value, peers)), None).load()
         return value
-
-
-def _spans(shape: tuple[int, ...], parameter: Tensor) -> bool:
-    """Factored state has length 1 along some axes."""
-    ours = shape if is_lazy(parameter) else parameter.shape
-    return len(shape) == len(ours) and all(a in (1, b) for a, b in zip(shape, ours, strict=True))
 
 
 def _flat_slots(optimizer: FlatOptimizer, names: Names) -> dict[str, Any]:

@@ -17,7 +17,9 @@ from confser.checkpoint import (
     Adapt,
     Adapter,
     ArraySink,
+    ArraySource,
     Box,
+    Boxed,
     Fill,
     Matcher,
     Peers,
@@ -25,14 +27,28 @@ from confser.checkpoint import (
     Restoration,
     Step,
     Strided,
+    Transfer,
     Varying,
     dtype_name,
     dtype_named,
     has_own_state,
     nodes,
+    outline,
 )
 from confser.errors import CheckpointError
+from confser.interop.torch import devices
+from confser.interop.torch.distributed import TorchRanks
+from confser.interop.torch.dtensors import (
+    empty_beside,
+    held_boxes,
+    is_dtensor,
+    is_repeated,
+    local_of,
+    pending_reduction,
+)
 from confser.interop.torch.internals import sparse_parts
+
+PENDING = "@pending"
 
 # Carry the bits of the dtypes that torch and numpy cannot pass to each other.
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
@@ -81,16 +97,56 @@ def is_viewable(tensor: torch.Tensor) -> bool:
 def as_sink(tensor: torch.Tensor) -> ArraySink:
     """The tensor for a checkpoint to read or fill. Unlike `numpy()`, it leaves its storage resizable."""
     if type(tensor) not in _PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided:
+        if is_dtensor(tensor):
+            if pending_reduction(tensor):
+                raise CheckpointError(
+                    "the target is a DTensor that is yet to be reduced; redistribute it first"
+                )
+            return _parts_of(tensor)
         _require_values(tensor)
-    dtype, size = numpy_dtype(tensor.dtype), tensor.nbytes
-    if not is_viewable(tensor) or not (address := tensor.data_ptr()):
+    dtype, size, device = numpy_dtype(tensor.dtype), tensor.nbytes, devices.space_of(tensor)
+    if (
+        not (device or tensor.is_cpu)
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or not (address := tensor.data_ptr())
+    ):
         return _TensorElsewhere(tensor)
     strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
-    return Strided(HOST, address, dtype, tuple(tensor.shape), strides, size, tensor.untyped_storage())
+    sink = Strided(HOST, address, dtype, tuple(tensor.shape), strides, size, tensor.untyped_storage())
+    if device:
+        sink.space, sink.address, sink.device = device, device.address_of(tensor), str(tensor.device)
+    return sink
+
+
+def _parts_of(tensor: torch.Tensor) -> Boxed:
+    """Of a DTensor."""
+    ranks, sink = TorchRanks(), as_sink(local := local_of(tensor))
+    pieces = [(box, sink.part(inside)) for box, inside in held_boxes(tensor, local)]
+    parts = Boxed(sink.dtype, tuple(tensor.shape), pieces, ranks)
+    parts.device, parts.repeated = sink.device, is_repeated(tensor, ranks.size)
+    return parts
+
+
+def _terms_in(saved: nodes.Node) -> tuple[nodes.Node, Any]:
+    """The array, and the reduction that it still needs."""
+    parts = {} if isinstance(saved, ArraySource) else nodes.children_of(saved)
+    if parts.keys() == {PENDING, "terms"}:
+        return parts["terms"], outline(parts[PENDING])
+    return saved, None
+
+
+def _sink_for(tensor: torch.Tensor, pending: Any) -> ArraySink:
+    if pending and pending != pending_reduction(tensor):
+        raise CheckpointError(
+            f"the checkpoint has terms that were yet to be reduced, on a mesh of shape {pending[0]} with the "
+            f"placements {pending[1]}; only the same layout can take them"
+        )
+    return _parts_of(tensor) if pending else as_sink(tensor)
 
 
 class _TensorElsewhere(ArraySink):
-    """One whose values torch must fetch, as from a GPU. They pass through the host a box at a time."""
+    """One whose values torch must fetch, as from Apple's GPUs. They pass through the host a box at a time."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         _require_values(tensor)
@@ -112,9 +168,11 @@ class _TensorElsewhere(ArraySink):
 
 def storage_behind(sink: ArraySink) -> torch.UntypedStorage | None:
     """Of the tensor that `as_sink` was given."""
-    owner = (
-        sink._tensor.untyped_storage() if isinstance(sink, _TensorElsewhere) else getattr(sink, "owner", None)
-    )
+    owner: Any = sink.pieces[0][1] if isinstance(sink, Boxed) and sink.pieces else sink
+    while isinstance(owner, Strided):
+        owner = owner.owner
+    if isinstance(owner, _TensorElsewhere):
+        owner = owner._tensor.untyped_storage()
     return owner if isinstance(owner, torch.UntypedStorage) else None
 
 
@@ -123,7 +181,7 @@ def has_values(tensor: torch.Tensor) -> bool:
     try:
         numpy_dtype(tensor.dtype)
         if not tensor.is_sparse:
-            _require_values(tensor)
+            _require_values(local_of(tensor))
     except CheckpointError:
         return False
     return True
@@ -147,6 +205,7 @@ def fits(tensor: Any, saved: Any) -> bool:
         and tensor.layout == torch.strided
         and getattr(saved, "shape", None) == tensor.shape
         and saved.dtype == numpy_dtype(tensor.dtype)
+        and (type(tensor) in _PLAIN_TYPES or not pending_reduction(tensor))
     )
 
 
@@ -199,7 +258,10 @@ def with_memory(tensor: torch.Tensor, saved: nodes.Node, matcher: Matcher) -> to
     """What a tensor on the meta device will be once the restore has begun."""
     key = Materialize, id(tensor)
     if key not in matcher.peers.memo:
-        memory = torch.empty_like(tensor, device=usable_device(getattr(saved, "device", "cpu")))
+        if is_dtensor(tensor):
+            memory = empty_beside(tensor, tuple(tensor.shape), tensor.dtype)
+        else:
+            memory = torch.empty_like(tensor, device=usable_device(getattr(saved, "device", "cpu")))
         if isinstance(tensor, torch.nn.Parameter):
             memory = torch.nn.Parameter(memory, tensor.requires_grad)
         # The sink must not refer to the object, which the swap gives the meta tensor's insides.
@@ -216,10 +278,13 @@ class TensorAdapter(PlanningAdapter):
         return isinstance(value, torch.Tensor) and not value.is_sparse
 
     def get_state(self, value: Any, peers: Peers) -> Any:
+        if type(value) not in _PLAIN_TYPES and (pending := pending_reduction(value)):
+            return {PENDING: pending, "terms": _parts_of(value)}
         return as_sink(value)
 
     def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
-        sink = as_sink(with_memory(value, saved, matcher) if value.is_meta else value)
+        saved, pending = _terms_in(saved)
+        sink = _sink_for(with_memory(value, saved, matcher) if value.is_meta else value, pending)
         return Adapt(self, sink, matcher.fill(saved, sink, path))
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
@@ -228,7 +293,15 @@ class TensorAdapter(PlanningAdapter):
         return value
 
     def build(self, state: Any) -> Any:
-        return to_tensor(state)
+        return state if isinstance(state, dict) else to_tensor(state)
+
+    def sharded_like(self, value: Any, saved: Any) -> Any:
+        source, pending = _terms_in(saved) if is_dtensor(value) else (None, None)
+        if not isinstance(source, ArraySource):
+            return None
+        made = empty_beside(value, source.shape, torch_dtype(source.dtype), pending)
+        Transfer([(source, _sink_for(made, pending))]).run()
+        return made
 
     def moved(self, value: Any, device: str) -> Any:
         return value.to(usable_device(device))
