@@ -188,7 +188,8 @@ def _back_up(path: Path) -> Path:
         if os.name == "posix" and not isinstance(path, Url):
             # Before it has content, in case the original is private.
             os.fchmod(copy.fileno(), path.stat().st_mode & 0o777)
-        if sources.kind_of(path) is Kind.CHECKPOINT and checkpoint.read_index(path).shards:
+        index = checkpoint.read_index(path) if sources.kind_of(path) is Kind.CHECKPOINT else None
+        if index and (index.shards or index.packs):
             checkpoint.consolidate(path, copy)  # So that it stands alone.
         else:
             with path.open("rb") as original:

@@ -1,9 +1,10 @@
-"""Several stores on one folder, against a model of what it must still hold."""
+"""Several stores, incremental or not, on a folder or a bucket, against a model of what it must still hold."""
 
 import os
 import shutil
 import tempfile
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -23,7 +24,8 @@ from hypothesis.stateful import (
 )
 
 import confser as cs
-from tests.checkpoint.helpers import ROOT, flip
+from tests.buckets.fixtures import Place
+from tests.checkpoint.helpers import ROOT
 
 KEEP = [cs.Latest(2), cs.Best("score", mode="max")]
 OLD = ["optimizer.h5", "sharded.h5"]
@@ -51,7 +53,7 @@ class Writer:
 
 
 def tree(value):
-    return {"value": value, "w": np.full(50, value)}
+    return {"value": value, "w": np.full(50, value), "frozen": np.arange(50.0) + value // 4 / 7}
 
 
 def metrics(score):
@@ -69,15 +71,74 @@ def dying_at(call):
         setattr(os, name, mortal(getattr(os, name)))
 
 
-class Folder(RuleBasedStateMachine):
+class OnDisk:
+    is_local = True
+
     def __init__(self):
-        super().__init__()
         self.folder = Path(tempfile.mkdtemp())
+
+    def files(self):
+        return {
+            path.relative_to(self.folder).as_posix(): path.read_bytes() for path in self.folder.rglob("*.h5")
+        }
+
+    def write(self, name, data):
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        (self.folder / name).unlink(missing_ok=True)
+        (self.folder / name).write_bytes(data)
+
+    def interrupt(self, save, call):
+        if not (child := os.fork()):
+            try:
+                dying_at(call)
+                save()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+    def close(self):
+        shutil.rmtree(self.folder)
+
+
+class InBucket:
+    is_local = False
+
+    def __init__(self, place):
+        self.place = Place(place.client, place.proxy)
+        self.folder, self.write = self.place.url, self.place.write
+
+    def files(self):
+        return {name: self.place.read(name) for name in self.place.names() if name.endswith(".h5")}
+
+    def interrupt(self, save, call):
+        """The service acts on one more change, whose answer is lost, and then on none."""
+        changes = count()
+
+        def fault(request):
+            if request.method not in ("GET", "HEAD") and next(changes) == call:
+                self.place.proxy.fault = lambda request: "drop"
+                return "lose"
+            return None
+
+        self.place.proxy.fault = fault
+        with suppress(cs.CheckpointError):
+            save()
+        self.place.proxy.fault = lambda request: None
+
+    def close(self):
+        pass
+
+
+class Folder(RuleBasedStateMachine):
+    def __init__(self, storage):
+        super().__init__()
+        self.storage, self.folder = storage, storage.folder
         self.path = cs.Checkpoints(self.folder).path
         self.files, self.set_aside, self.values = {}, [], count(1)
 
     def teardown(self):
-        shutil.rmtree(self.folder)
+        self.storage.close()
 
     def sound(self):
         return [file for _, file in sorted(self.files.items()) if file.sound]
@@ -88,11 +149,20 @@ class Folder(RuleBasedStateMachine):
     def best_score(self, files):
         return max((file.score for file in [*self.set_aside, *files] if file.score is not None), default=None)
 
-    def new_writer(self, background=False):
-        return Writer(cs.Checkpoints(self.folder, KEEP, background=background), self.top())
+    def new_writer(self, background=False, incremental=False):
+        return Writer(
+            cs.Checkpoints(self.folder, KEEP, background=background, incremental=incremental), self.top()
+        )
 
     def listing(self):
-        return {path.name: path.read_bytes() for path in self.folder.glob("*.h5")}
+        return {name: data for name, data in self.storage.files().items() if name.startswith("step-")}
+
+    def paths(self):
+        return [self.folder / name for name in self.listing() if "/" not in name]
+
+    def assert_just_the_named_packs_stay(self):
+        named = {pack.name for path in self.paths() for pack in cs.read_index(path).packs}
+        assert {name.partition("/")[2] for name in self.storage.files() if name.startswith("blocks")} == named
 
     def allow_retention(self):
         """It may have deleted only what neither policy would keep, even if that file were sound."""
@@ -102,7 +172,7 @@ class Folder(RuleBasedStateMachine):
             assert not file.read_only and sum(each.step > file.step for each in others) >= 2
             assert best is not None and (file.score is None or file.score <= best)
             del self.files[file.step]
-        names = [path.name for path in self.folder.glob("*-rated-*.h5")]
+        names = [path.name for path in self.folder.iterdir() if "-rated-" in path.name]
         best = self.best_score(self.sound())
         self.set_aside = [
             file
@@ -114,19 +184,19 @@ class Folder(RuleBasedStateMachine):
     def best_of_current(self):
         return max((file.score for file in self.sound() if file.score is not None), default=None)
 
-    @initialize(old=st.lists(st.sampled_from(OLD), max_size=2))
-    def begin(self, old):
+    @initialize(old=st.lists(st.sampled_from(OLD), max_size=2), incremental=st.integers(0, 3))
+    def begin(self, old, incremental):
         for step, name in enumerate(old):
             source = ROOT / "fixtures/format-1" / name
-            shutil.copyfile(source, self.path(step))
-            if (shards := Path(f"{source}.shards")).exists():
-                shutil.copytree(shards, f"{self.path(step)}.shards")
+            self.storage.write(self.path(step).name, source.read_bytes())
+            for shard in Path(f"{source}.shards").glob("*"):
+                self.storage.write(f"{self.path(step).name}.shards/{shard.name}", shard.read_bytes())
             self.files[step] = File(step, name)
-        self.writers = [self.new_writer(background) for background in (False, False, True)]
+        self.writers = [self.new_writer(who == 2, who < incremental) for who in range(3)]
 
-    @rule(who=stores, background=st.booleans())
-    def open_anew(self, who, background):
-        self.writers[who] = self.new_writer(background)
+    @rule(who=stores, background=st.booleans(), incremental=st.booleans())
+    def open_anew(self, who, background, incremental):
+        self.writers[who] = self.new_writer(background, incremental)
 
     @rule(who=stores, ahead=st.integers(1, 2), score=scores)
     def carry_on(self, who, ahead, score):
@@ -174,19 +244,16 @@ class Folder(RuleBasedStateMachine):
         writer.own.add(value)
         assert cs.read_index(self.path(step)).metrics == (metrics(self.files[step].score) or {})
         self.allow_retention()
+        self.assert_just_the_named_packs_stay()
 
     @precondition(lambda self: hasattr(os, "fork"))
-    @rule(call=st.integers(0, 6), score=scores)
-    def get_killed_while_saving(self, call, score):
-        file = File(self.top() + 1, next(self.values), score)
-        if not (child := os.fork()):
-            try:
-                dying_at(call)
-                self.new_writer().store.save(file.step, tree(file.value), metrics=metrics(score))
-                os._exit(0)
-            finally:
-                os._exit(1)
-        assert os.waitpid(child, 0)[1] == 0
+    @rule(call=st.integers(0, 10), score=scores, incremental=st.booleans())
+    def get_killed_while_saving(self, call, score, incremental):
+        file, store = (
+            File(self.top() + 1, next(self.values), score),
+            self.new_writer(False, incremental).store,
+        )
+        self.storage.interrupt(lambda: store.save(file.step, tree(file.value), metrics=metrics(score)), call)
         if self.path(file.step).exists():
             self.files[file.step] = file
         self.allow_retention()
@@ -201,21 +268,45 @@ class Folder(RuleBasedStateMachine):
         writer.own.add(latest.value)
 
     @precondition(lambda self: self.sound())
-    @rule(which=st.integers(0, 3), how=st.sampled_from(["damage", "damage", "annotate", "protect"]))
+    @rule(which=st.integers(0, 3), how=st.sampled_from(["w", "frozen", "annotate", "protect"]))
     def meddle(self, which, how):
         file = self.sound()[-1 - which % len(self.sound())]
         path = self.path(file.step)
         if file.read_only or isinstance(file.value, str):
             return
-        if how == "damage":
-            flip(path, path.read_bytes().index(tree(file.value)["w"].tobytes()))
-            file.sound = False
+        if how in ("w", "frozen"):
+            self.damage(path, tree(file.value)[how].tobytes())
+        elif not self.storage.is_local:
+            return
         elif how == "annotate":
             with h5py.File(path, "r+") as opened:
                 opened.attrs["note"] = "a good one"
         else:
             path.chmod(0o444)
             file.read_only = True
+
+    def damage(self, path, block):
+        """That hits each checkpoint that has these values in the same file."""
+        files = self.storage.files()
+
+        def holder_for(path):
+            names = [path.name, *(f"blocks.shards/{pack.name}" for pack in cs.read_index(path).packs)]
+            return [name for name in names if block in files[name]][-1]
+
+        holder = holder_for(path)
+        hit = [
+            file
+            for file in self.sound()
+            if isinstance(file.value, int)
+            and block in [tree(file.value)[name].tobytes() for name in ("w", "frozen")]
+            and holder_for(self.path(file.step)) == holder
+        ]
+        # The model does not follow what becomes of these.
+        if holder != path.name and (self.set_aside or any(file.read_only for file in hit)):
+            return
+        self.storage.write(holder, files[holder].replace(block, bytes(len(block))))
+        for file in hit:
+            file.sound = False
 
     @invariant()
     def the_latest_and_the_best_are_found(self):
@@ -227,9 +318,11 @@ class Folder(RuleBasedStateMachine):
                 assert cs.differences(loaded, tree(file.value)) == []
         if self.files and not self.sound():
             with pytest.raises(cs.CorruptCheckpointError):
-                reader.latest()
+                reader.latest(verify=True)
         else:
-            assert reader.latest() == (self.path(self.sound()[-1].step) if self.files else None)
+            assert reader.latest(verify=True) == (self.path(self.sound()[-1].step) if self.files else None)
+        if len(self.sound()) < len(self.files) and not self.storage.is_local:
+            return  # There `best` reads no arrays.
         best, found = self.best_score(self.sound()), reader.best("score")
         if best is None:
             assert found is None
@@ -238,9 +331,18 @@ class Folder(RuleBasedStateMachine):
             assert cs.load(found)["value"] in winners
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.stress)])
-def test_the_last_sound_checkpoint_and_the_best_are_never_lost(examples):
+def run_model(new_storage, examples):
     options = settings(max_examples=examples, stateful_step_count=30, deadline=None, derandomize=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cs.ConfserWarning)
-        run_state_machine_as_test(Folder, settings=options)
+        run_state_machine_as_test(lambda: Folder(new_storage()), settings=options)
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.stress)])
+def test_the_last_sound_checkpoint_and_the_best_are_never_lost(examples):
+    run_model(OnDisk, examples)
+
+
+@pytest.mark.parametrize("examples", [5, pytest.param(60, marks=pytest.mark.stress)])
+def test_nor_are_they_in_a_bucket(place, examples):
+    run_model(lambda: InBucket(place), examples)

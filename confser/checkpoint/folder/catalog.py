@@ -2,8 +2,8 @@
 
 import re
 from bisect import bisect_left, insort
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from confser.checkpoint.folder.retention import SavedStep
 from confser.checkpoint.format.header import ForeignFileError
-from confser.checkpoint.format.manifest import SHARDS_SUFFIX
+from confser.checkpoint.format.manifest import PACKS_FOLDER, SHARDS_SUFFIX
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.storage.store import FolderStore, Status
+from confser.checkpoint.write.packs import Packs
 from confser.checkpoint.write.together import clear_shards
 from confser.errors import CheckpointError, CorruptCheckpointError
 
@@ -57,8 +58,13 @@ class Entry:
     fingerprint: bytes = b""
     modes: Mapping[str, str] = field(default_factory=dict)
     shards: Mapping[str, Status | None] = field(default_factory=dict)
+    packs: tuple[bytes, ...] = ()
+    all_packs: frozenset[bytes] | None = None
+    """With those of its shards, once they have been asked for."""
     sound: bool | None = False
     """None until it is verified."""
+    pack_versions: Mapping[bytes, Hashable] = field(default_factory=dict)
+    """As they were then."""
 
 
 class Catalog:
@@ -70,6 +76,13 @@ class Catalog:
         self.files: list[Listed] = []
         self.surprises = 0
         """How often a file has turned out to be changed or gone."""
+        self.packs, self.shard_packs = self.new_packs(), self.new_packs()
+        """As the writer of the main files knows them, and as that of one rank's shards does."""
+        self.has_packs = False
+        self.is_swept = False
+        """Whether no save can have left a pack behind since they were last freed."""
+        self.released: set[bytes] = set()
+        """The packs of checkpoints that have since been deleted or replaced."""
         self._names: set[str] = set()
         self._with_shards: set[Listed] = set()
         self._entries: dict[str, Entry] = {}
@@ -104,11 +117,30 @@ class Catalog:
         later = self.files[bisect_left(self.files, (step + 1,)) :]
         return [entry for each in later if (entry := self.entry(each.name)) and entry.saved]
 
+    def new_packs(self) -> Packs:
+        return Packs(self.store.beside(PACKS_FOLDER, ""))
+
+    def packs_of(self, entry: Entry) -> frozenset[bytes]:
+        if not (entry.shards and self.has_packs):
+            return frozenset(entry.packs)
+        if entry.all_packs is None:
+            with Reader(self.location(entry.listed.name)) as reader:
+                entry.all_packs = frozenset(reader.all_packs())
+        return entry.all_packs
+
+    def remembered_packs(self) -> set[bytes]:
+        return set().union(*(entry.all_packs or entry.packs for entry in self._entries.values()))
+
+    def other_names(self) -> list[str]:
+        return sorted(self._names.difference(each.name for each in self.files))
+
     def location(self, name: str) -> Location:
         return Location(self.store, name)
 
-    def entry(self, name: str) -> Entry | None:
-        """As the file is now; None if there is none."""
+    def entry(self, name: str, anew: bool = True) -> Entry | None:
+        """As the file is now, or if not `anew` as it was when last looked at; None if there is none."""
+        if not anew and name in self._entries:
+            return self._entries[name]
         while True:
             with self._looking():
                 status, known = self.store.status(name), self._entries.get(name)
@@ -143,22 +175,39 @@ class Catalog:
     def is_sound(self, name: str) -> bool:
         if (entry := self.entry(name)) is None:
             return False
-        if entry.sound is None:
-            try:
+        try:
+            if entry.saved and (versions := self._pack_versions(entry)) != entry.pack_versions:
+                entry.sound, entry.pack_versions = None, versions
+            if entry.sound is None:
                 with Reader(self.location(name)) as reader:
+                    reader.trusted_packs = self.packs.trusted(entry.pack_versions)
                     reader.verify_contents()
                 entry.sound = True
-            except CheckpointError as error:
-                if self.entry(name) is not entry:
-                    return self.is_sound(name)
-                if not isinstance(error, UNSOUND):
-                    raise
-                entry.sound = False
-        return entry.sound
+        except CheckpointError as error:
+            if self.entry(name) is not entry:
+                return self.is_sound(name)
+            if not isinstance(error, UNSOUND):
+                raise
+            self.note_damage(entry)
+        return bool(entry.sound)
+
+    def note_sound(self, entry: Entry) -> None:
+        entry.sound, entry.pack_versions = True, self._pack_versions(entry)
+
+    def note_damage(self, entry: Entry | None) -> None:
+        """It may lie in a pack, and so in any checkpoint that has one."""
+        self.packs.distrust()
+        self.shard_packs.distrust()
+        for other in self._entries.values() if self.has_packs else ():
+            if other.sound and other.pack_versions:
+                other.sound = None
+        if entry:
+            entry.sound = False
 
     def forget(self, name: str) -> None:
         if entry := self._entries.pop(name, None):
             self._unread.add(name)
+            self.released.update(entry.all_packs or entry.packs)
             if entry.saved:
                 del self._saved[bisect_left(self._saved, entry.listed, key=_order)]
 
@@ -172,6 +221,9 @@ class Catalog:
         self._add(aside)
 
     def delete(self, names: list[str]) -> None:
+        for entry in filter(None, map(self._entries.get, names)):
+            with suppress(CheckpointError):
+                self.packs_of(entry)  # While its shards can still say.
         self.store.delete(names)
         for name in names:
             self._remove(name)
@@ -183,7 +235,12 @@ class Catalog:
             if step <= last_step and self.store.status(name) is None:
                 clear_shards(self.location(name))
 
+    def _pack_versions(self, entry: Entry) -> Mapping[bytes, Hashable]:
+        with self._looking():
+            return self.packs.versions(self.packs_of(entry))
+
     def _take_names(self, names: set[str]) -> None:
+        self.has_packs |= PACKS_FOLDER in names
         for name in sorted(names ^ self._names):
             (self._add if name in names else self._remove)(name)
 
@@ -204,6 +261,7 @@ class Catalog:
                     fingerprint=reader.fingerprint(),
                     modes=manifest.modes,
                     shards=self._statuses(name, [shard.name for shard in reader.shard_locations()]),
+                    packs=manifest.packs,
                     sound=None,
                 )
         except UNSOUND as error:
@@ -221,11 +279,7 @@ class Catalog:
         return self.store.beside(name, SHARDS_SUFFIX)
 
     def _statuses(self, name: str, shards: Collection[str]) -> dict[str, Status | None]:
-        if not shards:
-            return {}
-        folder = self._shards_of(name)
-        status_of = folder.statuses().get if folder.is_remote else folder.status
-        return {shard: status_of(shard) for shard in shards}
+        return self._shards_of(name).statuses_of(shards) if shards else {}
 
     def _add(self, name: str) -> None:
         if name not in self._names:

@@ -37,6 +37,9 @@ class Checkpoints:
     With no `keep`, all stay. With `background`, `save` returns once it has copied the state; see
     `BackgroundSaver`. With `ranks`, all of them must call `save`, `latest` and `restore`, and share the work.
 
+    With `incremental`, a save writes only the arrays that the folder does not have, and its file needs the
+    folder; `consolidate` makes one that stands alone.
+
     `folder` may be an s3://, gs:// or az:// URL, with `storage_options` for what the environment does not
     say. The paths that the store gives are then `Url`s, which carry those options.
     """
@@ -47,6 +50,7 @@ class Checkpoints:
         keep: Retention | Iterable[Retention] = (),
         *,
         background: bool = False,
+        incremental: bool = False,
         ranks: Ranks | None = None,
         storage_options: StorageOptions | None = None,
     ) -> None:
@@ -59,7 +63,7 @@ class Checkpoints:
         self.keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
         if not all(isinstance(policy, Retention) for policy in self.keep):
             raise CheckpointError(f"keep takes policies such as [confser.Latest(3)], not {keep!r}")
-        self.background = background
+        self.background, self.incremental = background, incremental
         self.ranks = ranks
         self._notes: dict[Any, Any] = {}
         self._saver = BackgroundSaver()
@@ -94,7 +98,9 @@ class Checkpoints:
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}")
         step = operator.index(step)
-        commit = Commit(self._catalog, self.lineage, self.keep, step, check_metrics(metrics), rewind)
+        commit = Commit(
+            self._catalog, self.lineage, self.keep, step, check_metrics(metrics), rewind, self.incremental
+        )
 
         location, is_later = self._catalog.location(name_of(step)), False
 
@@ -115,7 +121,8 @@ class Checkpoints:
         with self._saver.turn(), noting_in(self._notes):
             self._check_metric_names(commit.metrics)
             in_background = later if self.background else None
-            dispatch(location, tree, commit.guard, self.ranks, in_background, step, commit.check)
+            share = commit.share_shard if self.incremental else None
+            dispatch(location, tree, commit.guard, self.ranks, in_background, step, commit.check, share)
             if not is_later:
                 note_others_commit()
         return self.path(step)

@@ -4,28 +4,39 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from math import inf
 
+from confser.checkpoint.arrays.memory import Space
 from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry, name_of
 from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of, unwanted
+from confser.checkpoint.folder.sweeping import sweep
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.storage.store import FolderStore
 from confser.checkpoint.tree.compare import compare
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.admission import Admission, Admit
+from confser.checkpoint.write.sharing import Shared, share
 from confser.errors import CheckpointError
+
+# An array that goes back to the values of an earlier checkpoint than these is written again.
+_CHECKPOINTS_TO_SHARE_WITH = 8
 
 _this_thread = threading.local()
 
 
 @contextmanager
-def _locked(store: FolderStore) -> Iterator[bool]:
-    """A signal handler may save in the midst of a save, and must not wait for its own thread's lock."""
+def _locked(store: FolderStore) -> Iterator[bool | None]:
+    """A signal handler may save in the midst of a save, and must not wait for its own thread's lock.
+
+    It then gets None, and otherwise whether the lock is sure.
+    """
     held, folder = vars(_this_thread).setdefault("folders", set()), store.address("")
     if folder in held:
-        yield False
+        yield None
         return
     try:
         held.add(folder)
@@ -43,10 +54,12 @@ class Commit:
     step: int
     metrics: Mapping[str, float]
     rewind: bool
+    incremental: bool = False
     checked: bool = False
     """Whether this process has looked at the folder; of ranks that save together, only one does."""
     _writing: bool = False
     _rating: bool = False
+    _nested: bool = False
     _old: Entry | None = None
     _readers: ExitStack = field(default_factory=ExitStack)
 
@@ -63,13 +76,42 @@ class Commit:
     @contextmanager
     def guard(self) -> Iterator[Admit]:
         with _locked(self.catalog.store) as alone:
+            catalog, self._nested = self.catalog, alone is None
             self.check()
+            if alone and catalog.has_packs and not catalog.is_swept:
+                sweep(catalog, alone)  # What failed saves have left may be all the room there is.
+            catalog.has_packs |= self.incremental
+            catalog.is_swept = False
             with self._readers:
                 yield self._admit
             self._note_file()
             self._delete_others()
             # Unless the lock is sure, the shards of a later step may be those of a live writer.
-            self.catalog.clear_orphans(inf if alone else self.step)
+            catalog.clear_orphans(inf if alone else self.step)
+            # The save that a signal handler's has interrupted may be about to name any pack.
+            if catalog.has_packs and alone is not None:
+                sweep(catalog, alone)
+
+    def share_shard(self, tree: Node, rank: int, ranks: int) -> Shared:
+        """Each rank does this for its own, while rank 0 is within the `guard`."""
+        catalog = self.catalog
+        offered: Sequence[bytes] = ()
+        if not catalog.shard_packs.last_used:
+            catalog.refresh()
+            for listed in islice(catalog.newest_first(), 1):
+                with suppress(*UNSOUND), Reader(catalog.location(listed.name)) as reader:
+                    offered = reader.packs_of_shard(rank)
+        place = partial(catalog.shard_packs.place, offered=offered, label=[self.step, rank], writers=ranks)
+        return share(tree, place, ())
+
+    def _share(self, root: Node, shards: Mapping[Space, bytes]) -> Shared:
+        catalog = self.catalog
+        recent = [
+            catalog.entry(each.name, anew=False) for each in catalog.files[-_CHECKPOINTS_TO_SHARE_WITH:]
+        ]
+        offered = [identity for entry in recent if entry for identity in entry.packs]
+        packs = catalog.new_packs() if self._nested else catalog.packs
+        return share(root, partial(packs.place, offered=offered, label=[self.step]), shards)
 
     def _admit(self, root: Node) -> Admission | None:
         self._writing = self._rating = False
@@ -87,7 +129,9 @@ class Commit:
                 # Another's file gets only the metrics, so that it loses nothing and its run still knows it.
                 reader = self._readers.enter_context(Reader(self.catalog.location(old.listed.name)))
                 self._rating = True
-                return self._admission(metrics)._replace(root=reader.root)
+                return self._admission(metrics)._replace(
+                    share=lambda *_: Shared(reader.root, reader.pack_spaces())
+                )
             # Its own file is written again for what no comparison sees, such as an adapter's notes.
             stays = old.status.read_only or not self.lineage.owns(old)
             return None if stays and not rates else self._admission(metrics)
@@ -104,7 +148,8 @@ class Commit:
         modes = {**self._recorded_modes(), **modes_of(self.keep)}
         self._writing = True
         # Where locks do not reach another machine, only this keeps two writers of one step apart.
-        return Admission(metrics, modes, replace=self._old is not None, announce=self.lineage.attempted.add)
+        sharing = self._share if self.incremental else None
+        return Admission(metrics, modes, self._old is not None, sharing, self.lineage.attempted.add)
 
     def _recorded_modes(self) -> Mapping[str, str]:
         for listed in self.catalog.newest_first():
@@ -119,10 +164,10 @@ class Commit:
             if next(compare(root, reader.root), None) is None:
                 # What was known of it may be out of date, since bits rot without a trace.
                 reader.verify_contents()
-                entry.sound = True
+                self.catalog.note_sound(entry)
                 return True
             return False
-        entry.sound = False
+        self.catalog.note_damage(entry)
         return False
 
     def _require_writable(self, entry: Entry) -> None:
@@ -136,10 +181,22 @@ class Commit:
         if self._writing:
             self.catalog.forget(name_of(self.step))
         if entry := self.catalog.entry(name_of(self.step)):
-            entry.sound = entry.saved is not None
+            if entry.saved:
+                self.catalog.note_sound(entry)
+            # Where locks do not reach another machine, another run may have freed one meanwhile.
+            if None in entry.pack_versions.values() and not self._is_sound_without(entry):
+                raise CheckpointError(
+                    f"step {self.step} lacks blocks that were deleted while it was saved; is another run "
+                    f"saving in {self.catalog.folder}?"
+                )
             if self._writing and not self._rating:
                 self.lineage.written = entry.fingerprint
         self.lineage.carry_on_from(self.step, entry)
+
+    def _is_sound_without(self, entry: Entry) -> bool:
+        """A pack may also be damaged only where this checkpoint has nothing."""
+        entry.sound = None
+        return self.catalog.is_sound(entry.listed.name)
 
     def _delete_others(self) -> None:
         catalog = self.catalog

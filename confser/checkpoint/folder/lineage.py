@@ -41,6 +41,7 @@ class Lineage:
     def note_damage(self, name: str) -> None:
         self._passed_over.add(name)
         self._catalog.forget(name)
+        self._catalog.note_damage(None)
 
     def carry_on_from(self, step: int, entry: Entry | None) -> None:
         self._process, self._reached, self._last = os.getpid(), step, entry

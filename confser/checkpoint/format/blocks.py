@@ -1,12 +1,13 @@
 """Where blocks lie in a file, their chunks, and the requests that move them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from confser.checkpoint.arrays.memory import Column, split_by, spread
-from confser.checkpoint.format.header import digest
+from confser.checkpoint.format.header import DIGEST_BYTES, digest
 
 CHUNK_BYTES = 256 << 10
 # The address of a byte is its block's number above these bits, and its offset in the block within them.
@@ -49,6 +50,10 @@ class Blocks:
         """The address and the size of each block that is not empty."""
         numbers = np.flatnonzero(self.sizes)
         return numbers << OFFSET_BITS, self.sizes[numbers]
+
+    def split(self, digests: bytes) -> list[bytes]:
+        """Those of all chunks, as those of each block."""
+        return [digests[start:stop] for start, stop in pairwise((self._first_chunks * DIGEST_BYTES).tolist())]
 
     def hold(self, starts: Column, sizes: Column) -> bool:
         """Whether each range lies within one block."""

@@ -1,7 +1,7 @@
 """The HDF5 user block, from which everything else in a checkpoint is found and verified."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
@@ -19,6 +19,8 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 class DamageError(CorruptCheckpointError):
     """Damage to a file. `arrays` has the paths of those that are known to be hit."""
+
+    chunks: Sequence[int] | None = None
 
     def __init__(self, message: str, arrays: tuple[str, ...] = ()) -> None:
         super().__init__(message)

@@ -72,33 +72,42 @@ def lay_out(
     metrics: Mapping[str, float],
     shards: Mapping[Space, bytes] | None = None,
     modes: Mapping[str, str] | None = None,
+    packs: Mapping[Space, bytes] | None = None,
 ) -> Content:
-    """Arrays that lie in the `shards`, each given with its identity, are named and not written again."""
+    """Arrays in the `shards` and `packs`, each given with its identity, are named and not written again."""
     encoder = Encoder(root)
-    table = _Table(encoder, list(shards or ()))
+    table = _Table(encoder, [*(shards or ()), *(packs or ())])
     sizes = table.sizes[table.owners]
     named = len(table.owners) - table.unnamed
     addresses, block_sizes = _place(sizes, table.packed[table.owners], named)
-    if len(block_sizes) > MAX_BLOCKS or sizes.max(initial=0) >= MAX_BLOCK_BYTES:
-        raise CheckpointError(f"a file holds at most {MAX_BLOCKS:,} large arrays, each of under 4 TiB")
     rows, boxes, divisions = table.rows(addresses)
-    identities = list((shards or {}).values())
+    identities = list((shards or {}).values()), list((packs or {}).values())
     if unfit := [shape for _, shape, *_ in table.specs if not is_shape(shape)]:
         raise CheckpointError(f"an array has the shape {unfit[0]}, which is too large for a checkpoint")
     paths = encoder.paths.copy()
     for at in encoder.wrapped:
         paths[at] = None
     manifest = pack_manifest(
-        encoder.tree, list(table.specs), rows, paths, boxes, divisions, identities, metrics, modes or {}
+        encoder.tree, list(table.specs), rows, paths, boxes, divisions, *identities, metrics, modes or {}
     )
 
-    chunks = int((-(-block_sizes // CHUNK_BYTES)).sum())
-    index_room = _room_for(len(manifest) + len(block_sizes) * _EXTENT_BYTES + chunks * DIGEST_BYTES)
+    index_room = _index_room(manifest, block_sizes)
     varying_room = _room_for(int(sizes[named:].sum()))
     start = INDEX_OFFSET + index_room
     layout = Layout(index_room, varying_room, start + int(sizes[:named].sum()) + varying_room, *table.names())
     blocks = Blocks(start + block_sizes.cumsum() - block_sizes, block_sizes)
     return Content(manifest, blocks, [encoder.arrays[at] for at in table.owners.tolist()], addresses, layout)
+
+
+def lay_out_pack(arrays: Sequence[ArraySource], label: Sequence[int] = ()) -> Content:
+    """A file whose tree is only the `label`. Each array has a block of its own, and no name."""
+    manifest = pack_manifest(("values", label), [], column([]), [], [], [], [], [], {}, {})
+    sizes = column([array.nbytes for array in arrays])
+    index_room, total = _index_room(manifest, sizes), int(sizes.sum())
+    start = INDEX_OFFSET + index_room
+    layout = Layout(index_room, 0, start + total, ((None, np.dtype(np.uint8), (total,)),), (), ())
+    blocks = Blocks(start + sizes.cumsum() - sizes, sizes)
+    return Content(manifest, blocks, list(arrays), np.arange(len(sizes)) << OFFSET_BITS, layout)
 
 
 def is_dense(array: ArraySource) -> bool:
@@ -234,6 +243,13 @@ def _place(sizes: Column, packed: Any, named: int) -> tuple[Column, Column]:
     blocks = starts_block.cumsum() - 1
     block_begins = begins[starts_block]
     return blocks << OFFSET_BITS | (begins - block_begins[blocks]), np.diff(block_begins, append=sizes.sum())
+
+
+def _index_room(manifest: bytes, block_sizes: Column) -> int:
+    if len(block_sizes) > MAX_BLOCKS or block_sizes.max(initial=0) >= MAX_BLOCK_BYTES:
+        raise CheckpointError(f"a file holds at most {MAX_BLOCKS:,} large arrays, each of under 4 TiB")
+    chunks = int((-(-block_sizes // CHUNK_BYTES)).sum())
+    return _room_for(len(manifest) + len(block_sizes) * _EXTENT_BYTES + chunks * DIGEST_BYTES)
 
 
 def _room_for(size: int) -> int:

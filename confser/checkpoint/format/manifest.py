@@ -27,6 +27,7 @@ from confser.checkpoint.storage.packing import pack, unpack
 from confser.dtypes import dtype_name, dtype_named
 
 SHARDS_SUFFIX = ".shards"
+PACKS_FOLDER = "blocks" + SHARDS_SUFFIX
 IN_BOXES = -1
 """In place of a file's number: the row's offset is then the number of an entry of `boxes`."""
 IN_SHARDS = -2
@@ -42,6 +43,10 @@ def shard_name(rank: int, identity: bytes) -> str:
     return f"rank-{rank}-{identity.hex()}.h5"
 
 
+def pack_name(identity: bytes) -> str:
+    return f"{identity.hex()}.h5"
+
+
 def pack_rows(rows: Any) -> bytes:
     """A row is the number of an array's spec, of its file and of its block, and its offset there."""
     return np.asarray(rows, "<i8").tobytes()
@@ -55,6 +60,7 @@ def pack_manifest(
     boxes: Sequence[tuple[Sequence[Shape], bytes]],
     divisions: Sequence[Division],
     shards: Sequence[bytes],
+    packs: Sequence[bytes],
     metrics: Mapping[str, float],
     modes: Mapping[str, str],
 ) -> bytes:
@@ -65,6 +71,7 @@ def pack_manifest(
             "modes": modes,
             "environment": _environment(),
             "shards": shards,
+            **({"packs": packs} if packs else {}),
             "specs": pack([(dtype_name(dtype), *others) for dtype, *others in specs]),
             "arrays": pack_rows(rows),
             "boxes": pack(boxes),
@@ -99,8 +106,10 @@ class Manifest:
         self.environment: dict[str, str] = dict(content["environment"])
         self.shards: tuple[bytes, ...] = content["shards"]
         """For each rank, the digest that ends its shard's header, and so covers all of it."""
-        if not all(type(identity) is bytes and len(identity) == DIGEST_BYTES for identity in self.shards):
-            raise ValueError("its list of shards is malformed")
+        self.packs: tuple[bytes, ...] = content.get("packs", ())
+        """Likewise for the files whose blocks it shares with others in its folder."""
+        if not all(type(each) is bytes and len(each) == DIGEST_BYTES for each in (*self.shards, *self.packs)):
+            raise ValueError("its list of shards or of packs is malformed")
         if not all(
             type(text) is str for text in (*self.metrics, *self.environment, *self.environment.values())
         ):
@@ -111,10 +120,10 @@ class Manifest:
     def packed_tree(self) -> list[bytes]:
         """All that says what the tree is, and nothing that only describes the save."""
         keys = "specs", "arrays", "boxes", "divisions", "tree"
-        return [*self.shards, *(self._content.get(key, b"") for key in keys)]
+        return [*self.shards, *self.packs, *(self._content.get(key, b"") for key in keys)]
 
     def decode(self, spaces: Sequence[Space]) -> Decoder:
-        """The tree. `spaces` has the bytes of the file itself, and then those of each shard."""
+        """The tree. `spaces` has the bytes of the file itself, and then those of each shard and each pack."""
         return Decoder(unpack(self._content["tree"]), self._arrays(_rows(self._content["arrays"]), spaces))
 
     def array_at(self, path: str, spaces: Sequence[Space]) -> ArraySource | None:

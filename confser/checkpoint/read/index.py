@@ -45,6 +45,8 @@ class CheckpointIndex:
     """The versions of confser, Python and numpy that wrote the file, and the kind of machine."""
     shards: tuple[Path, ...]
     """Where each rank's shard belongs, if the checkpoint has shards and was read from a path."""
+    packs: tuple[Path, ...]
+    """Likewise for the packs in which an incremental checkpoint's own file has its arrays."""
     _root: Node = field(repr=False)
 
     @cached_property
@@ -82,9 +84,18 @@ def read_index(file: File, *, storage_options: StorageOptions | None = None) -> 
 
 def index_of(reader: Reader) -> CheckpointIndex:
     manifest = reader.manifest
-    shards = tuple(as_path(shard.store.label(shard.name)) for shard in reader.shard_locations())
+    shards, packs = (
+        tuple(as_path(store.label(name)) for store, name in locations)
+        for locations in (reader.shard_locations(), reader.pack_locations())
+    )
     return CheckpointIndex(
-        reader.header.version, reader.file_bytes, manifest.metrics, manifest.environment, shards, reader.root
+        reader.header.version,
+        reader.file_bytes,
+        manifest.metrics,
+        manifest.environment,
+        shards,
+        packs,
+        reader.root,
     )
 
 

@@ -86,9 +86,9 @@ class CheckpointFile:
         self.close()
 
     def holding_shards(self) -> Self:
-        """Open its shards now, so that they can still be read once retention has deleted them."""
+        """Open its shards and packs now, so that they can still be read once retention has deleted them."""
         try:
-            if self._reader.manifest.shards:
+            if self._reader.manifest.shards or self._reader.manifest.packs:
                 for space, (_, arrays) in by_space(pieces_of(arrays_in(self.all_nodes))).items():
                     space.require(*spans(arrays))
         except BaseException:

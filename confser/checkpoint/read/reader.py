@@ -1,8 +1,9 @@
 """One open file, whose bytes are verified as they are read. It follows offsets, and parses no HDF5."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -34,7 +35,7 @@ from confser.checkpoint.format.header import (
     digest,
     unpack_header,
 )
-from confser.checkpoint.format.manifest import SHARDS_SUFFIX, Manifest, shard_name
+from confser.checkpoint.format.manifest import PACKS_FOLDER, SHARDS_SUFFIX, Manifest, pack_name, shard_name
 from confser.checkpoint.storage.limits import allow_open_files
 from confser.checkpoint.storage.locating import File, Location, locate
 from confser.checkpoint.storage.packing import unpack
@@ -49,15 +50,21 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticErro
 _scratch = Scratch()
 
 
-class _AbsentError(CheckpointError):
-    pass
+class AbsentError(CheckpointError):
+    """There is no such file."""
 
 
 class Reader(Space):
-    """A checkpoint whose header and index are verified. A shard is opened when it is first needed."""
+    """A checkpoint whose header and index are verified. A shard or a pack is opened when first needed."""
 
-    def __init__(self, file: File | Location) -> None:
+    trusted_packs: Collection[bytes] = ()
+    """Those that `verify_contents` need not read."""
+
+    def __init__(self, file: File | Location, main: Location | None = None) -> None:
+        """A shard's packs lie beside its `main` file."""
         self._location = location = locate(file)
+        self._main = main or location
+        self._packs: list[Pack] = []
         self.name = str(location)
         self._closed = False
         self._shards: list[Shard] = []
@@ -72,8 +79,8 @@ class Reader(Space):
     def close(self) -> None:
         self._closed = True
         self._download.close()
-        for shard in self._shards:
-            shard.close()
+        for other in (*self._shards, *self._packs):
+            other.close()
         # The arrays refer to this reader, so only the collector would free them otherwise.
         vars(self).pop("_decoded", None)
 
@@ -96,7 +103,7 @@ class Reader(Space):
     def array_at(self, path: str) -> ArraySource | None:
         """A quick way to most arrays."""
         with self._decoding():
-            return self.manifest.array_at(path, [self, *self._shards])
+            return self.manifest.array_at(path, [self, *self._shards, *self._packs])
 
     def fingerprint(self) -> bytes:
         """A digest of the tree and its arrays, which is the same whatever the file's metrics."""
@@ -105,6 +112,33 @@ class Reader(Space):
 
     def shard_locations(self) -> list[Location]:
         return [shard.location() for shard in self._shards if isinstance(self._location.store, FolderStore)]
+
+    def pack_locations(self) -> list[Location]:
+        return [pack.location() for pack in self._packs if isinstance(self._location.store, FolderStore)]
+
+    def pack_spaces(self) -> dict[Space, bytes]:
+        return {pack: pack.identity for pack in self._packs}
+
+    def packs_of_shard(self, rank: int) -> Sequence[bytes]:
+        """None for a shard that is missing or damaged."""
+        with suppress(DamageError):
+            for shard in self._shards[rank : rank + 1]:
+                return shard.reader().manifest.packs
+        return ()
+
+    def all_packs(self) -> set[bytes]:
+        return set(self.manifest.packs).union(*map(self.packs_of_shard, range(len(self._shards))))
+
+    def extents(self) -> tuple[Column, Column]:
+        """The address and the size of each block."""
+        return self._blocks.all()
+
+    def block_digests(self) -> list[bytes]:
+        return self._blocks.split(self._digests)
+
+    def scan(self, starts: Column, sizes: Column) -> None:
+        """Like `verify`, for bytes that will not be copied next."""
+        self._read_chunks(starts, sizes, None)
 
     def require(self, starts: Column, sizes: Column) -> None:
         if not self._blocks.hold(starts, sizes):
@@ -126,7 +160,13 @@ class Reader(Space):
     def verify_contents(self, first_shard: int = 0, shard_step: int = 1) -> None:
         """Check all that a load would read; or, as one of several ranks, a share of the shards."""
         if first_shard == 0:
-            self._read_chunks(*self._blocks.all(), None)
+            self.scan(*self._blocks.all())
+            # Of a pack only what this file names, since the rest may be another's and damaged.
+            stored = [each for each in arrays_in(self.root) if not is_in_shards(each)] if self._packs else []
+            for space, (_, arrays) in by_space(pieces_of(stored)).items():
+                if isinstance(space, Pack) and space.identity not in self.trusted_packs:
+                    with space.reading() as pack:
+                        pack.scan(*spans(arrays))
         for shard in self._shards[first_shard::shard_step]:
             shard.reader().verify_contents()
         self.require_contents(with_shards=shard_step == 1)
@@ -148,8 +188,8 @@ class Reader(Space):
         ):
             change = "its HDF5 structure was changed after it was saved, as adding an attribute does"
         else:
-            for shard in self._shards:
-                shard.reader().verify_structure()
+            for other in (*self._shards, *self._packs):
+                other.reader().verify_structure()
             return
         raise EditedError(
             f"{self.name} is not as it was saved: {change}. Its index and arrays are sound, so it loads"
@@ -182,11 +222,12 @@ class Reader(Space):
         self._shards = [
             Shard(self._location, rank, self.manifest.shards) for rank in range(len(self.manifest.shards))
         ]
+        self._packs = [Pack(self._main, identity, self) for identity in self.manifest.packs]
 
     @cached_property
     def _decoded(self) -> Decoder:
         with self._decoding():
-            return self.manifest.decode([self, *self._shards])
+            return self.manifest.decode([self, *self._shards, *self._packs])
 
     def _read_chunks(
         self,
@@ -263,7 +304,7 @@ class Reader(Space):
         except EOFError as error:
             raise DamageError(f"{self.name} was cut short while it was read: {error}") from None
         except OSError as error:
-            kind = _AbsentError if isinstance(error, FileNotFoundError) else CheckpointError
+            kind = AbsentError if isinstance(error, FileNotFoundError) else CheckpointError
             raise kind(f"cannot read {self.name}: {error.strerror or error}") from error
 
     @contextmanager
@@ -281,19 +322,23 @@ class Reader(Space):
         if chunks is None:
             return DamageError(message)
         damaged = np.unique(chunks)
+        error = self.naming_arrays(message, lambda piece: piece.space is self and self.hits(damaged, piece))
+        error.chunks = chunks
+        return error
+
+    def naming_arrays(self, message: str, is_hit: Callable[[Strided], bool]) -> DamageError:
         paths = [
             path
             for path, array in by_path(self.root, ArraySource).items()
-            if not is_in_shards(array) and any(self._hits(damaged, piece) for piece in pieces_of([array]))
+            if not is_in_shards(array)
+            and any(isinstance(each, Strided) and each.nbytes and is_hit(each) for each in pieces_of([array]))
         ]
         hit = ", ".join(map(place, paths[:_MAX_NAMED])) or "none"
         more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
         advice = "Sound arrays can still be read with load(..., only=...)"
         return DamageError(f"{message}. Arrays hit: {hit}{more}. {advice}", tuple(paths))
 
-    def _hits(self, chunks: Column, array: ArraySource) -> bool:
-        if not (isinstance(array, Strided) and array.space is self and array.nbytes):
-            return False
+    def hits(self, chunks: Column, array: Strided) -> bool:
         starts, sizes = spans([array])
         if not self._blocks.hold(starts, sizes):
             return True
@@ -301,28 +346,115 @@ class Reader(Space):
         return bool(chunks.searchsorted(first) < chunks.searchsorted(last, "right"))
 
 
-class Shard(Space):
-    """One rank's file, which is opened when it is first needed."""
+class _OtherFile(Space):
+    """A file that has blocks of a checkpoint. It is opened when it is first needed."""
 
-    def __init__(self, main: Location, rank: int, identities: tuple[bytes, ...]) -> None:
-        self._main, self._rank, self._identities = main, rank, identities
+    def __init__(self, main: Location, identity: bytes, count: int) -> None:
+        """It is one of `count` such files."""
+        self._main, self.identity, self._count = main, identity, count
         self._reader: Reader | None = None
         self._lock = threading.Lock()
         self._closed = False
 
+    @abstractmethod
+    def location(self) -> Location: ...
+
+    @abstractmethod
+    def _unusable(self, problem: str | None) -> DamageError:
+        """With no `problem`, it is missing."""
+
     def require(self, starts: Column, sizes: Column) -> None:
-        self.reader().require(starts, sizes)
+        with self.reading() as reader:
+            reader.require(starts, sizes)
 
     def verify(self, starts: Column, sizes: Column) -> None:
-        self.reader().verify(starts, sizes)
+        with self.reading() as reader:
+            reader.verify(starts, sizes)
 
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
-        self.reader().copy(starts, sizes, targets)
+        with self.reading() as reader:
+            reader.copy(starts, sizes, targets)
+
+    def copy_to_new(self, starts: Column, sizes: Column, targets: Column) -> None:
+        with self.reading() as reader:
+            reader.copy_to_new(starts, sizes, targets)
 
     def close(self) -> None:
         self._closed = True
         if self._reader:
             self._reader.close()
+
+    def reading(self) -> AbstractContextManager[Reader]:
+        return nullcontext(self.reader())
+
+    def reader(self) -> Reader:
+        with self._lock:
+            if self._reader is None:
+                self._reader = self._open()
+            return self._reader
+
+    def _folder(self, kind: str) -> FolderStore:
+        if not isinstance(self._main.store, FolderStore):
+            raise CheckpointError(
+                f"{self._main} has {kind}, which are found from its path; pass that instead of a file object"
+            )
+        return self._main.store
+
+    def _open(self) -> Reader:
+        if self._closed:
+            raise CheckpointError(f"{self._main} is closed; read it inside the `with` block")
+        allow_open_files(self._count)
+        try:
+            reader = Reader(self.location(), self._main)
+        except AbsentError:
+            raise self._unusable(None) from None
+        except ForeignFileError:
+            raise self._unusable("is no checkpoint") from None
+        if reader.identity != self.identity:
+            reader.close()
+            raise self._unusable("is of another rank or another checkpoint")
+        allow_open_files(self._count * (1 + len(reader.manifest.packs)))
+        return reader
+
+
+class Pack(_OtherFile):
+    """Its blocks have no names, so its damage is told as that of the checkpoint that is read."""
+
+    def __init__(self, main: Location, identity: bytes, owner: Reader | None = None) -> None:
+        super().__init__(main, identity, len(owner.manifest.packs) if owner else 1)
+        self._owner = owner
+
+    def location(self) -> Location:
+        return Location(
+            self._folder("packs").neighbour(self._main.name, PACKS_FOLDER), pack_name(self.identity)
+        )
+
+    @contextmanager
+    def reading(self) -> Iterator[Reader]:
+        try:
+            yield self.reader()
+        except DamageError as error:
+            if self._owner is None:
+                raise
+            pack, chunks = self._reader, None if error.chunks is None else np.unique(error.chunks)
+            raise self._owner.naming_arrays(
+                f"{self._main} is damaged: {str(error).partition('. Arrays hit')[0]}",
+                lambda piece: (
+                    piece.space is self and (not pack or chunks is None or pack.hits(chunks, piece))
+                ),
+            ) from None
+
+    def _unusable(self, problem: str | None) -> DamageError:
+        advice = "is missing; copy its whole folder, or use confser.consolidate there to make it one file"
+        return DamageError(f"it was saved incrementally, and its pack {self.location()} {problem or advice}")
+
+
+class Shard(_OtherFile):
+    """One rank's file."""
+
+    def __init__(self, main: Location, rank: int, identities: tuple[bytes, ...]) -> None:
+        super().__init__(main, identities[rank], len(identities))
+        self._rank = rank
 
     def piece(self, number: int, box: Box, dtype: np.dtype[Any]) -> ArraySource:
         """A box of the array with this number."""
@@ -338,36 +470,11 @@ class Shard(Space):
         return children_of(children_of(self.reader().root).get("boxes", Leaf(None)))
 
     def location(self) -> Location:
-        store, name = self._main
-        if not isinstance(store, FolderStore):
-            raise CheckpointError(
-                f"{self._main} has shards, which are found from its path; pass that instead of a file object"
-            )
-        return Location(
-            store.beside(name, SHARDS_SUFFIX), shard_name(self._rank, self._identities[self._rank])
-        )
+        folder = self._folder("shards").beside(self._main.name, SHARDS_SUFFIX)
+        return Location(folder, shard_name(self._rank, self.identity))
 
-    def reader(self) -> Reader:
-        with self._lock:
-            if self._reader is None:
-                self._reader = self._open()
-            return self._reader
-
-    def _open(self) -> Reader:
-        if self._closed:
-            raise CheckpointError(f"{self._main} is closed; read it inside the `with` block")
-        allow_open_files(len(self._identities))
-        location = self.location()
-        lead = (
-            f"{self._main} is damaged: the shard of rank {self._rank} of {len(self._identities)}, {location},"
+    def _unusable(self, problem: str | None) -> DamageError:
+        return DamageError(
+            f"{self._main} is damaged: the shard of rank {self._rank} of {self._count}, {self.location()}, "
+            f"{problem or 'is missing; keep that folder beside the file'}"
         )
-        try:
-            reader = Reader(location)
-        except _AbsentError:
-            raise DamageError(f"{lead} is missing; keep that folder beside the file") from None
-        except ForeignFileError:
-            raise DamageError(f"{lead} is no checkpoint") from None
-        if reader.identity != self._identities[self._rank]:
-            reader.close()
-            raise DamageError(f"{lead} is of another rank or another checkpoint")
-        return reader

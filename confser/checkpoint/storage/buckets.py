@@ -101,6 +101,9 @@ class BucketStore(FolderStore):
     def beside(self, name: str, suffix: str) -> FolderStore:
         return BucketStore(self._folder / (name + suffix), self._family)
 
+    def neighbour(self, name: str, folder: str) -> FolderStore:
+        return self.beside(folder, "")
+
     def tidy(self) -> None:
         pass  # A folder goes with its last object, and obstore cannot list unfinished uploads.
 

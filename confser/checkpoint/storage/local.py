@@ -116,6 +116,9 @@ class LocalStore(FolderStore):
     def beside(self, name: str, suffix: str) -> FolderStore:
         return LocalStore(self.address(name) + suffix)
 
+    def neighbour(self, name: str, folder: str) -> FolderStore:
+        return LocalStore(os.path.join(os.path.dirname(self.address(name)), folder))
+
     def tidy(self) -> None:
         with suppress(OSError):
             _clear_leftovers(Path(self._folder))

@@ -1,7 +1,7 @@
 """The interface to wherever checkpoints lie. Its methods report failures as `OSError`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import IO, NamedTuple, Self
 
@@ -101,6 +101,11 @@ class FolderStore(Store):
         """Of all its entries. A remote store knows them from its listing."""
         return {name: status for name in self.names() if (status := self.status(name))}
 
+    def statuses_of(self, names: Collection[str]) -> dict[str, Status | None]:
+        """In one listing, where each would take a request."""
+        status_of = self.statuses().get if self.is_remote and len(names) > 1 else self.status
+        return {name: status_of(name) for name in names}
+
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Durably. A name that is gone already is no error."""
@@ -112,6 +117,10 @@ class FolderStore(Store):
     @abstractmethod
     def beside(self, name: str, suffix: str) -> "FolderStore":
         """The folder that belongs to a file, and is named after it."""
+
+    @abstractmethod
+    def neighbour(self, name: str, folder: str) -> "FolderStore":
+        """A folder that lies beside a file, wherever a link has led to that."""
 
     @abstractmethod
     def tidy(self) -> None:

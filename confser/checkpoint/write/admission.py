@@ -8,7 +8,10 @@ from confser.checkpoint.arrays.memory import Space
 from confser.checkpoint.format.layout import lay_out
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.nodes import Node
+from confser.checkpoint.write.sharing import Shared
 from confser.checkpoint.write.writing import write_file
+
+_NONE: Mapping[Space, bytes] = {}
 
 
 class Admission(NamedTuple):
@@ -16,8 +19,8 @@ class Admission(NamedTuple):
     modes: Mapping[str, str]
     replace: bool = True
     """If not, and another writer takes the name meanwhile, its file stays and `Admit` is asked again."""
-    root: "Node | None" = None
-    """A tree to write in place of the one that was offered."""
+    share: Callable[[Node, Mapping[Space, bytes]], Shared] | None = None
+    """Takes the tree and the files that it names so far. Gives the one to write, with its arrays in packs."""
     announce: Callable[[bytes], object] = lambda identity: None
     """Is told the file's identity before the commit, which may take effect although it seems to fail."""
 
@@ -29,11 +32,16 @@ Guard = Callable[[], AbstractContextManager[Admit]]
 
 
 def write_if_admitted(
-    location: Location, admit: Admit, root: Node, shards: Mapping[Space, bytes] | None = None
+    location: Location,
+    admit: Admit,
+    root: Node,
+    shards: Mapping[Space, bytes] = _NONE,
+    packs: Mapping[Space, bytes] = _NONE,
 ) -> bool:
     def write(admission: Admission | None) -> bool:
         if admission:
-            content = lay_out(admission.root or root, admission.metrics, shards, admission.modes)
+            tree, more = admission.share(root, {**shards, **packs}) if admission.share else (root, _NONE)
+            content = lay_out(tree, admission.metrics, shards, admission.modes, {**packs, **more})
 
             def naming(identity: bytes) -> str:
                 admission.announce(identity)

@@ -3,37 +3,41 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
-from confser.checkpoint.arrays.boxed import Boxed
+from confser.checkpoint.arrays.boxed import Boxed, pieces_of
 from confser.checkpoint.arrays.memory import Space
 from confser.checkpoint.arrays.ranks import Ranks
+from confser.checkpoint.arrays.strided import by_space
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.format.layout import lay_out
 from confser.checkpoint.format.manifest import SHARDS_SUFFIX, Manifest, shard_name
-from confser.checkpoint.read.reader import Reader, Shard
+from confser.checkpoint.read.reader import Pack, Reader, Shard
 from confser.checkpoint.storage.locating import Location, saving_to
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.storage.store import FolderStore
-from confser.checkpoint.tree.nodes import DictNode, Node, children_of
+from confser.checkpoint.tree.nodes import DictNode, Node, arrays_in, children_of
 from confser.checkpoint.write.admission import Admit, Guard, write_if_admitted
 from confser.checkpoint.write.merging import Merger, Orders
 from confser.checkpoint.write.outlines import Contents, Outline
+from confser.checkpoint.write.sharing import ShareShard
 from confser.checkpoint.write.writing import write_file
 from confser.errors import CheckpointError
 
 _SHARD = re.compile(r"rank-[0-9]+-([0-9a-f]{32}|new)\.h5")
 
 
-def save_together(main: Location, guard: Guard, ranks: Ranks, root: Node) -> None:
+def save_together(
+    main: Location, guard: Guard, ranks: Ranks, root: Node, share: ShareShard | None = None
+) -> None:
     """Three times each rank reports to rank 0, and hears what to do next."""
     with ExitStack() as stack:
         save = _Save(main, guard, ranks, root, stack)
         leads = ranks.consult("comparing trees", save.outline, save.begin)
         orders = Orders(*ranks.consult("planning a save", partial(save.contents, leads), save.plan))
-        ranks.consult("writing shards", partial(save.write_shard, orders), save.commit)
+        ranks.consult("writing shards", partial(save.write_shard, orders, share), save.commit)
 
 
 class _Save:
@@ -68,16 +72,20 @@ class _Save:
         self._merger = Merger(skeletons, [Contents(*contents) for _, contents in reports])
         return list(map(tuple, self._merger.orders()))
 
-    def write_shard(self, orders: Orders) -> tuple[bytes, bytes]:
+    def write_shard(self, orders: Orders, share: ShareShard | None) -> tuple[bytes, bytes]:
         """Returns its identity, and a manifest of its whole values, which the main file's tree will have."""
         rank, tree = self._ranks.rank, shard_tree(self._outline.nodes, orders)
         with saving_to(self._main):
+            tree, packs = share(tree, rank, self._ranks.size) if share else (tree, None)
             location = Location(self._folder, f"rank-{rank}-new.h5")
-            identity = write_file(location, lay_out(tree, {}), partial(shard_name, rank))
+            identity = write_file(location, lay_out(tree, {}, packs=packs), partial(shard_name, rank))
         if not orders.whole:
             return identity, b""
         with Reader(Location(self._folder, shard_name(rank, identity))) as shard:
-            return identity, lay_out(children_of(shard.root)["whole"], {}, {shard: identity}).manifest
+            whole = children_of(shard.root)["whole"]
+            used = by_space(pieces_of(arrays_in(whole)))
+            packs = {space: name for space, name in shard.pack_spaces().items() if space in used}
+            return identity, lay_out(whole, {}, {shard: identity}, packs=packs).manifest
 
     def commit(self, reports: list[Any]) -> list[None]:
         main, identities = self._main, tuple(identity for identity, _ in reports)
@@ -92,11 +100,23 @@ class _Save:
             shards = [Shard(main, rank, identities) for rank in range(len(identities))]
             for shard in shards:
                 stack.callback(shard.close)
-            written = [_values(manifest, shard) for (_, manifest), shard in zip(reports, shards, strict=True)]
+            packs: dict[Space, bytes] = {}
+            written = [
+                self._values(each, shard, packs) for (_, each), shard in zip(reports, shards, strict=True)
+            ]
             root = self._merger.tree(self._outline.nodes, written, shards)
-            if write_if_admitted(main, self._admit, root, dict(zip(shards, identities, strict=True))):
+            if write_if_admitted(main, self._admit, root, dict(zip(shards, identities, strict=True)), packs):
                 clear_shards(main, keep=names)
         return [None] * len(reports)
+
+    def _values(self, packed: bytes, shard: Space, packs: dict[Space, bytes]) -> Mapping[int, Node]:
+        """Adds the `packs` that they lie in."""
+        if not packed:
+            return {}
+        manifest = Manifest(unpack(packed))
+        own = [self._stack.enter_context(closing(Pack(self._main, identity))) for identity in manifest.packs]
+        packs |= {pack: pack.identity for pack in own}
+        return children_of(manifest.decode([shard, shard, *own]).root)
 
 
 def shard_tree(nodes: Sequence[Node], orders: Orders) -> Node:
@@ -106,10 +126,6 @@ def shard_tree(nodes: Sequence[Node], orders: Orders) -> Node:
         assert isinstance(array, Boxed)
         boxes[number, start] = next(piece for box, piece in array.pieces if box.start == start)
     return DictNode({"boxes": DictNode(boxes), "whole": DictNode({at: nodes[at] for at in orders.whole})})
-
-
-def _values(manifest: bytes, shard: Space) -> Mapping[int, Node]:
-    return children_of(Manifest(unpack(manifest)).decode([shard, shard]).root) if manifest else {}
 
 
 def clear_shards(main: Location, keep: Collection[str] = ()) -> None:

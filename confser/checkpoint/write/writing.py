@@ -15,6 +15,7 @@ from confser.checkpoint.arrays.memory import (
     address_of,
     column,
     split_by,
+    window,
 )
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.arrays.strided import Strided
@@ -23,9 +24,11 @@ from confser.checkpoint.format.header import DIGEST_BYTES, FORMAT_VERSION, HEADE
 from confser.checkpoint.format.layout import INDEX_OFFSET, Content, is_dense
 from confser.checkpoint.storage.locating import Location
 from confser.errors import CheckpointError
-from confser.threads import run_tasks
+from confser.threads import run_tasks, usable_cores
 
 Write = Callable[[int, memoryview], None]
+
+_HASHING_THREADS = 8
 
 _scratch = Scratch()
 
@@ -60,6 +63,12 @@ def write_file(
                 upload.write(*piece)
             upload.commit(naming(identity) if naming else name, replace=replace)
     return identity
+
+
+def block_digests(content: Content) -> list[bytes]:
+    """What the index would have for each block."""
+    digests = _Data(content, THREADED_BYTES).run(min(usable_cores(), _HASHING_THREADS), None)
+    return content.blocks.split(digests)
 
 
 def _around(content: Content, digests: bytes) -> tuple[list[tuple[int, memoryview]], bytes]:
@@ -101,6 +110,7 @@ class _Data:
         self._spaces = list(spaces)
         self._space_numbers, self._addresses, sizes = np.array(numbers, np.int64).reshape(-1, 3).T
         self._requests = content.blocks.requests(content.addresses, sizes, request_bytes)
+        self._lie_in_host = self._spaces == [HOST] and len(sizes) == len(content.blocks.sizes)
         self._chunk_count = content.blocks.chunk_count
         # A device's arrays belong to the caller's thread, which alone knows the stream that computes them.
         unusual = pieces_of(space.array for space in spaces if isinstance(space, _InCOrder))
@@ -121,7 +131,15 @@ class _Data:
             if write:
                 write(request.offset, data)
 
-        tasks = [(_scratch.lent, (serve, request)) for request in self._requests]
+        def hash_in_place(request: Request, scratch: Scratch) -> None:
+            arrays, in_array, _, sizes = request.parts.T
+            parts = list(map(window, (self._addresses[arrays] + in_array).tolist(), sizes.tolist()))
+            for number, found in request.digests(parts):
+                digests[number] = found
+
+        # No chunk then has more than one array in it.
+        task = hash_in_place if self._lie_in_host and not write else serve
+        tasks = [(_scratch.lent, (task, request)) for request in self._requests]
         run_tasks(tasks, threads if self._threaded else 1, in_order=True)
         return b"".join(digests)
 

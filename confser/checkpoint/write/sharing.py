@@ -1,0 +1,101 @@
+"""Turns a tree into one whose arrays lie in packs. Ties, views and strides stay as they are."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from confser.checkpoint.arrays.aliases import find_views
+from confser.checkpoint.arrays.boxed import Boxed, InShards
+from confser.checkpoint.arrays.boxes import Box
+from confser.checkpoint.arrays.memory import Column, Space
+from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.arrays.strided import Strided
+from confser.checkpoint.format.blocks import OFFSET_BITS
+from confser.checkpoint.format.layout import is_dense
+from confser.checkpoint.tree.nodes import Branch, Flat, Node, arrays_in, rebuilt, unwrap
+from confser.checkpoint.write.packs import Place
+
+_MOST_PIECES = 1024
+
+
+class Shared(NamedTuple):
+    root: Node
+    packs: Mapping[Space, bytes]
+    """Where its arrays lie, with the identity of each."""
+
+
+ShareShard = Callable[[Node, int, int], Shared]
+"""Takes the tree of a rank's shard, the rank and the number of ranks."""
+
+
+class _InPack(Space):
+    def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
+        raise AssertionError("an array in a pack is named, and not read")
+
+
+def share(
+    root: Node,
+    place: Callable[[Sequence[ArraySource]], tuple[list[bytes], list[Place]]],
+    stored_in: Collection[Space],
+) -> Shared:
+    """What is `stored_in` those files already stays there."""
+    arrays = [array for array in arrays_in(root) if array.nbytes and not _lies_in(array, stored_in)]
+    views = {arrays[view]: arrays[owner] for view, owner in find_views(arrays).items()}
+    cuts = _cuts(root, {*views, *views.values()})
+    boxes = {array: cuts[array] for array in arrays if array in cuts}
+    owners = [array for array in arrays if array not in views and array not in boxes]
+    pieces = [array.part(box) for array, own in boxes.items() for box in own]
+    identities, places = place([*owners, *pieces]) if arrays else ([], [])
+    spaces = [_InPack() for _ in identities]
+
+    def stored(array: ArraySource, where: Place, owner: ArraySource) -> Strided:
+        address, strides = where[1] << OFFSET_BITS, None
+        if isinstance(array, Strided) and isinstance(owner, Strided) and is_dense(owner):
+            address, strides = address + array.address - owner.address, array.strides
+        return Strided(spaces[where[0]], address, array.dtype, array.shape, strides, array.nbytes)
+
+    place_of = dict(zip(owners, places, strict=False))
+    new: dict[Node, ArraySource] = {
+        array: stored(array, place_of[owner], owner)
+        for array, owner in [*zip(owners, owners, strict=True), *views.items()]
+    }
+    later = zip(pieces, places[len(owners) :], strict=True)
+    for array, own in boxes.items():
+        parts = [(box, stored(piece, where, piece)) for box, (piece, where) in zip(own, later, strict=False)]
+        new[array] = Boxed(array.dtype, array.shape, parts)
+    for array in arrays:
+        new[array].adapter, new[array].device, new[array].varying = array.adapter, array.device, array.varying
+    return Shared(rebuilt(root, new.get), dict(zip(spaces, identities, strict=True)))
+
+
+def _lies_in(array: ArraySource, files: Collection[Space]) -> bool:
+    if not isinstance(array, Boxed):
+        return isinstance(array, Strided) and array.space in files
+    if isinstance(array.pieces, InShards):
+        return array.pieces.shards[0] in files
+    return any(_lies_in(piece, files) for _, piece in array.pieces)
+
+
+def _flats_in(root: Node) -> Iterator[Flat]:
+    waiting = [root]
+    while waiting:
+        if isinstance(node := unwrap(waiting.pop()), Branch):
+            waiting += node.children.values()
+        elif type(node) is Flat:
+            yield node
+
+
+def _cuts(root: Node, aliased: set[ArraySource]) -> dict[ArraySource, list[Box]]:
+    """A flat buffer is cut between its slices, since some may be frozen. One with other views stays whole."""
+    cuts = {}
+    for flat in _flats_in(root):
+        for key, buffer in flat.buffers.items():
+            starts = sorted(
+                {0, *(at for at, of in zip(flat.table.offsets, flat.table.dtypes, strict=True) if of == key)}
+            )
+            starts = [at for at in starts[:: -(-len(starts) // _MOST_PIECES)] if at < buffer.shape[0]]
+            if len(starts) > 1 and buffer not in aliased:
+                cuts[buffer] = [
+                    Box((low,), (high - low,)) for low, high in pairwise([*starts, *buffer.shape])
+                ]
+    return cuts
