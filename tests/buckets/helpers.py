@@ -7,6 +7,10 @@ import confser as cs
 LARGE = 20 << 20
 """Bytes that go up in several parts."""
 
+_CONTEXT = multiprocessing.get_context("forkserver")
+# Other tests that are collected later may name other modules, which makes these only slower.
+_CONTEXT.set_forkserver_preload(["confser.checkpoint.format.structure", "confser.remote.clients", "pytest"])
+
 
 def state(seed, size=4000):
     return {"w": np.random.default_rng(seed).integers(0, 1 << 32, size // 4, np.uint32), "seed": seed}
@@ -18,11 +22,7 @@ def same(a, b):
 
 def started(function, *arguments):
     """A child of a process that has imported the libraries and made no request, which obstore needs."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["confser.checkpoint.format.structure", "confser.remote.clients", "pytest"]
-    )
-    child = context.Process(target=function, args=arguments)
+    child = _CONTEXT.Process(target=function, args=arguments)
     child.start()
     return child
 

@@ -98,7 +98,7 @@ class Catalog:
     def all_entries(self) -> list[Entry]:
         """Of all files as they are now, with no request for one that a new listing shows unchanged."""
         with self._looking():
-            statuses = self.store.statuses()
+            statuses = self.store.listed_statuses()
         self._take_names(set(statuses))
         found = []
         for each in self.files.copy():

@@ -71,9 +71,9 @@ class BucketStore(FolderStore):
         return ObjectUpload(NewObject(self._bucket, self._key(name), size), self._family)
 
     def names(self) -> list[str]:
-        return list(self.statuses())
+        return list(self.listed_statuses())
 
-    def statuses(self) -> Mapping[str, Status]:
+    def listed_statuses(self) -> Mapping[str, Status]:
         listed = self._bucket.list(self._folder.key)
         self._family.bucket_exists = True
         return {name: _status(stored) for name, stored in listed.items()}

@@ -97,13 +97,13 @@ class FolderStore(Store):
     def status(self, name: str) -> Status | None:
         """None if there is no such entry."""
 
-    def statuses(self) -> Mapping[str, Status]:
-        """Of all its entries. A remote store knows them from its listing."""
-        return {name: status for name in self.names() if (status := self.status(name))}
+    def listed_statuses(self) -> Mapping[str, Status | None]:
+        """All its `names`, with the status of each if a listing tells it, as that of a remote store does."""
+        return dict.fromkeys(self.names())
 
     def statuses_of(self, names: Collection[str]) -> dict[str, Status | None]:
         """In one listing, where each would take a request."""
-        status_of = self.statuses().get if self.is_remote and len(names) > 1 else self.status
+        status_of = self.listed_statuses().get if self.is_remote and len(names) > 1 else self.status
         return {name: status_of(name) for name in names}
 
     @abstractmethod
