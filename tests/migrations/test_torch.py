@@ -2,6 +2,7 @@
 
 import copy
 import io
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import confser as cs  # noqa: E402
-from confser.interop.torch import FlatOptimizer, Gradients  # noqa: E402
+from confser.interop.torch import FlatOptimizer, Gradients, read_checkpoint  # noqa: E402
 from tests.migrations.releases import WIDTH, first, loss_of, losses, model_of, run_of, second, third, trained  # noqa: E402
 from tests.serial.conftest import forget_modules  # noqa: E402
 
@@ -210,7 +211,7 @@ def test_another_tag_is_not_taken_for_version_1():
 @pytest.mark.parametrize("start", [first, second, third])
 def test_the_version_of_a_plain_state_dict_shows_in_its_names(start):
     old = trained(start())
-    plain = {"model": old["model"].state_dict(), "optimizer": old["optimizer"].state_dict(), "step": 3}
+    plain = {"model": dict(old["model"].state_dict()), "optimizer": old["optimizer"].state_dict(), "step": 3}
     cs.restore(plain, new := run_of(third(), seed=1))
     assert_same_run(old, new)
 
@@ -477,3 +478,92 @@ def test_renaming_a_frozen_layer_by_hand_is_refused():
         state[name.replace("fc", "mlp")] = state.pop(name)
     with pytest.raises(cs.CheckpointMismatchError, match=r"'fc\.weight' was frozen"):
         cs.restore(state, nn.ModuleDict({"mlp": nn.Linear(2, 2)}))
+
+
+def turned(version):
+    body = {"_turn": cs.weights_migration(from_version=1)(lambda w: w.rearrange("weight", torch.t))}
+    cls = type("Turned", (nn.Linear,), body if version == 2 else {})
+    return nn.Sequential(cs.versioned("acme.Turned", version=version)(cls)(3, 3))
+
+
+class Holder:
+    def __init__(self, module, key):
+        self.module, self.key = module, key
+
+    def state_dict(self):
+        return {self.key: self.module.state_dict()} if self.key else self.module.state_dict()
+
+    def load_state_dict(self, state):
+        self.module.load_state_dict(state[self.key] if self.key else state)
+
+
+class Average(Holder):
+    def __init__(self, module, key, decay=0.9):
+        self.module, self.key, self.decay = module, key, decay
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    "route", ["state dict", "load", "torch.save", *product([Holder, Average], ["", "ema"])]
+)
+def test_a_state_dict_says_which_version_it_is(route, version, tmp_path):
+    def tree(module):
+        return {"x": module.state_dict() if isinstance(route, str) else route[0](module, route[1])}
+
+    cs.checkpoint.note_as_built(state := tree(old := turned(version)))
+    file, new = saved(state), turned(2)
+    if route == "load":
+        new.load_state_dict(cs.load(file)["x"])
+    elif route == "torch.save":
+        torch.save(nn.DataParallel(old).state_dict(), tmp_path / "model.pt")
+        cs.restore(read_checkpoint(tmp_path / "model.pt"), new)
+    else:
+        cs.restore(file, tree(new))
+    assert torch.equal(new[0].weight, old[0].weight.T if version == 1 else old[0].weight)
+
+
+def test_a_list_of_the_weights_is_refused():
+    def tree(model):
+        return {"model": model, "shadow": [each.detach().clone() for each in model.parameters()]}
+
+    file = saved(tree(turned(1)))
+    with pytest.raises(cs.CheckpointMismatchError, match="'shadow': it lists weights like those of 'model'"):
+        cs.restore(file, tree(turned(2)))
+
+
+def test_a_holder_gets_what_was_added():
+    file = saved({"ema": Holder(old := trained(first())["model"], "module")})
+    cs.restore(file, {"ema": Holder(new := model_of(third()).double(), "module")})
+    torch.testing.assert_close(new(x := torch.randn(5, WIDTH).double()), old(x))
+
+
+def test_a_fused_optimizer_takes_columns_of_its_state():
+    def run(names):
+        model = nn.ParameterDict({name: nn.Parameter(torch.randn(3, 8 // len(names))) for name in names})
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.1, fused=True)}
+
+    def step(state):
+        (torch.cat(list(state["model"].values()), 1).sin() * torch.arange(8)).sum().backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        return torch.cat(list(state["model"].values()), 1)
+
+    step(old := run("c"))
+    cs.restore(saved(old), new := run("ab"), edit={"model": lambda w: w.split("c", ["a", "b"], axis=1)})
+    torch.testing.assert_close(step(new), step(old))
+
+
+@pytest.mark.parametrize("through_load", [False, True])
+def test_an_optimizer_of_several_modules_under_ddp_follows(through_load):
+    def parts(run):
+        wrapped = nn.parallel.DistributedDataParallel(run["model"][1])
+        return {"a": run["model"][0], "b": wrapped, "c": run["model"][2], "optimizer": run["optimizer"]}
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        file = saved(parts(old := trained(first())))
+        new = run_of(third(), seed=1) | {"step": old["step"]}
+        cs.restore(cs.load(file) if through_load else file, parts(new))
+        assert_same_run(old, new)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -15,7 +15,6 @@ from confser.checkpoint.arrays.boxes import Box, Shape, whole
 from confser.checkpoint.arrays.copying import load_arrays
 from confser.checkpoint.arrays.sources import Array, ArraySource
 from confser.checkpoint.arrays.strided import in_host
-from confser.checkpoint.tree.compare import compare
 from confser.checkpoint.tree.nodes import Leaf, Node
 from confser.errors import CheckpointMismatchError
 
@@ -120,7 +119,7 @@ class Joined(Origin):
                 raise self._stuck(key, f"{lacking[0]!r} has none")
             first, *others = found = [slots[key] for slots in all_slots]
             if _is_counter(key, first):
-                if any(any(compare(first, other)) for other in others):
+                if any(_count(other) != _count(first) for other in others):
                     raise self._stuck(key, "its parts have had different numbers of steps")
                 joined[key] = first
             else:
@@ -228,8 +227,12 @@ def _is_counter(key: Any, slot: Node) -> bool:
     return key in _COUNTERS and (isinstance(slot, Leaf) or getattr(slot, "shape", None) == ())
 
 
+def _count(slot: Node) -> Any:
+    return slot.read(whole(())) if isinstance(slot, ArraySource) else getattr(slot, "value", None)
+
+
 def _own_copy(slot: Node) -> Node:
-    return like(slot, in_host(load_arrays([slot])[0])) if isinstance(slot, ArraySource) else slot
+    return like(slot, in_host(np.array(_count(slot)))) if isinstance(slot, ArraySource) else slot
 
 
 def like(model: ArraySource, array: ArraySource) -> ArraySource:

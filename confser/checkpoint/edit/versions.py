@@ -6,6 +6,7 @@ from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet, finalize
 
+from confser.checkpoint.tree.adapters import adapters_of
 from confser.errors import RegistrationError
 from confser.serial import is_config
 from confser.serial.migrations import Migration, chain_of
@@ -90,6 +91,8 @@ def versioned(tag: str, *, version: int = 1, aliases: Sequence[str] = ()) -> Cal
         _by_class[cls] = new
         versions_of.cache_clear()
         record_of.cache_clear()
+        for adapter in adapters_of(cls):
+            adapter.on_versioned(cls)
         if len(_arguments(cls)) == 1:
             cls.__init__ = _noting_config(cls, cls.__init__)  # type: ignore[method-assign]
         return cls

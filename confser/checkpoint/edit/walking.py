@@ -93,6 +93,10 @@ def parts_and_models(found: Found, peers: Peers) -> Iterator[Found | SavedModel]
     if not isinstance(node, Adapted | Branch):
         return
     owner = None if live is None else classify(live)
+    if isinstance(node, Adapted) and getattr(adapter_named(node.adapter), "is_state_dict", False):
+        own = live.state_dict() if getattr(owner, "is_state_dict", False) else live
+        yield from parts_and_models(Found(path, node.state, own), peers)
+        return
     if owner is OBJECT:
         owner = live
     elif isinstance(node, Adapted) and not hasattr(owner, "saved_model"):

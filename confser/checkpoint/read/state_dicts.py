@@ -9,6 +9,7 @@ from confser.checkpoint.read.snapshots import LoadStateDict
 from confser.checkpoint.read.steps import Step
 from confser.checkpoint.tree.adapters import Peers
 from confser.checkpoint.tree.building import outline
+from confser.checkpoint.tree.kinds import has_own_state
 from confser.checkpoint.tree.nodes import (
     NOTES,
     STATE_DICT,
@@ -46,6 +47,7 @@ def _as_built(owner: Any, *, is_exact: bool) -> AsBuilt:
 
 class AnyStateDictAdapter(PlanningAdapter):
     name = STATE_DICT
+    is_state_dict = True
     types = ()  # Its turn comes last, after configs.
 
     def handles(self, value: Any) -> bool:
@@ -57,7 +59,7 @@ class AnyStateDictAdapter(PlanningAdapter):
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         state, built = value.state_dict(), _as_built(value, is_exact=False)
-        if not (isinstance(state, dict) and built.is_exact and built.marks):
+        if not (isinstance(state, dict) and built.is_exact and built.marks) or has_own_state(state):
             return state
         return {**state, NOTES: built.notes(_arguments(value), {})}
 
@@ -69,6 +71,10 @@ class AnyStateDictAdapter(PlanningAdapter):
             notes = outline(saved.children[NOTES])
             added = {key for key in saved.children if str(key).startswith("@") and key not in own}
             saved = DictNode({key: node for key, node in saved.children.items() if key not in added})
+        if has_own_state(own) and isinstance(saved, DictNode):  # It is a module's, whose notes are no entry.
+            saved = DictNode(
+                {key: node for key, node in saved.children.items() if key in own or key != "@runtime"}
+            )
         state = matcher.build(saved, own, path)
         # With no record, an argument may as well be where a counter starts.
         if (judge := Judge(built, notes, matcher, path)).has_record:

@@ -45,6 +45,9 @@ class Adapter(ABC):
     is_container: ClassVar[bool] = False
     """Whether its state is just its `children` by name, so that an edit can reach the weights among them."""
 
+    is_state_dict: ClassVar[bool] = False
+    """Whether its state is what the object's own `state_dict` gives, which may be, or hold, a module's."""
+
     def handles(self, value: Any) -> bool:
         return isinstance(value, self.types or ())
 
@@ -87,6 +90,9 @@ class Adapter(ABC):
         """If `value` is spread over ranks: a new one like it, with this rank's part of a saved node."""
         return None
 
+    def on_versioned(self, cls: type) -> None:  # noqa: B027
+        """Called when a class of its `types` is given a version."""
+
     def moved(self, value: Any, device: str) -> Any:
         """An array that `build` made, on the device that it was saved from, if there is such a device."""
         return value
@@ -114,6 +120,11 @@ def adapter_for(value: Any) -> Adapter | None:
         if adapter.handles(value):
             return adapter
     return next((adapter for adapter in _adapters_in_use() if adapter.handles(value)), None)
+
+
+def adapters_of(cls: type) -> tuple[Adapter, ...]:
+    """Those that may handle its instances."""
+    return _candidates(cls)
 
 
 def adapter_named(name: str) -> Adapter | None:

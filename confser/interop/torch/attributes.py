@@ -33,11 +33,13 @@ _LEFT_OUT = frozenset(
         "out_features",
         "_is_hf_initialized",
         "_is_torch_compile",
+        "_compile_kwargs",
         "_is_fsdp_managed_module",
         "_fsdp_use_orig_params",
         "_distribute_module_applied",
     }
 )
+_OF_PARAMETERS = (nn.ParameterDict, nn.ParameterList)
 _MAX_DEPTH = 16
 _MAX_HELPER_DEPTH, _MAX_HELPER_ATTRIBUTES = 2, 32
 
@@ -60,7 +62,9 @@ class Attributes:
         """Its attributes apart from the `others`. An optimizer that it holds counts too."""
         own, prefix = vars(owner), f"{path}." if path else ""
         self.owners[path] = owner
-        for name in sorted(own.keys() - others - _LEFT_OUT):
+        for name in sorted(
+            own.keys() - others - (internals.MEMBER_LISTS if isinstance(owner, _OF_PARAMETERS) else _LEFT_OUT)
+        ):
             value = own[name]
             if is_of_the_machine(name, value, count_of_ranks):
                 continue

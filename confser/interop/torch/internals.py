@@ -1,6 +1,6 @@
 """What confser knows of torch's private names. The tests hold it against the oldest and the newest torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,11 +10,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.optim import Optimizer
 
+from confser.checkpoint import UNTAGGED
+
 # Where torch.compile and activation checkpointing keep the module that they wrap. The second leaves no
 # trace in a state dict.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# In which a ParameterDict or a ParameterList notes what it holds, as its names do too.
+MEMBER_LISTS = frozenset({"_keys", "_size", "_is_hf_initialized"})
 OPTIMIZER_ATTRIBUTES = frozenset({*vars(torch.optim.SGD([torch.zeros(1)])), "_step_count"})
 # Of torch's own schedulers. Whatever else they hold follows from their constructor.
 SCHEDULER_STATE = frozenset(
@@ -36,6 +40,9 @@ _OPTIMIZER_HOOKS = tuple(
     for call in ("state_dict", "load_state_dict")
     for when in ("pre", "post")
 )
+_CLASSES = "confser"
+_MARKERS: dict[Any, Any] = {}
+"""Each method that marks a state dict, with the class's own that it wraps, if any."""
 
 
 class Members(NamedTuple):
@@ -56,9 +63,46 @@ def version_of(module: nn.Module) -> int:
     return module._version
 
 
-def set_versions(state_dict: Any, versions: dict[str, int]) -> None:
+def set_versions(
+    state_dict: Any, versions: Mapping[str, int], classes: Mapping[str, Mapping[str, int]] | None = None
+) -> None:
     """Tell `load_state_dict` the version of the module at each path."""
     state_dict._metadata = {path: {"version": version} for path, version in versions.items()}
+    for path, record in (classes or {}).items():
+        if tags := _tags_in(record):
+            state_dict._metadata.setdefault(path, {"version": 1})[_CLASSES] = tags
+
+
+def metadata_of(state_dict: Any) -> Mapping[str, Any]:
+    return (getattr(state_dict, "_metadata", None) if isinstance(state_dict, dict) else None) or {}
+
+
+def versions_in(state_dict: Any) -> dict[str, int]:
+    """Of the modules that are past their first."""
+    found = {path: each.get("version", 1) for path, each in metadata_of(state_dict).items()}
+    return {path: version for path, version in found.items() if version != 1}
+
+
+def classes_in(state_dict: Any) -> dict[str, dict[str, int]]:
+    """The tags and versions of its versioned modules."""
+    return {path: each[_CLASSES] for path, each in metadata_of(state_dict).items() if _CLASSES in each}
+
+
+def mark_state_dicts(cls: Any, record_of: Callable[[type], Mapping[str, int]]) -> None:
+    """Have them say which versions the class has. Unlike a hook, that leaves nothing on its instances."""
+    own = vars(cls).get("_save_to_state_dict")
+
+    def save(self: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+        (own.__get__(self) if own else super(cls, self)._save_to_state_dict)(destination, prefix, keep_vars)
+        if (metadata := metadata_of(destination).get(prefix[:-1])) is not None:
+            metadata[_CLASSES] = _tags_in(record_of(type(self)))
+
+    _MARKERS[save] = own
+    cls._save_to_state_dict = save
+
+
+def _tags_in(record: Mapping[str, int]) -> dict[str, int]:
+    return {tag: version for tag, version in record.items() if not tag.startswith(UNTAGGED)}
 
 
 def is_ordinary(module: nn.Module) -> bool:
@@ -75,7 +119,12 @@ def is_ordinary(module: nn.Module) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_ordinary_class(cls: type[nn.Module]) -> bool:
-    inherits = all(getattr(cls, name) is getattr(nn.Module, name) for name in _MODULE_METHODS)
+    own = (
+        vars(base).get(name)
+        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]
+        for name in _MODULE_METHODS
+    )
+    inherits = all(method is None or _MARKERS.get(method, method) is None for method in own)
     return inherits and cls._load_from_state_dict in _USUAL_LOADERS
 
 

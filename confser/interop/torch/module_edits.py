@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -18,24 +18,33 @@ from confser.checkpoint import (
     SavedModel,
     Strided,
     Weight,
+    class_to_build,
     describe,
     nodes,
     outline,
     parts_of,
 )
+from confser.errors import CheckpointMismatchError
+from confser.interop.torch import internals
 from confser.interop.torch.module_notes import (
     ADDED,
     CONFIG,
     RUNTIME,
+    by_tag,
     is_bare,
-    plain_entries,
+    plainly_named,
     records_in,
     under,
 )
 from confser.interop.torch.module_table import ModuleTable, table_of
-from confser.interop.torch.optimizer_edits import carried_optimizer, follows, is_optimizer
+from confser.interop.torch.optimizer_edits import carried_optimizer, follows, is_optimizer, keeps_positions
+from confser.interop.torch.optimizer_names import KIND
 
+T = TypeVar("T")
 Node = nodes.Node
+
+# An object whose state dict is a module's is saved with the last three beside it.
+_NO_ENTRIES = (RUNTIME, KIND, nodes.ATTRIBUTES, nodes.NOTES)
 
 
 class SavedModule(SavedModel):
@@ -45,16 +54,19 @@ class SavedModule(SavedModel):
 
     @cached_property
     def records(self) -> Mapping[Parts, Mapping[str, int]]:
-        return {parts_of(path): record for path, record in records_in(self._notes).items()}
+        return {parts_of(path): record for path, record in self._plain(records_in(self._notes)).items()}
 
     @cached_property
     def classes(self) -> Mapping[Parts, type]:
+        if self.table is None:
+            records = internals.classes_in(self.found.live).items()
+            return {parts_of(path): cls for path, record in records if (cls := class_to_build(record))}
         # A wrapper and its module have one path, and the module comes last.
-        return {parts_of(path): type(each) for _, path, each in self.table.places} if self.table else {}
+        return {parts_of(path): type(each) for _, path, each in self.table.places}
 
     @cached_property
     def shapes(self) -> Mapping[Parts, tuple[int, ...] | None]:
-        entries = self.table.state_dict().items() if self.table else ()
+        entries = (self.table.state_dict() if self.table else self._state_dict).items()
         return {
             parts_of(name): tuple(each.shape) if hasattr(each, "shape") and not is_lazy(each) else None
             for name, each in entries
@@ -68,8 +80,7 @@ class SavedModule(SavedModel):
 
     @cached_property
     def entries(self) -> dict[str, Node]:
-        saved = {key: node for key, node in nodes.children_of(self.found.node).items() if key != RUNTIME}
-        return plain_entries(saved, self.table) if self.table and not self._runtime else saved
+        return self._plain(self._saved)
 
     @property
     def names(self) -> dict[Origin, list[str]]:
@@ -110,7 +121,7 @@ class SavedModule(SavedModel):
         notes, runtime = dict(self._notes), dict(self._runtime)
         for key in ("changed", "configs", "versions"):
             if key in notes:
-                notes[key] = self._moved(notes[key])
+                notes[key] = self._moved(self._plain(notes[key]))
         for key in ("buffers", nodes.ATTRIBUTES):
             if key in runtime:
                 runtime[key] = nodes.DictNode(self._moved(self._part(key)))
@@ -131,10 +142,16 @@ class SavedModule(SavedModel):
             nodes.RESHAPED: [*notes.get(nodes.RESHAPED, ()), *reshaped],
             "buckets": {},
         }
-        notes[nodes.VERSIONS] = self._records()
+        notes[nodes.VERSIONS] = by_tag({name: place.record for name, place in self.top.walk()})
         config = {CONFIG: self._part(nodes.NOTES)[CONFIG]} if notes.pop(CONFIG, None) else {}
         runtime[nodes.NOTES] = nodes.DictNode({**nodes.children_of(describe(notes)), **config})
         entries = {name: place.weight.origin.value for name, place in self._weights if place.weight}
+        entries |= {
+            key: node for key, node in nodes.children_of(self.found.node).items() if key in _NO_ENTRIES
+        }
+        # A state dict is only a copy, so it is given its own values for what is new.
+        own = self._state_dict
+        entries |= {name: describe(own[name]) for name in under(own, self.added) if name not in entries}
         return nodes.Adapted("torch.Module", nodes.DictNode({**entries, RUNTIME: nodes.DictNode(runtime)}))  # type: ignore[dict-item]
 
     def followers(self, others: list[Found]) -> list[Found]:
@@ -147,11 +164,29 @@ class SavedModule(SavedModel):
                 a == getattr(b, "shape", None) for a, b in shapes
             )
 
-        return [each for each in others if type(each.node) is nodes.DictNode and is_copy(each.node.children)]
+        def is_list(saved: Mapping[Any, Node]) -> bool:
+            shapes = (getattr(each, "shape", None) for each in self.entries.values())
+            return 2 * len(saved) >= len(self.entries) and all(
+                getattr(each, "shape", ...) in shapes for each in saved.values()
+            )
+
+        tests: dict[type, Any] = {nodes.DictNode: is_copy, nodes.ListNode: is_list}
+        return [
+            each
+            for each in others
+            if type(each.node) in tests and tests[type(each.node)](nodes.children_of(each.node))
+        ]
 
     def carried(self, follower: Found) -> Node:
         if is_optimizer(follower.node):
             return carried_optimizer(self, follower)
+        if type(follower.node) is nodes.ListNode:
+            if keeps_positions(self):
+                return follower.node
+            raise CheckpointMismatchError(
+                f"it lists weights like those of {nodes.place(self.found.path)} with no names, so it cannot "
+                "follow the migration; leave it out with only="
+            )
         node, saved = follower.node, nodes.children_of(follower.node)
         is_gradients = isinstance(node, nodes.Adapted)
         arrays = {name: each for name, each in saved.items() if not isinstance(each, nodes.Leaf)}
@@ -181,6 +216,22 @@ class SavedModule(SavedModel):
         order = {parts_of(name): at for at, name in enumerate(self.entries)}
         found = [pair for pair in self.top.walk() if pair[1].weight]
         return sorted(found, key=lambda pair: order.get(pair[1].former or (), len(order)))
+
+    @cached_property
+    def _saved(self) -> dict[str, Node]:
+        return {
+            key: node for key, node in nodes.children_of(self.found.node).items() if key not in _NO_ENTRIES
+        }
+
+    @property
+    def _state_dict(self) -> Mapping[str, Any]:
+        """The target, if it is one."""
+        return self.found.live if isinstance(self.found.live, Mapping) else {}
+
+    def _plain(self, by_name: dict[str, T]) -> dict[str, T]:
+        if self.table is None or "eval" in self._runtime:
+            return by_name
+        return plainly_named(by_name, self._saved, self.table)
 
     def _part(self, key: str) -> Mapping[Any, Node]:
         return nodes.children_of(self._runtime[key]) if key in self._runtime else {}
@@ -218,13 +269,6 @@ class SavedModule(SavedModel):
             for node in origin.carry(lambda source: source.find(slots, {}), role).values()
             for name in (names[:1] if once else names)
         }
-
-    def _records(self) -> dict[str, dict[int, list[str]]]:
-        found: dict[str, dict[int, list[str]]] = {}
-        for name, place in self.top.walk():
-            for tag, version in place.record.items():
-                found.setdefault(tag, {}).setdefault(version, []).append(name)
-        return found
 
     def _are_its_gradients(self, other: Found) -> bool:
         if getattr(other.node, "adapter", None) != "torch.Gradients":

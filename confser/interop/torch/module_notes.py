@@ -1,6 +1,6 @@
 """What a saved module says of its classes, and of the edits that it has had."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from confser.checkpoint import config_of, nodes, record_of
@@ -45,12 +45,36 @@ def is_bare(notes: Mapping[str, Any]) -> bool:
     return notes.get(nodes.VERSIONS, {}) is None
 
 
-def plain_entries(saved: Mapping[str, T], table: ModuleTable) -> dict[str, T]:
-    """A state dict's names show the wrappers that its module had, which the target need not have."""
-    entries = {str(name).replace(f"{internals.COMPILED}.", ""): each for name, each in saved.items()}
-    if entries and all(name.startswith("module.") for name in entries) and "module" not in table.modules:
-        return {name.removeprefix("module."): each for name, each in entries.items()}
-    return entries if entries.keys() & table.tensors.keys() else table.plainly_named(entries)
+def state_dict_notes(state_dict: Any) -> dict[str, Any]:
+    """What torch's own state dict says of its modules. It is bare if none of them was versioned."""
+    classes = by_tag(internals.classes_in(state_dict))
+    return {"versions": internals.versions_in(state_dict), nodes.VERSIONS: classes or None}
+
+
+def by_tag(records: Mapping[str, Mapping[str, int]]) -> dict[str, dict[int, list[str]]]:
+    """The inverse of `records_in`."""
+    found: dict[str, dict[int, list[str]]] = {}
+    for path, record in records.items():
+        for tag, version in record.items():
+            found.setdefault(tag, {}).setdefault(version, []).append(path)
+    return found
+
+
+def plainly_named(by_name: Mapping[str, T], saved: Collection[str], table: ModuleTable) -> dict[str, T]:
+    """The names in a state dict show the wrappers that its module had, which the target need not have."""
+
+    def uncompiled(name: str) -> str:
+        return ".".join(part for part in str(name).split(".") if part != internals.COMPILED)
+
+    names, found = list(map(uncompiled, saved)), {uncompiled(name): each for name, each in by_name.items()}
+    if names and all(name.startswith("module.") for name in names) and "module" not in table.modules:
+        return {name.partition(".")[2]: each for name, each in found.items()}
+    return found if table.tensors.keys() >= set(names) else table.plainly_named(found)
+
+
+def with_parents(paths: set[str]) -> set[str]:
+    parents = {path.rpartition(".")[0] for path in paths} - paths
+    return paths | with_parents(parents) if parents else paths
 
 
 def under(names: Iterable[str], paths: Iterable[str]) -> list[str]:

@@ -1,27 +1,22 @@
 """Modules: their state dict under plain names, and what a state dict leaves out."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from confser.checkpoint import (
-    Adapter,
-    Found,
     Judge,
     Matcher,
     Peers,
     PlanningAdapter,
     Restoration,
-    SavedModel,
     Step,
     Varying,
-    class_to_build,
     nodes,
     outline,
+    record_of,
 )
 from confser.errors import CheckpointError
 from confser.interop.torch import internals
@@ -29,65 +24,24 @@ from confser.interop.torch.attributes import count_of_ranks
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.buckets import bucket_state, set_bucket_state
 from confser.interop.torch.gradients import gradients_of, plan_gradients
-from confser.interop.torch.module_edits import SavedModule
 from confser.interop.torch.module_notes import (
     ADDED,
-    CONFIG,
     RUNTIME,
     class_notes,
-    plain_entries,
-    records_in,
+    plainly_named,
     under,
+    with_parents,
 )
 from confser.interop.torch.module_table import ModuleTable, table_of
 from confser.interop.torch.module_tensors import plan_tensors
 from confser.interop.torch.parts import whole
 from confser.interop.torch.stages import BUFFERS, ModuleParts
+from confser.interop.torch.state_dicts import SavedAsModule
+from confser.interop.torch.state_dicts import StateDictAdapter as StateDictAdapter
 from confser.interop.torch.tensors import fits
 
 
-class StateDict(OrderedDict[str, Any]):
-    """What `load` gives for a module. It fits `load_state_dict`, and loses nothing if it is saved again."""
-
-    runtime: Any
-
-    def __reduce__(self) -> Any:
-        # So that torch.save writes a file that torch.load accepts.
-        plain = OrderedDict(self)
-        vars(plain).update({key: value for key, value in vars(self).items() if key != "runtime"})
-        return plain.__reduce__()
-
-
-class StateDictAdapter(Adapter):
-    name = "torch.Module"
-    types = (StateDict,)
-
-    def handles(self, value: Any) -> bool:
-        return isinstance(value, StateDict) and hasattr(value, "runtime")
-
-    def get_state(self, value: Any, peers: Peers) -> Any:
-        return {**value, RUNTIME: value.runtime}
-
-    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
-        value.update(state)
-        value.runtime = value.pop(RUNTIME)
-        if (versions := value.runtime.get(nodes.NOTES, {}).get("versions")) is not None:
-            paths = {name.rpartition(".")[0] for name in value}
-            internals.set_versions(value, dict.fromkeys(_with_parents(paths), 1) | versions)
-        return value
-
-    def build(self, state: Any) -> Any:
-        return self.set_state(StateDict(), state, ())
-
-    def revived(self, state: Any, restore: Callable[[Any, Any], None]) -> Any:
-        return ModuleAdapter().revived(state, restore)
-
-    def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
-        return ModuleAdapter().saved_model(found, peers)
-
-
-class ModuleAdapter(ModuleParts, PlanningAdapter):
-    name = "torch.Module"
+class ModuleAdapter(ModuleParts, SavedAsModule, PlanningAdapter):
     types = (nn.Module,)
 
     def get_state(self, value: Any, peers: Peers) -> Any:
@@ -131,7 +85,8 @@ class ModuleAdapter(ModuleParts, PlanningAdapter):
         notes = outline(runtime[nodes.NOTES]) if nodes.NOTES in runtime else {}
         assignments, added, versions = Assignments(matcher), notes.get(ADDED, ()), notes.get("versions")
         if "eval" not in runtime:
-            entries = _with_ties(plain_entries(entries, table), table)
+            versions = versions and plainly_named(versions, entries, table)
+            entries = _with_ties(plainly_named(entries, entries, table), table)
         if versions is not None:
             versions |= {name: table.versions()[name] for name in under(table.versions(), added)}
         plan_tensors(table, entries, versions, path, assignments, added=added)
@@ -201,27 +156,8 @@ class ModuleAdapter(ModuleParts, PlanningAdapter):
         """Its plan has done all."""
         return value
 
-    def build(self, state: Any) -> Any:
-        return StateDictAdapter().build(state)
-
-    def revived(self, state: Any, restore: Callable[[Any, Any], None]) -> Any:
-        notes = state.runtime.get(nodes.NOTES, {})
-        if CONFIG not in notes or (cls := class_to_build(records_in(notes).get("", {}))) is None:
-            return state
-        with torch.random.fork_rng(devices=[]):  # A load leaves the random streams as they are.
-            module = cls(notes[CONFIG])
-        for name, tensor in table_of(module).tensors.items():
-            if name in state and state[name].dtype != tensor.dtype:  # The script had cast it.
-                tensor.data = tensor.data.to(state[name].dtype)
-        restore(state, module)
-        return module
-
-    def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
-        fits = (
-            isinstance(nodes.unwrap(found.node), nodes.DictNode)
-            and getattr(found.node, "adapter", self.name) == self.name
-        )
-        return SavedModule(found, peers) if fits else None
+    def on_versioned(self, cls: type) -> None:
+        internals.mark_state_dicts(cls, record_of)
 
 
 def _with_ties(entries: dict[str, nodes.Node], table: ModuleTable) -> dict[str, nodes.Node]:
@@ -235,7 +171,7 @@ def _switch_new_parts(
 ) -> None:
     """New parts are frozen or in eval mode if the target's are, and in eval mode if their parents are."""
     switches["frozen"].update(under(table.switches["frozen"], added))
-    known = _with_parents({name.rpartition(".")[0] for name in saved}).difference(under(table.modules, added))
+    known = with_parents({name.rpartition(".")[0] for name in saved}).difference(under(table.modules, added))
     for path, module in table.modules.items():
         if path not in known and (not module.training or path.rpartition(".")[0] in switches["eval"]):
             switches["eval"].add(path)
@@ -245,11 +181,6 @@ def _whole_children(saved: nodes.Node, path: str, matcher: Matcher) -> dict[str,
     children = nodes.children_of(saved).items()
     found = {key: whole(node, nodes.join(path, key), matcher) for key, node in children if key != RUNTIME}
     return {key: node for key, node in found.items() if node is not None}
-
-
-def _with_parents(paths: set[str]) -> set[str]:
-    parents = {path.rpartition(".")[0] for path in paths} - paths
-    return paths | _with_parents(parents) if parents else paths
 
 
 def _plan_attributes(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from confser.checkpoint import Found, Origin, Saved, describe, nodes, outline, parts_of
+from confser.checkpoint import Found, Origin, Saved, describe, load_arrays, nodes, outline, parts_of
 from confser.errors import CheckpointMismatchError
 from confser.interop.torch.module_notes import ADDED
 from confser.interop.torch.optimizer_names import KIND, MODULE, SHAPES, kind_of, names_of
@@ -45,8 +45,7 @@ def follows(model: "SavedModule", other: Found) -> bool:
 def carried_optimizer(model: "SavedModule", saved: Found) -> Node:
     children = dict(nodes.children_of(saved.node))
     if SHAPES not in children:
-        is_renamed = all(type(origin) is Saved for origin in model.names) and not _has_gained_or_lost(model)
-        if is_renamed and (model.table is None or _is_in_order(model)):
+        if keeps_positions(model):
             return saved.node
         children |= _with_names(model, children, saved.live)
     shapes = outline(children[SHAPES])
@@ -65,7 +64,9 @@ def carried_optimizer(model: "SavedModule", saved: Found) -> Node:
                 "this optimizer has a layout of its own, which can only follow a rename"
             )
         return saved.node
-    state = nodes.children_of(children["state"])
+    # Each read of a file takes a whole chunk, so the counters are read together.
+    counters = [each for each in nodes.arrays_in(children["state"]) if is_reshaped and not each.shape]
+    state = nodes.children_of(nodes.with_values(children["state"], counters, load_arrays(counters)))
     groups = [
         dict(nodes.children_of(group)) for group in nodes.children_of(children["param_groups"]).values()
     ]
@@ -143,11 +144,12 @@ def _former_groups(model: "SavedModule", optimizer: Optimizer) -> list[list[str]
     return groups
 
 
-def _is_in_order(model: "SavedModule") -> bool:
-    """Whether renaming has left every parameter at its position."""
-    assert model.table is not None
-    now = [names[0] for names in model.names.values() if names[0] in model.table.parameters]
-    return now == list(model.table.parameters)
+def keeps_positions(model: "SavedModule") -> bool:
+    """Whether the edits only rename, and leave every parameter at its position as far as the target shows."""
+    if any(type(origin) is not Saved for origin in model.names) or _has_gained_or_lost(model):
+        return False
+    own = model.table.parameters if model.table else {}
+    return [names[0] for names in model.names.values() if names[0] in own] == list(own)
 
 
 def _with_names(model: "SavedModule", children: Mapping[Any, Node], live: Any) -> dict[Any, Node]:

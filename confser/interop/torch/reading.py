@@ -12,7 +12,9 @@ import torch
 
 from confser.checkpoint import nodes
 from confser.errors import CheckpointError, CorruptCheckpointError
-from confser.interop.torch.modules import StateDict
+from confser.interop.torch import internals
+from confser.interop.torch.module_notes import state_dict_notes
+from confser.interop.torch.state_dicts import StateDict
 from confser.interop.torch.tensors import to_tensor
 from confser.interop.weight_files import FilePath, read_weights_and_notes
 from confser.remote import as_path
@@ -140,18 +142,12 @@ def _require_checksums(file: IO[bytes]) -> None:
 
 def _with_versions(tree: Any, depth: int = 0) -> Any:
     """Keeps what each state dict says of its modules' versions, on which their load hooks depend."""
-    if (versions := _versions_in(tree)) is not None:
-        return _state_dict(tree, {"versions": versions})
+    if internals.metadata_of(tree):
+        return _state_dict(tree, state_dict_notes(tree))
     if depth < nodes.MAX_DEPTH and type(tree) in (dict, list):
         for key, child in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
             tree[key] = _with_versions(child, depth + 1)
     return tree
-
-
-def _versions_in(state_dict: Any) -> dict[str, int] | None:
-    if not isinstance(state_dict, dict) or not (metadata := getattr(state_dict, "_metadata", None)):
-        return None
-    return {path: each["version"] for path, each in metadata.items() if each.get("version", 1) != 1}
 
 
 def _state_dict(entries: Mapping[str, Any], notes: Mapping[str, Any]) -> Any:

@@ -30,12 +30,13 @@ from confser.interop.torch.attributes import Attributes, holds
 from confser.interop.torch.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.functions import constants_of, is_function
 from confser.interop.torch.hooks import LoadAfterFills
+from confser.interop.torch.module_notes import RUNTIME, state_dict_notes
 from confser.interop.torch.optimizer_names import KIND, kind_of, require_kind
 from confser.interop.torch.optimizer_options import kept_options_key
 from confser.interop.torch.parts import CompletingAdapter
 from confser.interop.torch.replaying import Place, Replay, Schedule, driven_options, entries, replayed
 
-_OURS = (KIND, nodes.ATTRIBUTES, nodes.NOTES)
+_OURS = (RUNTIME, KIND, nodes.ATTRIBUTES, nodes.NOTES)
 _RATES = frozenset({"decay", "ema_decay", "momentum", "beta", "tau"})
 
 
@@ -188,6 +189,13 @@ class CompanionAdapter(_StateDictAdapter):
     scheduler, a scheduler, or a moving average of weights."""
 
     name = "torch.Companion"
+    is_state_dict = True
+
+    def get_state(self, value: Any, peers: Peers) -> Any:
+        notes = state_dict_notes(value.state_dict())
+        return super().get_state(value, peers) | (
+            {RUNTIME: {nodes.NOTES: notes}} if notes[nodes.VERSIONS] else {}
+        )
 
     def handles(self, value: Any) -> bool:
         if not (hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")):
