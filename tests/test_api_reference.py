@@ -21,6 +21,8 @@ PARTS = {
     "errors": ("confser",),
     "testing": ("confser.testing", "golden-files.md"),
     "interop.torch": ("confser.interop.torch", "pytorch.md"),
+    "interop.lightning": ("confser.interop.lightning", "lightning.md"),
+    "interop.transformers": ("confser.interop.transformers", "transformers.md"),
     "interop.weights": ("confser.interop.weights", "weights.md"),
     "interop.dl4j": ("confser.interop.dl4j", "dl4j.md"),
 }

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = ("torch", "jax", "optax", "mpi4py")
+OPTIONAL = ("torch", "jax", "optax", "mpi4py", "lightning", "transformers", "accelerate")
 
 
 def examples(page):

@@ -6,7 +6,7 @@ from typing import Any
 
 from confser import checkpoint
 from confser.checkpoint import CheckpointIndex
-from confser.cli import importing, plotting, sources, summary
+from confser.cli import importing, plotting, sources, summary, trainer_folders
 from confser.cli.config_files import ConfigFile
 from confser.cli.messages import explain, naming
 from confser.cli.output import Tables, counted, print_json, show_metrics, show_shape
@@ -21,6 +21,9 @@ def inspect(
 ) -> None:
     if plot is not None:
         plotting.check_target(plot, force)
+    elif found := trainer_folders.found_at(path):
+        trainer_folders.inspect(found, everything, as_json)
+        return
     kind = sources.kind_of(path)
     report: Report = {"path": path, "kind": kind}
     index = None

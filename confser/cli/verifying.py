@@ -8,7 +8,7 @@ from typing import Any
 
 from confser import checkpoint
 from confser.checkpoint import DamageError, EditedError
-from confser.cli import importing, sources
+from confser.cli import importing, sources, trainer_folders
 from confser.cli.config_files import ConfigFile
 from confser.cli.messages import explain, tell
 from confser.cli.output import print_json, say
@@ -19,6 +19,7 @@ _EDITED = (
     "was changed with an HDF5 tool, or damaged where only such tools read. It still loads, exactly as it "
     "was saved; `confser convert` to another .h5 makes a sound copy, without the change"
 )
+_UNSEALED = ", as far as can be told without digests"
 
 
 def verify(paths: Sequence[Path], cls: type | None, as_json: bool) -> bool:
@@ -28,7 +29,7 @@ def verify(paths: Sequence[Path], cls: type | None, as_json: bool) -> bool:
         results.append(result)
         if not as_json:
             if result["sound"]:
-                say(f"{result['path']}: sound")
+                say(f"{result['path']}: sound{'' if result.get('sealed', True) else _UNSEALED}")
             else:
                 tell(f"error: {result['problem']}")
     sound = all(result["sound"] for result in results)
@@ -40,7 +41,9 @@ def verify(paths: Sequence[Path], cls: type | None, as_json: bool) -> bool:
 def _results(paths: Sequence[Path], cls: type | None) -> Iterator[dict[str, Any]]:
     for path in paths:
         try:
-            if path.is_dir():
+            if found := trainer_folders.found_at(path):
+                yield from map(trainer_folders.verify, found)
+            elif path.is_dir():
                 yield from sources.reports_on(path, lambda file, step: _result(file, cls))
             else:
                 yield _result(path, cls)

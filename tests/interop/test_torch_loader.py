@@ -2,6 +2,7 @@ import io
 import random
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import confser as cs
@@ -41,6 +42,31 @@ class HearsOfEpochs(Augmented):
         return super().__getitem__(index)[0], self.epoch
 
 
+class MakesItsGenerators:
+    """One at once, one only for a rare sample, and one anew each time."""
+
+    first = None
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        self.first = self.first or random.Random()
+        if index == 7 and not hasattr(self, "rare"):
+            self.rare = {"deep": np.random.default_rng()}
+        self.each_time = random.Random(index)
+        return self.first.random(), self.rare["deep"].random() if index == 7 else self.each_time.random()
+
+
+class MasksAtRandom:
+    generator = None
+
+    def __call__(self, samples):
+        if self.generator is None:
+            self.generator = torch.Generator().manual_seed(1)
+        return torch.rand(2, generator=self.generator), len(samples)
+
+
 def loader_of(dataset=None, batch_size=4, **options):
     return data.DataLoader(dataset or Augmented(10), batch_size, **options)
 
@@ -55,6 +81,8 @@ LOADERS = {
     "distributed": lambda: loader_of(sampler=data.DistributedSampler(range(10), 2, 1), batch_size=2),
     "shuffles its list": lambda: loader_of(sampler=ShufflesItsList()),
     "counts its passes": lambda: loader_of(batch_size=1, batch_sampler=CountsItsPasses()),
+    "generators made on first use": lambda: loader_of(MakesItsGenerators(), shuffle=True),
+    "a collator's, made on first use": lambda: loader_of(collate_fn=MasksAtRandom()),
     "random collate": lambda: loader_of(collate_fn=lambda samples: (torch.rand(2), len(samples))),
 }
 
@@ -164,10 +192,71 @@ def test_what_cannot_resume_is_refused():
         run(ResumableLoader(loader_of(batch_size=2)), start)
     with pytest.raises(cs.DataError, match="does not repeat"):
         run(ResumableLoader(loader_of()), start)
-    with pytest.raises(cs.DataError, match="IterableDataset"):
-        ResumableLoader(data.DataLoader(data.ChainDataset([])))
+    with pytest.raises(cs.CheckpointMismatchError, match="no ResumableLoader over a stream"):
+        run(ResumableLoader(data.DataLoader(data.ChainDataset([]))), start)
     with pytest.raises(cs.CheckpointError, match="wrap it"):
         cs.save(io.BytesIO(), {"loader": loader_of()})
     loader = ResumableLoader(loader_of())
     with pytest.raises(cs.DataError, match="two loops"):
         list(zip(loader, loader, strict=True))
+
+
+@pytest.mark.parametrize("keeps_iterators", [False, True])
+def test_the_epoch_advances_for_a_caller_that_takes_just_its_length(keeps_iterators):
+    whole, cut = (ResumableLoader(loader_of(range(10), shuffle=True), seed=0) for _ in range(2))
+    kept = []
+    for epoch in range(3):
+        kept = [*kept, iter(cut)] if keeps_iterators else [iter(cut)]
+        assert [next(kept[-1]).tolist() for _ in range(3)] == [batch.tolist() for batch in whole]
+        if not keeps_iterators:
+            kept.clear()
+            assert (cut.epoch, cut.position) == (epoch + 1, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_default_device_need_not_be_the_cpu(workers):
+    def make():
+        return ResumableLoader(
+            loader_of(range(10), shuffle=True, num_workers=workers, collate_fn=list), seed=0
+        )
+
+    expected = list(make())
+    with torch.device("meta"):
+        assert list(make()) == expected
+
+
+def on_share(rank, ranks, count, size, drop_last=False):
+    sampler = data.DistributedSampler(range(count), ranks, rank, seed=5)
+    return ResumableLoader(loader_of(range(count), size, sampler=sampler, drop_last=drop_last), seed=rank)
+
+
+@pytest.mark.parametrize("worlds", [(2, 3), (4, 1), (1, 4), (3, 2, 5)])
+@pytest.mark.parametrize(("count", "size"), [(61, 4), (97, 3), (64, 2)])
+def test_another_number_of_ranks_goes_on_with_what_is_left(worlds, count, size):
+    seen, states = [], None
+    for at, ranks in enumerate(worlds, 1):
+        loaders = [on_share(rank, ranks, count, size) for rank in range(ranks)]
+        for loader in loaders if states else ():
+            loader.load_state_dict({"regrouped": states})
+        taken = [list(islice(loader, None if at == len(worlds) else 2)) for loader in loaders]
+        assert len(set(map(len, taken))) == 1
+        assert max(len(batch) for each in taken for batch in each) <= size
+        seen += [index for each in taken for batch in each for index in batch.tolist()]
+        states = [loader.state_dict() for loader in loaders]
+    assert sorted(seen) == list(range(count))
+    assert torch.equal(
+        *(torch.cat(list(each)) for each in (loaders[0], set_to(on_share(0, ranks, count, size), 1)))
+    )
+
+
+def set_to(loader, epoch):
+    loader.set_epoch(epoch)
+    return loader
+
+
+def test_ranks_with_data_of_their_own_are_not_regrouped_in_mid_epoch():
+    loaders = [ResumableLoader(loader_of(range(10), shuffle=True), seed=rank) for rank in range(2)]
+    for loader in loaders:
+        next(iter(loader))
+    with pytest.raises(cs.CheckpointError, match="data of their own"):
+        loaders[0].load_state_dict({"regrouped": [each.state_dict() for each in loaders]})

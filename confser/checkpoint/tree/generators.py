@@ -6,7 +6,9 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+import xxhash
 
+from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter, Peers
 from confser.checkpoint.tree.protocol import Varying
 from confser.errors import CheckpointError
@@ -23,7 +25,7 @@ class _GeneratorAdapter(Adapter):
     def write(self, generator: Any, state: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def blank(self, algorithm: str) -> Any: ...
+    def blank(self, algorithm: str, seed: int = 0) -> Any: ...
 
     def get_state(self, value: Any, peers: Peers) -> Any:
         state = self.read(value)
@@ -40,6 +42,14 @@ class _GeneratorAdapter(Adapter):
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
         self.write(value, state)
         return value
+
+    def regroup(self, states: list[Any], rank: int, size: int) -> Any:
+        """A generator that all ranks had alike stays so. Otherwise a new rank gets a stream of its own."""
+        state = states[rank % len(states)]
+        if rank < len(states) or all(each == state for each in states):
+            return state
+        seed = xxhash.xxh3_64_intdigest(pack(state), rank)
+        return _without_arrays(self.read(self.blank(state["bit_generator"], seed)))
 
     def build(self, state: Any) -> Any:
         try:
@@ -65,8 +75,8 @@ class _BitGenerator(_GeneratorAdapter):
         seeds = state["seed_sequence"] and np.random.SeedSequence(**state["seed_sequence"])
         generator.__setstate__((state, seeds))
 
-    def blank(self, algorithm: str) -> Any:
-        return _bit_generator(algorithm)
+    def blank(self, algorithm: str, seed: int = 0) -> Any:
+        return _bit_generator(algorithm, seed)
 
 
 class _Generator(_BitGenerator):
@@ -79,8 +89,8 @@ class _Generator(_BitGenerator):
     def write(self, generator: Any, state: dict[str, Any]) -> None:
         super().write(generator.bit_generator, state)
 
-    def blank(self, algorithm: str) -> Any:
-        return np.random.Generator(_bit_generator(algorithm))
+    def blank(self, algorithm: str, seed: int = 0) -> Any:
+        return np.random.Generator(_bit_generator(algorithm, seed))
 
 
 class _RandomState(_GeneratorAdapter):
@@ -96,8 +106,8 @@ class _RandomState(_GeneratorAdapter):
     def write(self, generator: Any, state: dict[str, Any]) -> None:
         generator.set_state(state)
 
-    def blank(self, algorithm: str) -> Any:
-        return np.random.RandomState(_bit_generator(algorithm))
+    def blank(self, algorithm: str, seed: int = 0) -> Any:
+        return np.random.RandomState(_bit_generator(algorithm, seed))
 
 
 class _Random(_GeneratorAdapter):
@@ -116,14 +126,14 @@ class _Random(_GeneratorAdapter):
     def write(self, generator: Any, state: dict[str, Any]) -> None:
         generator.setstate((state["version"], tuple(state["words"]), state["gauss"]))
 
-    def blank(self, algorithm: str) -> Any:
-        return random.Random(0)
+    def blank(self, algorithm: str, seed: int = 0) -> Any:
+        return random.Random(seed)
 
 
-def _bit_generator(algorithm: str) -> Any:
+def _bit_generator(algorithm: str, seed: int) -> Any:
     if algorithm not in _BIT_GENERATORS:
         raise CheckpointError(f"the bit generator {algorithm!r} is not one of {', '.join(_BIT_GENERATORS)}")
-    return getattr(np.random, algorithm)(0)
+    return getattr(np.random, algorithm)(seed)
 
 
 def _without_arrays(state: Any) -> Any:

@@ -1,9 +1,15 @@
 """Exact resume for PyTorch loops, and confser's updaters behind the `torch.optim` interface."""
 
 from confser.checkpoint import register_adapter
+from confser.interop.torch.data.adapters import (
+    AcceleratorAdapter,
+    LoaderAdapter,
+    PlainLoaderAdapter,
+    PreparedLoaderAdapter,
+)
+from confser.interop.torch.data.loader import ResumableLoader
 from confser.interop.torch.distributed import TorchRanks
 from confser.interop.torch.gradients import Gradients, GradientsAdapter
-from confser.interop.torch.loader import LoaderAdapter, PlainLoaderAdapter, ResumableLoader
 from confser.interop.torch.modules import ModuleAdapter, StateDictAdapter
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_state import OptimizerAdapter
@@ -31,7 +37,9 @@ ADAPTERS = (
     SchedulerAdapter(),
     ScalerAdapter(),
     GeneratorAdapter(),
+    PreparedLoaderAdapter(),
     PlainLoaderAdapter(),
+    AcceleratorAdapter(),
     CompanionAdapter(),
 )
 

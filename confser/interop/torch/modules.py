@@ -114,7 +114,9 @@ class ModuleAdapter(ModuleParts, SavedAsModule, PlanningAdapter):
                     added,
                 )
             elif strays := [
-                name for name in outline(runtime["frozen"]) if name not in entries and table.is_ordinary
+                name
+                for name in outline(runtime["frozen"])
+                if name not in entries and table.is_ordinary and table.tensors
             ]:
                 matcher.problem(
                     path,

@@ -1,0 +1,55 @@
+"""Lightning's `Trainer`, with a resume that is exact and that survives a crash."""
+
+from functools import wraps
+from inspect import signature
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from confser.interop.lightning import files
+from confser.interop.lightning.run import Run
+
+__all__ = ["Trainer"]
+
+
+class Trainer(pl.Trainer):
+    """Takes the place of `lightning.Trainer`, with the same arguments.
+
+    A run that is killed and resumed ends with the same bits as one that never stopped. Each checkpoint is
+    the usual file, with a digest at its end and one more key for the state that Lightning leaves out.
+    """
+
+    callbacks: list[pl.Callback]
+    ignore_data_skip = False
+    """Set it to resume a stream that cannot repeat itself. The epoch's data then starts again."""
+
+    @wraps(pl.Trainer.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._exact = Run()
+        if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.strategy.checkpoint_io = files.SealingIO()
+
+    def fit(self, *args: Any, **options: Any) -> None:
+        """As Lightning's own, but `ckpt_path="last"` is the newest sound checkpoint, or else a fresh start.
+
+        `ckpt_path` may also be a folder of checkpoints, which is searched in the same way, or one
+        checkpoint, which raises a `DamageError` if it is damaged. SIGTERM saves at the next step, and then
+        raises `SystemExit` with status 143.
+        """
+        call = signature(super().fit).bind(*args, **options)
+        choice = files.choose(self, call.arguments.get("ckpt_path"))
+        call.arguments["ckpt_path"] = choice.path
+        choice.loading = {name: each for name, each in call.arguments.items() if name == "weights_only"}
+        self._exact = Run(choice)
+        self.callbacks.insert(0, self._exact)
+        try:
+            super().fit(*call.args, **call.kwargs)
+        finally:
+            self._exact.detach()
+            self.callbacks = [each for each in self.callbacks if each is not self._exact]
+
+    def save_checkpoint(self, filepath: Any, weights_only: Any = None, storage_options: Any = None) -> None:
+        """As Lightning's own. In the midst of a step, the file is brought up to date when the step ends."""
+        self._exact.save(self, str(filepath), bool(weights_only), storage_options)

@@ -1,0 +1,1 @@
+"""`ResumableLoader`, and the two ways in which it reads: by index, or from a stream."""
