@@ -279,3 +279,14 @@ def test_a_trainer_passes_over_damage_and_resumes_exactly(place):
     with pytest.warns(cs.ConfserWarning, match="using step-00000001.h5"):
         resumed = trainer().fit(*data, epochs=3, checkpoints=place.text)
     assert same(resumed.optimizer, trainer().fit(*data, epochs=3).optimizer)
+
+
+def test_an_outage_beyond_what_a_restore_keeps_in_memory_says_what_it_has_done(place, monkeypatch):
+    monkeypatch.setattr("confser.checkpoint.storage.buckets.KEPT_BYTES", 0)
+    place.store().save(1, state(1, LARGE))
+    place.store().save(2, state(2, LARGE))
+    place.proxy.fault = lambda request: 503 if place.proxy.downloaded > LARGE else None
+    place.proxy.forget()
+    target = state(0, LARGE)
+    with pytest.raises(cs.CheckpointError, match="only partly restored"):
+        place.store().restore(target)

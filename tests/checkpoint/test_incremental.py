@@ -1,13 +1,20 @@
 """Saves that write only what changed."""
 
+import io
 import os
 import shutil
 import signal
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import count
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
 
 import confser as cs
 from confser.checkpoint.storage.local import FileUpload, LocalStore
@@ -325,3 +332,43 @@ def test_ranks_write_their_common_frozen_arrays_once(tmp_path):
     )
     loaded = cs.load(tmp_path / "step-00000002.h5", rank=1)
     assert cs.differences(loaded, {**run_at(2), "own": values(1, 80)}) == []
+
+
+def test_readers_beside_a_job_that_frees_packs_get_whole_checkpoints(tmp_path):
+    def tree(step):
+        return {"step": step, "slow": values([1, step // 3], 300_000), "fast": values([2, step], 300_000)}
+
+    def write():
+        for step in range(1, 60):
+            writer.save(step, tree(step), metrics={"loss": -step})
+
+    writer, reader = cs.Checkpoints(tmp_path, cs.Latest(1), incremental=True), cs.Checkpoints(tmp_path)
+    writer.save(0, tree(0), metrics={"loss": 0})
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(action="error"):
+        job = pool.submit(write)
+        while not job.done():
+            step = reader.restore(target := tree(0))
+            assert cs.differences(target, tree(step)) == [] and reader.best("loss") >= reader.path(step)
+            with cs.open(tmp_path) as file:
+                assert cs.differences(file[""], tree(file["step"])) == []
+    job.result()
+
+
+@settings(max_examples=20)
+@given(st.data())
+def test_any_views_of_any_buffers_load_as_from_a_plain_save(data):
+    def view():
+        buffer = data.draw(st.sampled_from(buffers))
+        index = data.draw(arrays.basic_indices(buffer.shape, min_dims=1))
+        return data.draw(st.sampled_from([buffer, buffer[index], buffer[index].T, buffer[index].copy("F")]))
+
+    buffers = [np.zeros((4, 6)), np.zeros((4, 6)), np.arange(24.0).reshape(4, 6)]
+    with tempfile.TemporaryDirectory() as folder:
+        store = cs.Checkpoints(folder, cs.Latest(1), incremental=True)
+        for step in range(3):
+            tree = [view() for _ in range(data.draw(st.integers(0, 5)))]
+            cs.save(plain := io.BytesIO(), tree)
+            loaded = [cs.load(plain), cs.load(store.save(step, tree))]
+            assert cs.differences(loaded[1], tree) == []
+            sharing = [[np.shares_memory(a, b) for a in each for b in each] for each in loaded]
+            assert sharing[0] == sharing[1]
