@@ -290,3 +290,11 @@ def test_an_outage_beyond_what_a_restore_keeps_in_memory_says_what_it_has_done(p
     target = state(0, LARGE)
     with pytest.raises(cs.CheckpointError, match="only partly restored"):
         place.store().restore(target)
+
+
+def test_a_file_that_is_listed_but_never_found_is_an_error(place):
+    place.store().save(1, state(1))
+    place.proxy.fault = lambda request: 404 if request.method == "HEAD" else None
+    for call in place.store().latest, lambda: place.store().best("loss"):
+        with pytest.raises(cs.CheckpointError, match="keeps listing step-00000001"):
+            call()

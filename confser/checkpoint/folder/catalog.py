@@ -22,6 +22,7 @@ from confser.errors import CheckpointError, CorruptCheckpointError
 # A lost first page makes a checkpoint look foreign. A newer format or a failing disk is not damage.
 UNSOUND = (CorruptCheckpointError, ForeignFileError)
 
+_MOST_ABSENCES = 20
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(-rated-[0-9a-f]{8})?\.h5")
 
 
@@ -84,6 +85,7 @@ class Catalog:
         self.released: set[bytes] = set()
         """The packs of checkpoints that have since been deleted or replaced."""
         self._names: set[str] = set()
+        self._absences: dict[str, int] = {}
         self._with_shards: set[Listed] = set()
         self._entries: dict[str, Entry] = {}
         # Kept up to date, so that a save in a large folder need not go through all entries.
@@ -146,6 +148,10 @@ class Catalog:
                 status, known = self.store.status(name), self._entries.get(name)
                 if known and (known.status, known.shards) == (status, self._statuses(name, known.shards)):
                     return known
+                if status is None and name in self._names:
+                    self._note_absence(name)
+                elif status:
+                    self._absences.pop(name, None)
                 if known or (status is None and name in self._names):
                     self.surprises += 1
                     self._remove(name)
@@ -234,6 +240,13 @@ class Catalog:
         for step, _, name in [each for each in self._with_shards if each.name not in self._names]:
             if step <= last_step and self.store.status(name) is None:
                 clear_shards(self.location(name))
+
+    def _note_absence(self, name: str) -> None:
+        """Whoever looks again after a surprise would otherwise do so forever."""
+        count = self._absences.pop(name, 0) + 1
+        if count > _MOST_ABSENCES:
+            raise CheckpointError(f"{self.folder} keeps listing {name}, but there is no such file")
+        self._absences[name] = count
 
     def _pack_versions(self, entry: Entry) -> Mapping[bytes, Hashable]:
         with self._looking():

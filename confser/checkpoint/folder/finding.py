@@ -45,7 +45,13 @@ def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check
         except CheckpointError as error:
             if ranks.size > 1 and not isinstance(error, UNSOUND):
                 raise  # Perhaps on this rank alone, which must then wait for no other.
-            if _as_rank_0_finds(ranks, partial(_has_changed, catalog, name, entry)):
+            try:
+                has_changed = _as_rank_0_finds(ranks, partial(_has_changed, catalog, name, entry))
+            except CheckpointError:
+                if isinstance(error, UNSOUND):
+                    raise
+                has_changed = False  # The first failure may say what has become of the target.
+            if has_changed:
                 damage, steps = {}, list(_as_rank_0_finds(ranks, catalog.steps))
             elif isinstance(error, UNSOUND):
                 damage[name] = str(error)
