@@ -1,5 +1,7 @@
 """Everything that confser raises or warns about."""
 
+from collections.abc import Iterable
+
 __all__ = [
     "CheckpointError",
     "CheckpointMismatchError",
@@ -47,3 +49,10 @@ class DivergenceError(ConfserError, ArithmeticError):
 
 class ConfserWarning(UserWarning):
     """Something worked, but not in the way that the caller may assume."""
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Names for a message, cut short where there are many."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

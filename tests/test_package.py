@@ -22,7 +22,7 @@ def modules_after(code):
 
 
 def test_importing_everything_loads_no_extra_and_no_h5py():
-    heavy = {"h5py", "numba", "torch", "jax", "mpi4py", "matplotlib", "sklearn", "rich", "typer"}
+    heavy = {"h5py", "numba", "torch", "jax", "mpi4py", "matplotlib", "sklearn", "rich", "click"}
     assert modules_after("from confser import *") & heavy == set()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from typer import BadParameter
+from click import BadParameter
 
 from confser.errors import ConfigError
 

@@ -1,71 +1,63 @@
 """The subcommands and their options."""
 
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
-from typer import Argument, Option
+import click
+from click import argument, option
 
 from confser.cli.classes import class_named, imported
 from confser.remote import as_path
 
-# Plain help, since the rich kind takes longer to import than all the rest.
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
 USUAL_EPOCHS = 10
 
+_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-def _import_modules(modules: list[str] | None) -> list[str]:
-    for module in modules or ():
+
+def _import_modules(context: click.Context, parameter: click.Parameter, modules: Sequence[str]) -> None:
+    for module in modules:
         imported(module, "--import")
-    return modules or []
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version  # Slow to import.
-
-        print("confser", version("confser"))
-        raise typer.Exit
+def _flag(*names: str, help: str) -> _Decorator:
+    return option(*names, is_flag=True, help=help)
 
 
-Imports = Annotated[
-    list[str] | None,
-    Option("--import", metavar="MODULE", callback=_import_modules, help="A module or .py file of classes."),
-]
-Class = Annotated[
-    str | None,
-    Option("--class", metavar="NAME", help='The class of a config with no "@class": a tag, or MODULE:CLASS.'),
-]
-Json = Annotated[bool, Option("--json", help="Report as JSON.")]
-Everything = Annotated[bool, Option("--all", help="Cut no table short.")]
-Force = Annotated[bool, Option("--force", "-f", help="Overwrite the output.")]
-Arrays = Annotated[
-    list[str] | None,
-    Option("--array", metavar="ROLE=NAME", help="Which array plays a role, as in x=x_train."),
-]
-Ignored = Annotated[
-    list[str] | None, Option("--ignore", metavar="NAME", help="An array or a column to leave unused.")
-]
-DecimalComma = Annotated[bool, Option("--decimal-comma", help="The CSV file has 1,5 for 1.5.")]
-Dl4jOptions = Annotated[
-    list[str] | None,
-    Option("--dl4j", metavar="NAME=VALUE", help="What a DL4J zip leaves open, as in batch_size=32."),
-]
+def _path(name: str, metavar: str, **more: Any) -> _Decorator:
+    return argument(name, type=as_path, metavar=metavar, **more)
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+_imports = option(
+    "--import",
+    metavar="MODULE",
+    multiple=True,
+    expose_value=False,
+    callback=_import_modules,
+    help="A module or .py file of classes.",
+)
+_class_name = option(
+    "--class", "cls", metavar="NAME", help='The class of a config with no "@class": a tag, or MODULE:CLASS.'
+)
+_json = _flag("--json", "as_json", help="Report as JSON.")
+_everything = _flag("--all", "everything", help="Cut no table short.")
+_force = _flag("--force", "-f", help="Overwrite the output.")
+_arrays = option(
+    "--array", "arrays", metavar="ROLE=NAME", multiple=True, help="Which array plays a role, as in x=x_train."
+)
+_ignored = option(
+    "--ignore", "ignored", metavar="NAME", multiple=True, help="An array or a column to leave unused."
+)
+_decimal_comma = _flag("--decimal-comma", help="The CSV file has 1,5 for 1.5.")
+_dl4j = option(
+    "--dl4j", metavar="NAME=VALUE", multiple=True, help="What a DL4J zip leaves open, as in batch_size=32."
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="confser", message="confser %(version)s", help="Show the version.")
+def app() -> None:
     """Train, look inside, compare and migrate runs.
 
     Commands take JSON, YAML, TOML or msgpack configs, checkpoints, folders of checkpoints and DL4J zips.
@@ -75,48 +67,53 @@ def _root(
 
 
 @app.command()
+@_path("start", "CONFIG")
+@_path("data", "DATA")
+@option("--out", "-o", type=as_path, required=True, metavar="DIR", help="The folder for checkpoints.")
+@option(
+    "--epochs",
+    type=click.IntRange(0),
+    metavar="N",
+    help=f"Epochs in all; {USUAL_EPOCHS} unless --until-step is given.",
+)
+@option("--until-step", type=click.IntRange(0), metavar="N", help="Steps in all.")
+@option("--set", "overrides", metavar="PATH=VALUE", multiple=True, help="As in updater.learning_rate=3e-4.")
+@option("--validation", type=as_path, metavar="FILE", help="Data to evaluate after each epoch.")
+@option("--label", "labels", metavar="COLUMN", multiple=True, help="A column of the CSV file to learn.")
+@_arrays
+@_ignored
+@_decimal_comma
+@_flag("--reconfigure", help="Resume although the training settings have changed.")
+@_flag("--new-data", help="Resume although the data has changed.")
+@_dl4j
+@_imports
+@_json
 def train(
-    start: Annotated[
-        Path, Argument(parser=as_path, metavar="CONFIG", help="A TrainerConfig, or a run to go on from.")
-    ],
-    data: Annotated[
-        Path,
-        Argument(parser=as_path, metavar="DATA", help="A CSV file, or an npz or HDF5 file with x and y."),
-    ],
-    out: Annotated[
-        Path, Option("--out", "-o", parser=as_path, metavar="DIR", help="The folder for checkpoints.")
-    ],
-    epochs: Annotated[
-        int | None,
-        Option(min=0, metavar="N", help=f"Epochs in all; {USUAL_EPOCHS} unless --until-step is given."),
-    ] = None,
-    until_step: Annotated[int | None, Option(min=0, metavar="N", help="Steps in all.")] = None,
-    overrides: Annotated[
-        list[str] | None, Option("--set", metavar="PATH=VALUE", help="As in updater.learning_rate=3e-4.")
-    ] = None,
-    validation: Annotated[
-        Path | None, Option(parser=as_path, metavar="FILE", help="Data to evaluate after each epoch.")
-    ] = None,
-    labels: Annotated[
-        list[str] | None, Option("--label", metavar="COLUMN", help="A column of the CSV file to learn.")
-    ] = None,
-    arrays: Arrays = None,
-    ignored: Ignored = None,
-    decimal_comma: DecimalComma = False,
-    reconfigure: Annotated[
-        bool, Option("--reconfigure", help="Resume although the training settings have changed.")
-    ] = False,
-    new_data: Annotated[bool, Option("--new-data", help="Resume although the data has changed.")] = False,
-    dl4j: Dl4jOptions = None,
-    imports: Imports = None,
-    as_json: Json = False,
+    start: Path,
+    data: Path,
+    out: Path,
+    epochs: int | None,
+    until_step: int | None,
+    overrides: Sequence[str],
+    validation: Path | None,
+    labels: Sequence[str],
+    arrays: Sequence[str],
+    ignored: Sequence[str],
+    decimal_comma: bool,
+    reconfigure: bool,
+    new_data: bool,
+    dl4j: Sequence[str],
+    as_json: bool,
 ) -> None:
-    """Train a model, or resume its run."""
+    """Train a model, or resume its run.
+
+    CONFIG is a TrainerConfig, or a run to go on from. DATA is a CSV, npz or HDF5 file with x and y.
+    """
     from confser.cli import training
     from confser.cli.data import DataOptions
 
     settings = _pairs(overrides, "--set")
-    options = DataOptions(dict(_pairs(arrays, "--array")), ignored or [], labels or [], decimal_comma)
+    options = DataOptions(dict(_pairs(arrays, "--array")), list(ignored), list(labels), decimal_comma)
     with training.speaking_once():
         run = training.open_run(start, out, settings, reconfigure, dict(_pairs(dl4j, "--dl4j")))
         epochs = USUAL_EPOCHS if epochs is None and until_step is None else epochs
@@ -128,16 +125,15 @@ def train(
 
 
 @app.command()
+@_path("path", "PATH")
+@option("--plot", type=as_path, metavar="FILE", help="Draw the history to a .png, .svg or .pdf.")
+@_force
+@_everything
+@_class_name
+@_imports
+@_json
 def inspect(
-    path: Annotated[Path, Argument(parser=as_path, metavar="PATH")],
-    plot: Annotated[
-        Path | None, Option(parser=as_path, metavar="FILE", help="Draw the history to a .png, .svg or .pdf.")
-    ] = None,
-    force: Force = False,
-    everything: Everything = False,
-    cls: Class = None,
-    imports: Imports = None,
-    as_json: Json = False,
+    path: Path, plot: Path | None, force: bool, everything: bool, cls: str | None, as_json: bool
 ) -> None:
     """Show layers, settings, state and versions."""
     from confser.cli import inspecting
@@ -146,68 +142,70 @@ def inspect(
 
 
 @app.command()
-def verify(
-    paths: Annotated[list[Path], Argument(parser=as_path, metavar="PATH...")],
-    cls: Class = None,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
+@_path("paths", "PATH...", nargs=-1, required=True)
+@_class_name
+@_imports
+@_json
+def verify(paths: Sequence[Path], cls: str | None, as_json: bool) -> None:
     """Check every byte, and name what is damaged."""
     from confser.cli import verifying
 
-    raise typer.Exit(0 if verifying.verify(paths, _class(cls), as_json) else 1)
+    sys.exit(0 if verifying.verify(paths, _class(cls), as_json) else 1)
 
 
 @app.command()
-def diff(
-    a: Annotated[Path, Argument(parser=as_path, metavar="A")],
-    b: Annotated[Path, Argument(parser=as_path, metavar="B")],
-    everything: Everything = False,
-    cls: Class = None,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
+@_path("a", "A")
+@_path("b", "B")
+@_everything
+@_class_name
+@_imports
+@_json
+def diff(a: Path, b: Path, everything: bool, cls: str | None, as_json: bool) -> None:
     """Show where two configs or runs differ, and by how much."""
     from confser.cli import comparing
 
-    raise typer.Exit(0 if comparing.diff(a, b, _class(cls), everything, as_json) else 1)
+    sys.exit(0 if comparing.diff(a, b, _class(cls), everything, as_json) else 1)
 
 
 @app.command()
-def migrate(
-    paths: Annotated[list[Path], Argument(parser=as_path, metavar="PATH...")],
-    check: Annotated[bool, Option("--check", help="Change nothing; fail if a file is out of date.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Change nothing; show what would change.")] = False,
-    cls: Class = None,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
+@_path("paths", "PATH...", nargs=-1, required=True)
+@_flag("--check", help="Change nothing; fail if a file is out of date.")
+@_flag("--dry-run", help="Change nothing; show what would change.")
+@_class_name
+@_imports
+@_json
+def migrate(paths: Sequence[Path], check: bool, dry_run: bool, cls: str | None, as_json: bool) -> None:
     """Bring files or folders up to the current versions.
 
     Each original is kept beside its file, as NAME.bak.
     """
     from confser.cli import migrating
 
-    raise typer.Exit(0 if migrating.migrate(paths, _class(cls), check, dry_run, as_json) else 1)
+    sys.exit(0 if migrating.migrate(paths, _class(cls), check, dry_run, as_json) else 1)
 
 
 @app.command()
+@_path("source", "IN")
+@_path("target", "OUT")
+@option("--part", metavar="PATH", help="The weights or config to take from a tree, such as ema.")
+@_force
+@_class_name
+@_dl4j
+@_imports
+@_json
 def convert(
-    source: Annotated[Path, Argument(parser=as_path, metavar="IN")],
-    target: Annotated[Path, Argument(parser=as_path, metavar="OUT")],
-    part: Annotated[
-        str | None, Option(metavar="PATH", help="The weights or config to take from a tree, such as ema.")
-    ] = None,
-    force: Force = False,
-    cls: Class = None,
-    dl4j: Dl4jOptions = None,
-    imports: Imports = None,
-    as_json: Json = False,
+    source: Path,
+    target: Path,
+    part: str | None,
+    force: bool,
+    cls: str | None,
+    dl4j: Sequence[str],
+    as_json: bool,
 ) -> None:
     """Write a config, a checkpoint or weights in another format.
 
     The extension of OUT says which: .json, .yaml or .msgpack for the config, .h5 for a checkpoint, and .npz
-    or .safetensors for the weights.
+    or .safetensors for the weights. IN may also be a checkpoint of torch.save, Lightning or Transformers.
     """
     from confser.cli import converting
 
@@ -215,45 +213,46 @@ def convert(
 
 
 @app.command()
+@_path("model", "MODEL")
+@_path("data", "IN")
+@option("--out", "-o", type=as_path, metavar="FILE", help="A .csv, .npy or .npz file; else it prints.")
+@_arrays
+@_ignored
+@_decimal_comma
+@_force
+@_imports
+@_json
 def predict(
-    model: Annotated[
-        Path, Argument(parser=as_path, metavar="MODEL", help="A checkpoint, a folder or a DL4J zip.")
-    ],
-    data: Annotated[
-        Path, Argument(parser=as_path, metavar="IN", help="A CSV or npy file, or an npz or HDF5 file with x.")
-    ],
-    out: Annotated[
-        Path | None,
-        Option(
-            "--out", "-o", parser=as_path, metavar="FILE", help="A .csv, .npy or .npz file; else it prints."
-        ),
-    ] = None,
-    arrays: Arrays = None,
-    ignored: Ignored = None,
-    decimal_comma: DecimalComma = False,
-    force: Force = False,
-    imports: Imports = None,
-    as_json: Json = False,
+    model: Path,
+    data: Path,
+    out: Path | None,
+    arrays: Sequence[str],
+    ignored: Sequence[str],
+    decimal_comma: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
-    """Run a model on raw features."""
+    """Run a model on raw features.
+
+    MODEL is a checkpoint, a folder or a DL4J zip. IN is a CSV or npy file, or an npz or HDF5 file with x.
+    """
     from confser.cli import predicting
     from confser.cli.data import DataOptions
 
-    options = DataOptions(dict(_pairs(arrays, "--array")), ignored or [], [], decimal_comma)
+    options = DataOptions(dict(_pairs(arrays, "--array")), list(ignored), [], decimal_comma)
     predicting.predict(model, data, out, options, force, as_json)
 
 
 @app.command()
-def schema(
-    name: Annotated[
-        str | None,
-        Argument(metavar="[NAME]", help="A tag, a family, MODULE:CLASS or a config; else TrainerConfig."),
-    ] = None,
-    listing: Annotated[bool, Option("--list", help="List the tags, or those of the family.")] = False,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
-    """Print a JSON Schema, or the registered tags."""
+@argument("name", required=False)
+@_flag("--list", "listing", help="List the tags, or those of the family.")
+@_imports
+@_json
+def schema(name: str | None, listing: bool, as_json: bool) -> None:
+    """Print a JSON Schema, or the registered tags.
+
+    NAME is a tag, a family, MODULE:CLASS or a config; by default TrainerConfig.
+    """
     from confser.cli import schemas
 
     if listing:
@@ -266,11 +265,11 @@ def _class(name: str | None) -> type | None:
     return None if name is None else class_named(name, "--class")
 
 
-def _pairs(given: list[str] | None, option: str) -> list[tuple[str, str]]:
+def _pairs(given: Sequence[str], option: str) -> list[tuple[str, str]]:
     pairs = []
-    for text in given or ():
+    for text in given:
         key, equals, value = text.partition("=")
         if not (key.strip() and equals):
-            raise typer.BadParameter(f"{text!r} is not of the form NAME=VALUE", param_hint=option)
+            raise click.BadParameter(f"{text!r} is not of the form NAME=VALUE", param_hint=option)
         pairs.append((key.strip(), value.strip()))
     return pairs

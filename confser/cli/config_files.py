@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import confser as cs
 from confser import serial
 from confser.cli.messages import naming
 from confser.cli.sources import TRAINER_TAG, kind_of
@@ -13,7 +14,6 @@ from confser.serial.problems import with_article
 from confser.serial.texts import check_size
 from confser.serial.tree import decode, is_tagged
 from confser.serial.values import TAG
-from confser.training import TrainerConfig
 
 
 class ConfigFile:
@@ -41,9 +41,9 @@ class ConfigFile:
         return config
 
 
-def read_trainer_config(path: Path) -> TrainerConfig:
-    config = ConfigFile(path, TrainerConfig).load()
-    if not isinstance(config, TrainerConfig):
+def read_trainer_config(path: Path) -> "cs.TrainerConfig":
+    config = ConfigFile(path, cs.TrainerConfig).load()
+    if not isinstance(config, cs.TrainerConfig):
         raise ConfigError(
             f"{path} holds {with_article(type(config).__name__)}, but training needs "
             f'{{"{TAG}": "{TRAINER_TAG}", "model": ..., "training": ...}}'

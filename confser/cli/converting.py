@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from typer import BadParameter
+from click import BadParameter
 
 from confser import checkpoint, serial
 from confser.cli import importing, sources
@@ -13,9 +13,8 @@ from confser.cli.config_files import ConfigFile, read_trainer_config
 from confser.cli.messages import naming, tell
 from confser.cli.output import Tables, counted, print_json, say
 from confser.cli.sources import CHECKPOINT_SUFFIXES, Kind
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, listing
 from confser.interop import weight_files, weights
-from confser.optim.plan import listing
 from confser.serial.secrets import secrets_in
 from confser.training import Trainer
 

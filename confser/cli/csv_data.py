@@ -12,9 +12,8 @@ import numpy as np
 from confser.cli.csv_files import Cells, CsvFile, cleaned
 from confser.cli.labels import Labels, loss_of
 from confser.cli.output import counted, show_shape
-from confser.errors import DataError
+from confser.errors import DataError, listing
 from confser.nn import BinaryCrossEntropy, Hinge
-from confser.optim.plan import listing
 from confser.preprocessors import InputType
 from confser.preprocessors.rows import one_hot
 from confser.preprocessors.workspace import Array

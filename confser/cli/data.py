@@ -14,9 +14,8 @@ import numpy as np
 
 from confser.cli.csv_data import CsvData
 from confser.cli.csv_files import is_csv
-from confser.errors import ConfserError, DataError
+from confser.errors import ConfserError, DataError, listing
 from confser.nn.network import Network
-from confser.optim.plan import listing
 from confser.remote import Url
 from confser.training import Trainer
 

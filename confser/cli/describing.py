@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from confser import serial
+from confser.checkpoint import ArrayInfo, dtype_name
 from confser.serial import ABSENT, Config, Opaque
 from confser.serial.config import schema_of
 from confser.serial.values import TAG, VERSION, as_code, children, identity, is_record
+
+Report = dict[str, Any]
 
 _MOST_ITEMS = 8
 # Their fields are sentences, which the import report shows.
@@ -56,3 +59,8 @@ def _argument(name: str, value: Any) -> str:
 def _items(items: list[str]) -> str:
     more = f" and {len(items) - _MOST_ITEMS:,} more" if len(items) > _MOST_ITEMS else ""
     return ", ".join(items[:_MOST_ITEMS]) + more
+
+
+def about_array(info: ArrayInfo) -> Report:
+    named = info.dtype.name if info.dtype.kind in "biufc" else dtype_name(info.dtype)
+    return {"dtype": named, "shape": info.shape, "size": info.size}

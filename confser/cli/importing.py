@@ -1,19 +1,19 @@
 """Opens DL4J files with the options of `--dl4j`, and shows what the import did."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from typer import BadParameter
+from click import BadParameter
 
+import confser as cs
 from confser import serial
 from confser.cli.messages import explain, naming
 from confser.cli.output import Tables
 from confser.errors import CheckpointError
-from confser.interop import dl4j
 from confser.serial.changes import parse_value
 from confser.serial.values import children
-from confser.training import Trainer, TrainingConfig
 
 _OPTIONS = ("batch_size", "conv1d_release", "encoding", "ignore_keys", "input_types")
 _TITLES = {
@@ -24,20 +24,25 @@ _TITLES = {
 }
 
 
+def _dl4j() -> Any:
+    """Imported on first use, since it brings the trainer and every layer."""
+    return import_module("confser.interop.dl4j")
+
+
 def is_dl4j(path: Path) -> bool:
-    return dl4j.kind_of(path) is not None
+    return _dl4j().kind_of(path) is not None
 
 
 def require_weights(path: Path) -> None:
     """The importer would draw some at random."""
-    if path.is_file() and dl4j.kind_of(path) == "configuration":
+    if path.is_file() and _dl4j().kind_of(path) == "configuration":
         raise CheckpointError(f"{path} is a DL4J configuration, which has no weights")
 
 
-def load(path: Path, options: Mapping[str, str]) -> Trainer:
+def load(path: Path, options: Mapping[str, str]) -> "cs.Trainer":
     arguments = _arguments(options)
     with naming(path):
-        return dl4j.load(path, **arguments)
+        return cast("cs.Trainer", _dl4j().load(path, **arguments))
 
 
 def read_weights(path: Path, options: Mapping[str, str]) -> Mapping[str, Any]:
@@ -45,7 +50,7 @@ def read_weights(path: Path, options: Mapping[str, str]) -> Mapping[str, Any]:
     require_weights(path)
     arguments = _arguments(options)
     with naming(path):
-        return dl4j.read_weights(
+        return _dl4j().read_weights(  # type: ignore[no-any-return]
             path, conv1d_release=arguments.get("conv1d_release"), encoding=arguments.get("encoding")
         )
 
@@ -64,9 +69,9 @@ def _arguments(options: Mapping[str, str]) -> dict[str, Any]:
     return arguments
 
 
-def findings(config: TrainingConfig) -> dict[str, list[str]] | None:
+def findings(config: "cs.TrainingConfig") -> dict[str, list[str]] | None:
     """The report of the import that a run stems from, if it does."""
-    if (report := dl4j.report(config)) is None:
+    if (report := _dl4j().report(config)) is None:
         return None
     return {name: list(map(explain, lines)) for name, lines in children(report) if name in _TITLES}
 

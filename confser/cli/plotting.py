@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from typer import BadParameter
+from click import BadParameter
 
 from confser.checkpoint import CheckpointIndex, replacing
 from confser.cli import sources

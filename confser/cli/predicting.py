@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from typer import BadParameter
+from click import BadParameter
 
 from confser.checkpoint import replacing
 from confser.cli import importing, sources

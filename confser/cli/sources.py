@@ -8,13 +8,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+import confser as cs
 from confser import checkpoint
 from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join
 from confser.cli import importing
-from confser.errors import CheckpointError, ConfserError
-from confser.optim.plan import listing
+from confser.errors import CheckpointError, ConfserError, listing
 from confser.serial.values import TAG, children
-from confser.training import Mpi, Trainer
 
 T = TypeVar("T")
 
@@ -62,10 +61,10 @@ def kind_of(path: Path) -> Kind:
         raise ConfserError(f"{path} is not a regular file")
     with path.open("rb") as file:
         start = file.read(256)
-    if importing.is_dl4j(path):
-        return Kind.DL4J
     if start.startswith(b"\x89CONFSER"):
         return Kind.CHECKPOINT
+    if importing.is_dl4j(path):
+        return Kind.DL4J
     if b"\xa6@class" in start:
         return Kind.MSGPACK
     looks_like = Kind.JSON if start.lstrip(_BEFORE_JSON).startswith((b"{", b"[")) else Kind.CHECKPOINT
@@ -85,7 +84,7 @@ def reports_on(folder: Path, report: Callable[[Path, int], dict[str, Any]]) -> I
                 yield result
 
 
-def read_checkpoint(path: Path, read: Callable[[File], T], ranks: Mpi | None = None) -> T:
+def read_checkpoint(path: Path, read: Callable[[File], T], ranks: "cs.Mpi | None" = None) -> T:
     """What `read` makes of the checkpoint that a path stands for, also beside a job that deletes files."""
     if path.is_dir():
         return Checkpoints(path, ranks=ranks).read_latest(lambda latest: read(path / latest.name))
@@ -100,26 +99,28 @@ def checkpoint_of(path: Path) -> File:
     return _in_memory(importing.load(path, {})) if kind is Kind.DL4J else path
 
 
-def _in_memory(run: Trainer) -> File:
+def _in_memory(run: "cs.Trainer") -> File:
     file = io.BytesIO()
     run.save(file)
     return file
 
 
-def load_run(path: Path, dl4j_options: Mapping[str, str], ranks: Mpi | None = None) -> Trainer:
+def load_run(path: Path, dl4j_options: Mapping[str, str], ranks: "cs.Mpi | None" = None) -> "cs.Trainer":
     """The one trainer that a path holds, at its root or further in."""
     if kind_of(path) is Kind.DL4J:
         return importing.load(path, dl4j_options)
     return read_checkpoint(path, lambda file: _run_in(file, path, ranks), ranks)
 
 
-def _run_in(file: File, path: Path, ranks: Mpi | None) -> Trainer:
+def _run_in(file: File, path: Path, ranks: "cs.Mpi | None") -> "cs.Trainer":
     places = [
         place for place, config in checkpoint.read_index(file).configs.items() if config[TAG] == TRAINER_TAG
     ]
     if ranks and places == [""]:
-        return Trainer.load(file, executor=ranks)
-    runs = [value for value in _values(checkpoint.load(file)) if isinstance(value, Trainer)] if places else []
+        return cs.Trainer.load(file, executor=ranks)
+    runs = (
+        [value for value in _values(checkpoint.load(file)) if isinstance(value, cs.Trainer)] if places else []
+    )
     if len(runs) != 1:
         raise CheckpointError(f"{path} must hold one Trainer, but has {len(runs) or 'none'}")
     return runs[0]

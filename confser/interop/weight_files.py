@@ -15,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint import dtype_name, dtype_named, replacing
-from confser.errors import CheckpointError, CorruptCheckpointError
+from confser.errors import CheckpointError, CorruptCheckpointError, listing
 from confser.interop import weight_values
 from confser.interop.weight_values import FLOAT4, FLOAT4_PAIRS, Sliceable, pieces, value_shape
-from confser.optim.plan import listing
 from confser.remote import as_path
 
 Weights = dict[str, NDArray[Any]]

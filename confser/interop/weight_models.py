@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from confser.checkpoint import UNTAGGED, Parts, describe, join, nodes, outline, parts_of
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, listing
 from confser.interop.weight_files import Notes
-from confser.optim.plan import listing
 
 T = TypeVar("T")
 Node = nodes.Node

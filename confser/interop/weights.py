@@ -21,7 +21,7 @@ from confser.checkpoint import (
     nodes,
     parts_of,
 )
-from confser.errors import CheckpointError, CheckpointMismatchError
+from confser.errors import CheckpointError, CheckpointMismatchError, listing
 from confser.interop.weight_files import (
     SUFFIXES,
     FilePath,
@@ -33,7 +33,6 @@ from confser.interop.weight_files import (
 from confser.interop.weight_models import added_in, by_name, model_in, notes_of, submodule, with_notes
 from confser.interop.weight_values import converted, require_numbers
 from confser.optim import Optimizer
-from confser.optim.plan import listing
 from confser.training import Trainer
 
 __all__ = ["load_weights", "read_weights", "save_weights", "weights_of"]

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint import FlatViews
-from confser.errors import DataError
+from confser.errors import DataError, listing
 from confser.optim.layout import allocate_grads, flatten, locations, working_dtype
-from confser.optim.plan import listing
 from confser.optim.selectors import Parameter
 
 # Flat arrays that hold gradients, and in which of them and where each parameter's gradient starts.

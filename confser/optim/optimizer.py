@@ -23,14 +23,14 @@ from confser.checkpoint import (
     Views,
     nodes,
 )
-from confser.errors import ConfigError, DataError
+from confser.errors import ConfigError, DataError, listing
 from confser.optim import layout, transfer
 from confser.optim.constraints import Constraint
 from confser.optim.edits import SavedParameters
 from confser.optim.gradients import GivenGradients, Places, Sources, non_finite, places_in, surely_finite
 from confser.optim.interrupts import HalfStep, Writes
 from confser.optim.normalization import GradientNormalization
-from confser.optim.plan import Rule, Settings, listing, resolve
+from confser.optim.plan import Rule, Settings, resolve
 from confser.optim.regularization import Regularization
 from confser.optim.selectors import Parameter, usual_role_and_layer
 from confser.optim.sharding import ArrayRanks, Share

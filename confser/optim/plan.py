@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Literal, NamedTuple
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, listing
 from confser.optim.constraints import Constraint
 from confser.optim.normalization import GradientNormalization
 from confser.optim.regularization import Regularization
@@ -95,10 +95,3 @@ def _sole_layer(selector: Selector) -> str | None:
     if type(selector) is AllOf:
         return next((layer for layer in map(_sole_layer, selector.selectors) if layer is not None), None)
     return selector.layer if type(selector) is InLayer else None
-
-
-def listing(names: Iterable[str], most: int = 12) -> str:
-    """Names for a message, cut short where there are many."""
-    names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

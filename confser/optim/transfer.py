@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from confser.checkpoint import FlatViews, ShardedViews
-from confser.errors import CheckpointMismatchError, ConfserWarning, DataError
+from confser.errors import CheckpointMismatchError, ConfserWarning, DataError, listing
 from confser.optim import layout
 from confser.optim.layout import MASTER
-from confser.optim.plan import Settings, listing
+from confser.optim.plan import Settings
 from confser.optim.selectors import Parameter
 from confser.optim.stepper import take_edits
 

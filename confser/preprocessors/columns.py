@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from confser.errors import DataError
-from confser.optim.plan import listing
+from confser.errors import DataError, listing
 
 
 def column_names(data: Any) -> tuple[str, ...] | None:

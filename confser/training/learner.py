@@ -7,10 +7,9 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 from confser.checkpoint import FlatViews, State
-from confser.errors import ConfigError, ConfserWarning, DivergenceError
+from confser.errors import ConfigError, ConfserWarning, DivergenceError, listing
 from confser.nn.network import Network
 from confser.optim import Optimizer
-from confser.optim.plan import listing
 from confser.preprocessors import Workspace
 from confser.serial import to_msgpack
 from confser.training.batch import Batch, time_piece, time_steps

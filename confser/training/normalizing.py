@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, listing
 from confser.nn.feeding import checked_input
 from confser.nn.model import Input
 from confser.nn.network import Network
-from confser.optim.plan import listing
 from confser.preprocessors import FeedForward, InputType, Normalizer
 from confser.serial import replace
 from confser.training.batch import Array, Batch

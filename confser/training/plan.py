@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.errors import ConfigError, DataError
+from confser.errors import ConfigError, DataError, listing
 from confser.nn.activations import Sigmoid, Softmax
 from confser.nn.layer import ParameterSpec, Vertex
 from confser.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
@@ -15,7 +15,6 @@ from confser.nn.model import Model, Sequential
 from confser.nn.network import Network
 from confser.nn.normalization import BatchNorm
 from confser.optim import AnyOf, Frozen, InLayer, Named, Parameter, Role, Rule
-from confser.optim.plan import listing
 from confser.preprocessors import FeedForward
 from confser.serial import replace
 from confser.training.config import TrainingConfig

@@ -26,11 +26,10 @@ from confser.checkpoint import (
     is_folder,
     load_sharded,
 )
-from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError, listing
 from confser.nn.model import Model
 from confser.nn.network import Network
 from confser.optim import Optimizer, StateReport
-from confser.optim.plan import listing
 from confser.preprocessors import Normalizer
 from confser.serial import register, replace
 from confser.signals import Uninterrupted

@@ -158,7 +158,7 @@ def streaming():
 
 
 def starting():
-    seconds = timed("--help", partial(confser, "--help"), "import typer")
+    seconds = timed("--help", partial(confser, "--help"), "import click")
     print(f"--help in under {HELP_SECONDS} s: {'met' if seconds < HELP_SECONDS else 'missed'}")
     for line in ("schema Updater", "schema", "schema --list"):
         timed(line, partial(confser, line))

@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from confser.checkpoint import State
-from confser.errors import ConfserWarning
-from confser.optim.plan import listing
+from confser.errors import ConfserWarning, listing
 from confser.serial import register
 from confser.training import Event, Listener, Trainer, TrainingConfig
 

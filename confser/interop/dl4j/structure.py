@@ -6,7 +6,7 @@ from typing import Any
 
 from confser import nn
 from confser import preprocessors as pp
-from confser.errors import ConfigError
+from confser.errors import ConfigError, listing
 from confser.interop.dl4j.inputs import input_type
 from confser.interop.dl4j.java import JavaObject, blaming
 from confser.interop.dl4j.layers import RANKS, chain_of, takes_channels_last, wrappers_and_core
@@ -15,7 +15,6 @@ from confser.interop.dl4j.stand_ins import UnknownLoss
 from confser.interop.dl4j.topology import Entry, Topology
 from confser.nn.model import unused_name
 from confser.nn.shapes import feature_count, spatial_axes
-from confser.optim.plan import listing
 from confser.serial import replace
 
 FREEZERS = {"FrozenLayer", "FrozenLayerWithBackprop"}

@@ -14,10 +14,9 @@ from confser.checkpoint import (
     nodes,
     outline,
 )
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, listing
 from confser.interop.torch import internals
 from confser.interop.torch.module_table import table_of
-from confser.optim.plan import listing
 
 KIND = "@kind"
 SHAPES = "@shapes"

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from confser.errors import CheckpointMismatchError
+from confser.errors import CheckpointMismatchError, listing
 from confser.interop.torch.flat_group import FlatGroup, adjusted, migrated_options
 from confser.interop.torch.tensors import to_array, to_tensor
 from confser.optim import OptimizerConfig
 from confser.optim.layout import MASTER
-from confser.optim.plan import listing
 from confser.serial import MigrationStep, diff, from_dict, upgrade_state
 
 Slots = dict[str, Any]
