@@ -1,5 +1,6 @@
 """`confser convert`."""
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from click import BadParameter
 
 from confser import checkpoint, serial
+from confser.checkpoint import Checkpoints
 from confser.cli import importing, sources
 from confser.cli.config_files import ConfigFile, read_trainer_config
 from confser.cli.messages import naming, tell
@@ -79,7 +81,10 @@ def _write_weights(source: Any, part: str | None, target: Path) -> str:
 def _is_torchs(path: Path) -> bool:
     """Whether it is what `read_checkpoint` takes."""
     if path.is_dir():
-        return any(path.glob("*model*.safetensors")) or any(path.glob("*model*.bin"))
+        return (
+            any(re.fullmatch(r".*model.*\.(safetensors|bin)", each.name) for each in path.iterdir())
+            and not Checkpoints(path).steps()
+        )
     with path.open("rb") as file:
         start = file.read(128)
     # A zip of torch.save begins with its pickle, and the older format with a pickled magic number.

@@ -10,12 +10,13 @@ from confser.interop.torch.data.adapters import (
 from confser.interop.torch.data.loader import ResumableLoader
 from confser.interop.torch.distributed import TorchRanks
 from confser.interop.torch.gradients import Gradients, GradientsAdapter
-from confser.interop.torch.modules import ModuleAdapter, StateDictAdapter
+from confser.interop.torch.modules import ModuleAdapter
 from confser.interop.torch.optimizer import FlatOptimizer
 from confser.interop.torch.optimizer_state import OptimizerAdapter
 from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
 from confser.interop.torch.reading import read_checkpoint
 from confser.interop.torch.schedulers import CompanionAdapter, ScalerAdapter, SchedulerAdapter
+from confser.interop.torch.state_dicts import StateDictAdapter
 from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
 from confser.interop.torch.translation import convert_optimizer
 

@@ -37,7 +37,6 @@ from confser.interop.torch.module_tensors import plan_tensors
 from confser.interop.torch.parts import whole
 from confser.interop.torch.stages import BUFFERS, ModuleParts
 from confser.interop.torch.state_dicts import SavedAsModule
-from confser.interop.torch.state_dicts import StateDictAdapter as StateDictAdapter
 from confser.interop.torch.tensors import fits
 
 
