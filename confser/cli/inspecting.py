@@ -39,11 +39,11 @@ def inspect(
         index = checkpoint.read_index(sources.checkpoint_of(path))
     if index is not None:
         report |= summary.of_checkpoint(index)
-        if index.shards:
-            sizes = [shard.stat().st_size if shard.is_file() else None for shard in index.shards]
-            report["shards"] = [
-                {"path": shard, "bytes": size} for shard, size in zip(index.shards, sizes, strict=True)
-            ]
+        for name, files in ("shards", index.shards), ("packs", index.packs):
+            if files:
+                report[name] = [
+                    {"path": each, "bytes": each.stat().st_size if each.is_file() else None} for each in files
+                ]
     if kind is Kind.DL4J:
         del report["format"], report["environment"]
     report["bytes"] = path.stat().st_size if index is None or kind is Kind.DL4J else index.file_bytes
@@ -111,6 +111,9 @@ def _about_file(report: Report) -> Iterator[tuple[str, str]]:
     for rank, shard in enumerate(report.get("shards", ())):
         size = "missing" if shard["bytes"] is None else f"{shard['bytes']:,} bytes"
         yield f"shard {rank}", f"{shard['path'].name}, {size}"
+    if sizes := [pack["bytes"] for pack in report.get("packs", ())]:
+        missing = f"; {sizes.count(None):,} missing" if None in sizes else ""
+        yield "packs", f"{len(sizes):,}, with {sum(filter(None, sizes)):,} bytes{missing}"
     if "environment" in report:
         yield "written with", _listed(report["environment"])
     if report.get("metrics") and not report["runs"]:

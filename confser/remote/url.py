@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
@@ -116,6 +117,10 @@ class Url(str):
 
     def iterdir(self) -> Iterator["Url"]:
         return (self / name for name in self._ask(self.bucket.list))
+
+    def glob(self, pattern: str) -> Iterator["Url"]:
+        """Of its own entries only."""
+        return (each for each in self.iterdir() if fnmatchcase(each.name, pattern))
 
     def stat(self) -> os.stat_result:
         if (found := self._ask(self.bucket.head)) is None:

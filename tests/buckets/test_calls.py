@@ -120,6 +120,15 @@ def test_configs_and_weights(place):
         assert same(target, arrays)
 
 
+def test_a_file_of_torch_save(place):
+    torch = pytest.importorskip("torch")
+    from confser.interop.torch import read_checkpoint
+
+    torch.save({"w": torch.arange(50_000.0)}, file := io.BytesIO())
+    place.write("old.pt", file.getvalue())
+    assert torch.equal(read_checkpoint(f"{place.text}/old.pt")["w"], torch.arange(50_000.0))
+
+
 def test_a_url_is_saved_as_its_text_and_its_options_stay_out(place):
     url = place.url / "run.h5"
     cs.save(url, {"best": url, "all": [url]})

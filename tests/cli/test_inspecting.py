@@ -166,4 +166,5 @@ def test_an_incremental_checkpoint_shows_its_packs_and_converts_to_one_file(conf
     path = cs.Checkpoints("lora", incremental=True).save(1, {"a": np.ones(40_000), "b": np.zeros(40_000)})
     assert confser("convert lora whole.h5").status == confser("diff lora whole.h5").status == 0
     cs.read_index(path).packs[0].unlink()
+    assert "; 1 missing" in confser("inspect lora").out
     assert confser("verify lora --json").json["files"][0]["arrays"] == ["a"]
