@@ -87,6 +87,20 @@ def a_run_goes_on_exactly(folder):
         assert cs.differences(shards(step(target)), shards(step(state))) == []
 
 
+def an_nnx_model_is_filled(folder):
+    from flax import nnx
+
+    def make(seed):
+        model = nnx.Linear(4, 4, rngs=nnx.Rngs(seed), kernel_metadata={"out_sharding": ("hosts", "own")})
+        return {"model": model, "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)}
+
+    with jax.set_mesh(on(P()).mesh):
+        cs.Checkpoints(folder / "nnx").save(1, state := nnx.jit(make)(0))
+        for target in nnx.jit(make)(1), nnx.eval_shape(make, 1):
+            cs.Checkpoints(folder / "nnx").restore(target)
+            assert cs.differences(*(shards(jax.tree.leaves(each)) for each in (state, target))) == []
+
+
 def nobody_is_overwritten(folder, rank):
     from jax.experimental.multihost_utils import sync_global_devices
 
@@ -111,4 +125,5 @@ if __name__ == "__main__":
     )
     any_sharding_restores_into_any_other(folder, rank)
     a_run_goes_on_exactly(folder)
+    an_nnx_model_is_filled(folder)
     nobody_is_overwritten(folder, rank)

@@ -134,7 +134,10 @@ def states_of_a_run(path):
         each["average"] = Average(each["model"])
         each["model"].up.mask = each["model"].up.bias.detach() > 0
         each["model"].up.register_buffer("cache", each["model"].up.bias.detach() * 2, persistent=False)
+    target["average"].shadow, target["norm"] = {}, None  # As one that begins with the first step.
+    state["norm"] = state["model"].up.bias.detach().sum()
     resumes(path, state, target)
+    assert full(target["norm"]) == full(state["norm"])
     pairs = [
         (each["average"].shadow["up.bias"], each["model"].up.mask, each["model"].up.cache)
         for each in (state, target)

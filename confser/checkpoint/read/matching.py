@@ -172,9 +172,9 @@ class Matcher:
         if type(saved) is Values and type(like) in (list, type(None)):
             return list(saved.items)
         try:
-            return Rebuilder(saved, self.plan.source_name, self.plan.migrations, self.devices, like).like(
-                saved, like, path
-            )
+            return Rebuilder(
+                saved, self.plan.source_name, self.plan.migrations, self.devices, like, self.peers
+            ).like(saved, like, path)
         except CheckpointMismatchError as error:
             self.plan.problems.append(str(error))
             return like

@@ -4,11 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from confser.checkpoint.arrays.boxed import is_in_shards
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.read.steps import like
-from confser.checkpoint.tree.adapters import Adapter, adapter_named
+from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
 from confser.checkpoint.tree.building import Builder, loaded, named_tuple
-from confser.checkpoint.tree.kinds import CONFIG, CONTAINERS, TYPED_VALUE, classify, items_of, plain_form
+from confser.checkpoint.tree.kinds import (
+    CONFIG,
+    CONTAINERS,
+    LEAF,
+    TYPED_VALUE,
+    classify,
+    items_of,
+    plain_form,
+)
 from confser.checkpoint.tree.nodes import (
     PRIMITIVES,
     TYPED,
@@ -21,6 +30,7 @@ from confser.checkpoint.tree.nodes import (
     Node,
     TupleNode,
     Values,
+    arrays_in,
     join,
     place,
     rebuilt,
@@ -41,9 +51,10 @@ class Rebuilder(Builder):
         steps: list[MigrationStep],
         devices: Mapping[str, str],
         old: Any = None,
+        peers: Peers = (),
     ):
         """`devices` says where arrays from a saved device go, if not back to it."""
-        sharded = dict(_sharded_like(root, old))
+        sharded = dict(_sharded_like(root, old, peers, any(map(is_in_shards, arrays_in(root)))))
         rest = rebuilt(root, lambda node: Leaf(None) if node in sharded else None) if sharded else root
         super().__init__(loaded(rest), source_name, steps)
         for node in self._made:
@@ -110,18 +121,27 @@ class Rebuilder(Builder):
             raise CheckpointMismatchError(f"{place(path)}: {error}") from error
 
 
-def _sharded_like(node: Node, old: Any) -> Iterator[tuple[Node, Any]]:
-    """The arrays that take the place of sharded ones. Each rank reads only its part of those."""
-    if type(old) in PRIMITIVES or isinstance(node, Leaf | Values):
+def _sharded_like(node: Node, old: Any, peers: Peers, was_sharded: bool) -> Iterator[tuple[Node, Any]]:
+    """The arrays that are to be sharded, as those are whose place they take. Each rank reads only its part.
+
+    If any `was_sharded`, one that takes no other's place is sharded as its peers are.
+    """
+    if isinstance(node, Leaf | Values) or (type(old) in PRIMITIVES and not was_sharded):
         return
-    if isinstance(kind := classify(old), Adapter):
-        if (made := kind.sharded_like(old, node)) is not None:
+    kind, state = classify(old), unwrap(node)
+    if isinstance(kind, Adapter):
+        if (made := kind.sharded_like(old, node, peers)) is not None:
             yield node, made
-    elif kind in CONTAINERS and isinstance(state := unwrap(node), Branch):
-        olds = items_of(old, kind)
+        return
+    name = getattr(node, "adapter", None)
+    is_new = name and kind is LEAF and any(map(is_in_shards, arrays_in(node)))
+    adapter = adapter_named(name or "") if is_new else None
+    if adapter and (made := adapter.sharded_like(None, node, peers)) is not None:
+        yield node, made
+    elif isinstance(state, Branch) and (kind in CONTAINERS or kind is LEAF):
+        olds = {} if kind is LEAF else items_of(old, kind)
         for key, child in state.children.items():
-            if key in olds:
-                yield from _sharded_like(child, olds[key])
+            yield from _sharded_like(child, olds.get(key), peers, was_sharded)
 
 
 def _example(olds: Any) -> Any:

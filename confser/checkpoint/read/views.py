@@ -159,7 +159,9 @@ class View:
         may_divide = self._peers is not None and (
             (self._ranks.size > 1 and (self._divides or Divided in inside)) or self._is_chosen
         )
-        if not (Divided in inside or (self._peers is not None and (PerRank in inside or self._divides))):
+        # Asking its adapter imports the library, which a lone process that only loads can do without.
+        is_lone_load = self._peers is None and self._ranks.size == 1
+        if not (Divided in inside or self._divides or (PerRank in inside and not is_lone_load)):
             return Adapted(node.adapter, self._visit(node.state, path, None, joins, lists))
         adapter = adapter_named(node.adapter)
         if PerRank in inside and self._regroups(adapter):

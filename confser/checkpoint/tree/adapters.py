@@ -86,8 +86,11 @@ class Adapter(ABC):
         """What `load` gives for what `build` made, if the object itself can be built and restored."""
         return state
 
-    def sharded_like(self, value: Any, saved: Any) -> Any:
-        """If `value` is spread over ranks: a new one like it, with this rank's part of a saved node."""
+    def sharded_like(self, value: Any, saved: Any, peers: Peers) -> Any:
+        """If `value` is spread over ranks: a new one like it, with this rank's part of a saved node.
+
+        `value` is None for one that was saved from several ranks, and that the target does not have yet.
+        """
         return None
 
     def on_versioned(self, cls: type) -> None:  # noqa: B027

@@ -82,7 +82,7 @@ class ArrayAdapter(_Immutable):
             return array
         return jax.device_put(weakened(array) if isinstance(state, dict) else array)
 
-    def sharded_like(self, value: Any, saved: Any) -> Any:
+    def sharded_like(self, value: Any, saved: Any, peers: Peers) -> Any:
         is_global = isinstance(value, jax.Array) and not value.is_fully_addressable
         if is_global and isinstance(saved, ArraySource) and len(saved.shape) == value.ndim:
             return placed(saved, value.sharding)

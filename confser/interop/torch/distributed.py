@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,13 +68,17 @@ class _Store(Board):
     def _store(self) -> Any:
         if self._given is None:
             self._given = _new_store()
+        # A connection of its own is not held up while the training waits on the store. torch 2.6 has none.
+        store = self._given
+        with suppress(AttributeError, RuntimeError):
+            store = store.clone()
         # torchrun's store outlives the workers that it restarts, and still has what they left in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"confser/{attempt}", self._given)  # type: ignore[attr-defined]
+        return dist.PrefixStore(f"confser/{attempt}", store)  # type: ignore[attr-defined]
 
     @property
     def timeout(self) -> float:
-        return float(self._store.timeout.total_seconds())
+        return float((self._given or self._store).timeout.total_seconds())
 
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)

@@ -60,11 +60,13 @@ def pending_reduction(tensor: Any) -> list[Any] | None:
     return [list(tensor.device_mesh.shape), kinds]
 
 
-def empty_beside(like: Any, shape: tuple[int, ...], dtype: torch.dtype, pending: Any = None) -> torch.Tensor:
-    """On the mesh of `like`: sharded as that is if it has its shape, or else replicated, as torch would."""
+def empty_beside(
+    like: Any, shape: tuple[int, ...], dtype: torch.dtype, pending: Any = None, *, is_alike: bool = True
+) -> torch.Tensor:
+    """On the mesh of `like`: sharded as that is if it `is_alike` in shape too, or else replicated."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    mesh, fits = like.device_mesh, like.shape == shape
+    mesh, fits = like.device_mesh, is_alike and like.shape == shape
     if fits and not (pending or like.is_meta or pending_reduction(like)):
         return torch.empty_like(like, dtype=dtype, requires_grad=False)
     placements = [each if fits and not each.is_partial() else Replicate() for each in like.placements]

@@ -52,7 +52,9 @@ def plan_slots(
                 fresh[name, key] = node
         step.state[name] = slots
     if fresh:
-        for (name, key), value in matcher.build(nodes.DictNode(fresh), None, prefix).items():
+        # Each is a plain tensor, whatever else in the tree is sharded.
+        like = dict.fromkeys(fresh, torch.empty(0, device="cpu"))
+        for (name, key), value in matcher.build(nodes.DictNode(fresh), like, prefix).items():
             if key is None:
                 step.state[name] = value
             else:

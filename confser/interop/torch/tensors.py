@@ -32,6 +32,7 @@ from confser.checkpoint import (
     dtype_name,
     dtype_named,
     has_own_state,
+    memo_of,
     nodes,
     outline,
 )
@@ -126,6 +127,19 @@ def _parts_of(tensor: torch.Tensor) -> Boxed:
     parts = Boxed(sink.dtype, tuple(tensor.shape), pieces, ranks)
     parts.device, parts.repeated = sink.device, is_repeated(tensor, ranks.size)
     return parts
+
+
+def _dtensors_among(peers: Peers) -> dict[tuple[int, ...], dict[Any, torch.Tensor]]:
+    """By their shape, one for each way in which such are sharded."""
+    memo = memo_of(peers)
+    if _dtensors_among not in memo:
+        found = memo[_dtensors_among] = {}
+        for _, peer in peers:
+            for each in filter(
+                is_dtensor, peer.parameters() if isinstance(peer, torch.nn.Module) else [peer]
+            ):
+                found.setdefault(tuple(each.shape), {})[each.device_mesh, each.placements] = each
+    return memo[_dtensors_among]  # type: ignore[no-any-return]
 
 
 def _terms_in(saved: nodes.Node) -> tuple[nodes.Node, Any]:
@@ -295,11 +309,17 @@ class TensorAdapter(PlanningAdapter):
     def build(self, state: Any) -> Any:
         return state if isinstance(state, dict) else to_tensor(state)
 
-    def sharded_like(self, value: Any, saved: Any) -> Any:
-        source, pending = _terms_in(saved) if is_dtensor(value) else (None, None)
+    def sharded_like(self, value: Any, saved: Any, peers: Peers) -> Any:
+        source, pending = _terms_in(saved) if value is None or is_dtensor(value) else (None, None)
         if not isinstance(source, ArraySource):
             return None
-        made = empty_beside(value, source.shape, torch_dtype(source.dtype), pending)
+        is_alike = True
+        if value is None:
+            if not (known := _dtensors_among(peers)):
+                return None
+            alike = known.get(source.shape, {})
+            value, is_alike = next(iter((alike or next(iter(known.values()))).values())), len(alike) == 1
+        made = empty_beside(value, source.shape, torch_dtype(source.dtype), pending, is_alike=is_alike)
         Transfer([(source, _sink_for(made, pending))]).run()
         return made
 

@@ -1,0 +1,54 @@
+"""torch's own pipeline schedule, with stages that are saved by one call and need no `ranks=`."""
+
+import pytest
+
+import confser as cs
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe  # noqa: E402
+
+from confser.interop.torch import GlobalRandomState  # noqa: E402
+from tests.distributed.worlds import world  # noqa: E402
+
+
+class Layers(nn.ModuleDict):
+    def forward(self, x):
+        for layer in self.values():
+            x = layer(x).tanh()
+        return x
+
+
+def state_of(seed, rank=0, size=1):
+    torch.manual_seed(seed)
+    layers = [(str(number), nn.Linear(4, 4)) for number in range(6)]
+    model = Layers(layers[6 * rank // size : 6 * (rank + 1) // size])
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "rng": GlobalRandomState()}
+
+
+def train(folder, seed):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store, state = cs.Checkpoints(folder), state_of(seed, rank, size)
+    step = store.restore(state) or 0
+    stage = PipelineStage(state["model"], rank, size, torch.device("cpu"))
+    inputs = [torch.arange(16.0).view(4, 4)] if rank == 0 else []
+    ScheduleGPipe(stage, 4, nn.functional.mse_loss).step(*inputs, target=torch.ones(4, 4))
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    store.save(step + 1, state)
+
+
+def test_two_stages_go_on_as_three_and_then_as_one_model(tmp_path):
+    for size in 2, 3:
+        world(size, train, tmp_path, size)
+    cs.Checkpoints(tmp_path).restore(state := state_of(0))
+    expected = state_of(2)
+    for _ in range(2):
+        nn.functional.mse_loss(expected["model"](torch.arange(16.0).view(4, 4)), torch.ones(4, 4)).backward()
+        expected["optimizer"].step()
+        expected["optimizer"].zero_grad()
+    # The schedule adds up four small batches, so the last bits differ.
+    torch.testing.assert_close(state["model"].state_dict(), expected["model"].state_dict())
+    torch.testing.assert_close(*(each["optimizer"].state_dict()["state"] for each in (state, expected)))
