@@ -91,7 +91,9 @@ def an_nnx_model_is_filled(folder):
     from flax import nnx
 
     def make(seed):
-        model = nnx.Linear(4, 4, rngs=nnx.Rngs(seed), kernel_metadata={"out_sharding": ("hosts", "own")})
+        model = nnx.Linear(
+            4, 4, rngs=nnx.Rngs(jax.random.key(seed)), kernel_metadata={"out_sharding": ("hosts", "own")}
+        )
         return {"model": model, "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)}
 
     with jax.set_mesh(on(P()).mesh):

@@ -40,9 +40,21 @@ def train(folder, seed):
     store.save(step + 1, state)
 
 
+def without_a_layer(folder):
+    state = state_of(0, dist.get_rank(), 3)
+    if dist.get_rank() == 1:
+        del state["model"]["3"]
+        state["optimizer"] = torch.optim.Adam(state["model"].parameters())
+    with pytest.raises(cs.CheckpointMismatchError, match=r"no rank has 'model/3\.bias'"):
+        cs.Checkpoints(folder).restore(state)
+    if dist.get_rank() == 0:  # The whole model needs no other rank.
+        assert cs.Checkpoints(folder).restore(state_of(0), only="model") == 2
+
+
 def test_two_stages_go_on_as_three_and_then_as_one_model(tmp_path):
     for size in 2, 3:
         world(size, train, tmp_path, size)
+    world(3, without_a_layer, tmp_path)
     cs.Checkpoints(tmp_path).restore(state := state_of(0))
     expected = state_of(2)
     for _ in range(2):

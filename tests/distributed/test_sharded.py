@@ -162,9 +162,14 @@ def example(folder, steps):
     return rows, torch.rand(()).item()
 
 
-def test_the_guides_loop_goes_on_exactly_on_2_ranks(tmp_path):
-    world(2, example, tmp_path / "resumed", 6)
+def test_the_guides_loop_goes_on_exactly_on_2_ranks_and_finishes_its_epoch_on_3(tmp_path):
+    first = world(2, example, tmp_path / "resumed", 6)
+    shutil.copytree(tmp_path / "resumed", tmp_path / "grown")
     for folder in "straight", "resumed":
         world(2, example, tmp_path / folder, 14)
     ends = [cs.load(tmp_path / folder / "step-00000014.h5", raw=True) for folder in ("straight", "resumed")]
     assert cs.differences(*ends) == []
+
+    later = world(3, example, tmp_path / "grown", 10)
+    assert sorted(row for rows, _ in first + later for row in rows) == list(range(96))
+    assert len({draw for _, draw in later}) == 3

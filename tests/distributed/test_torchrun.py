@@ -53,7 +53,7 @@ def test_shared_state_is_written_once_and_the_rest_for_each_rank(folder, tmp_pat
 
 def test_one_process_takes_rank_0s_statistics(folder):
     path, state = folder / "resumed" / LAST, {"model": network(), "rng": GlobalRandomState(), "step": 0}
-    cs.restore(path, state, only=["model", "step"])
+    cs.restore(path, state, only=list(state))
     assert torch.equal(state["model"][1].running_mean, cs.load(path, rank=0)["model"]["1.running_mean"])
     assert state["step"] == state["model"][1].num_batches_tracked == 12
 

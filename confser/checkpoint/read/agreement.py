@@ -31,6 +31,10 @@ class Agreement:
         )
         """Whether their targets have different names, as the stages of a pipeline do."""
 
+    def include(self, ranks: Ranks) -> None:
+        """For ranks that find only in the checkpoint that they restore together."""
+        self._ranks, self._is_open = ranks, ranks.size > 1
+
     def reach(self, left: Iterable[str]) -> None:
         """Say that all is verified, apart from the arrays that are `left` to other ranks."""
         if self._is_open:

@@ -77,8 +77,10 @@ def restore(
         agreement = Agreement(restoring_ranks(ranks, target), target)
         with agreement, Reader(with_options(file, storage_options)) as reader:
             migrator.source_name = reader.name
-            view = View(reader, ranks or current_ranks(), rank, divides=agreement.divides)
+            view = View(reader, group := ranks or current_ranks(), rank, divides=agreement.divides)
             saved = view.of(target, migrator.selecting(only))
+            if view.is_stage:
+                agreement.include(group)
             left = view.left if only is None else filter(selection.matches, view.left)
             _restore(saved, migrator, selection, settings, partial(agreement.reach, left))
     else:

@@ -104,6 +104,8 @@ class View:
         """The rank of the saving run that this process stands for."""
         self.left: set[str] = set()
         """The paths of the arrays that it leaves to other ranks."""
+        self.is_stage = False
+        """Whether it takes a part of what no saving rank had whole. Then so do the other ranks."""
         self._is_chosen = rank is not None
         self._unsettled: list[str] = []
         self._made: dict[tuple[Node, bool], Node] = {}
@@ -185,8 +187,8 @@ class View:
         if may_divide:
             assert self._peers is not None
             state = named.share_of(target, joined, own, self._peers)
-            if self._divides and state is not joined:
-                self.left |= _array_paths(joined, path) - _array_paths(state, path)
+            if state is not joined:
+                self._leave(node.state, _array_paths(joined, path) - _array_paths(state, path))
         if state is not own:
             self._unsettled += unsettled
         return Adapted(node.adapter, state)
@@ -218,13 +220,18 @@ class View:
                 keys = wanted if joins or not set(wanted) <= set(keys) or self._divides else keys
         elif isinstance(node, DictNode) and self._divides and path and _are_arrays(node, ours):
             keys = [key for key in keys if key in ours]
-        if self._divides and not lists and len(keys) < len(node.children):
+        if self._peers is not None and not lists and len(keys) < len(node.children):
             for key in node.children.keys() - set(keys):
-                self.left |= _array_paths(node.children[key], join(path, key))
+                self._leave(node, _array_paths(node.children[key], join(path, key)))
         made.children = {
             key: self._visit(node.children[key], join(path, key), ours.get(key), joins, lists) for key in keys
         }
         return made
+
+    def _leave(self, node: Node, paths: set[str]) -> None:
+        self.left |= paths
+        is_asked_for = self._is_chosen and self._ranks.size == self._reader.ranks
+        self.is_stage = self.is_stage or (bool(paths) and not is_asked_for and _has_stages(node))
 
     def _regroups(self, adapter: Adapter | None) -> bool:
         if adapter is None or self._peers is None or self._ranks.size == self._reader.ranks:
@@ -276,6 +283,13 @@ def _is_alike(a: Node, b: Node) -> bool:
     if isinstance(a, Branch):
         return type(a) is type(b) and a.children.keys() == children_of(b).keys()
     return isinstance(a, Adapted) and isinstance(b, Adapted) and a.adapter == b.adapter
+
+
+def _has_stages(node: Node) -> bool:
+    if not isinstance(node, Divided):
+        return False
+    with_arrays = {at for at, child in enumerate(node.children.values()) if arrays_in(child)}
+    return not any(map(with_arrays.issubset, node.groups))
 
 
 def _items(node: Node) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from confser.checkpoint import (
     memo_of,
 )
 from confser.errors import CheckpointError
-from confser.interop.jax.shards import box_of, room_for
+from confser.interop.jax.shards import box_of, room_for, sink_for
 
 # On their way to an accelerator, arrays take about this much host memory at a time.
 _BATCH_BYTES = 256 << 20
@@ -69,9 +69,7 @@ def _make(batch: list[_Wanted]) -> None:
     for each, array in zip(whole, jax.device_put(values, [each.sharding for each in whole]), strict=True):
         each.step.state = array
     parts = [(each, room) for each, room in rooms if room is not None]
-    Transfer(
-        (each.source.part(box), in_host(shard)) for each, room in parts for box, shard in room.items()
-    ).run()
+    Transfer((each.source, sink_for(each.source, room)) for each, room in parts).run()
     for each, room in parts:
         each.step.state = _from_shards(room, each.source, each.sharding, each.weak)
     jax.block_until_ready([each.step.state for each in batch])  # type: ignore[no-untyped-call]

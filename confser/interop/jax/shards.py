@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint import HOST, ArraySource, Box, Boxed, Strided, in_host
+from confser.checkpoint import HOST, ArraySink, ArraySource, Box, Boxed, Strided, in_host
 from confser.errors import CheckpointError
 from confser.interop.jax.distributed import JaxRanks
 
@@ -22,6 +22,16 @@ class _OnDevice(ArraySource):
 
     def read(self, box: Box) -> NDArray[Any]:
         return np.asarray(self._shard)[box.slices]
+
+
+class _AllShards(ArraySink):
+    """Filled as one array, so that each saved row is read once, and not once for each shard of columns."""
+
+    def __init__(self, shards: Boxed) -> None:
+        self.dtype, self.shape, self.nbytes, self._shards = shards.dtype, shards.shape, shards.nbytes, shards
+
+    def write(self, box: Box, values: NDArray[Any]) -> None:
+        self._shards.write(box, values)
 
 
 class Abstract(ArraySource):
@@ -67,6 +77,11 @@ def room_for(source: ArraySource, sharding: Any) -> dict[Box, NDArray[Any]] | No
         return None
     boxes = {box_of(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
     return {box: _aligned(box.shape, source.dtype) for box in boxes}
+
+
+def sink_for(source: ArraySource, room: dict[Box, NDArray[Any]]) -> ArraySink:
+    shards = Boxed(source.dtype, source.shape, [(box, in_host(shard)) for box, shard in room.items()])
+    return _AllShards(shards) if shards.is_complete and not isinstance(source, Boxed) else shards
 
 
 def box_of(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
