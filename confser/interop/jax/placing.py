@@ -15,7 +15,6 @@ from confser.checkpoint import (
     Matcher,
     Restoration,
     Transfer,
-    in_host,
     load_arrays,
     memo_of,
 )

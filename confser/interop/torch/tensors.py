@@ -135,9 +135,8 @@ def _dtensors_among(peers: Peers) -> dict[tuple[int, ...], dict[Any, torch.Tenso
     if _dtensors_among not in memo:
         found = memo[_dtensors_among] = {}
         for _, peer in peers:
-            for each in filter(
-                is_dtensor, peer.parameters() if isinstance(peer, torch.nn.Module) else [peer]
-            ):
+            tensors: Any = peer.parameters() if isinstance(peer, torch.nn.Module) else [peer]
+            for each in filter(is_dtensor, tensors):
                 found.setdefault(tuple(each.shape), {})[each.device_mesh, each.placements] = each
     return memo[_dtensors_among]  # type: ignore[no-any-return]
 
