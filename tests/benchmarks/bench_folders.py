@@ -49,9 +49,9 @@ def lora(folder):
 def saving_among(count, folder):
     tree, steps = {"w": np.ones(10)}, itertools.count(1000 * count + 1, 2)
     first = cs.Checkpoints(folder).save(0, tree)
-    store = cs.Checkpoints(folder, [cs.Latest(3), cs.Every(1000)])
     for step in range(1000, 1000 * count, 1000):
-        shutil.copyfile(first, store.path(step))
+        shutil.copyfile(first, first.with_name(f"step-{step:08d}.h5"))
+    store = cs.Checkpoints(folder, [cs.Latest(3), cs.Every(1000)])
     return lambda: store.save(next(steps), tree)
 
 

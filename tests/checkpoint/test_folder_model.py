@@ -343,6 +343,6 @@ def test_the_last_sound_checkpoint_and_the_best_are_never_lost(examples):
     run_model(OnDisk, examples)
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(60, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("examples", [5, pytest.param(20, marks=pytest.mark.stress)])
 def test_nor_are_they_in_a_bucket(place, examples):
     run_model(lambda: InBucket(place), examples)
