@@ -96,3 +96,16 @@ def test_stages_may_be_keys_of_the_tree(tmp_path):
             return cs.differences(target, tree(after[ranks.rank], 1))
 
         assert not any(on_threads(len(after), restore)), after
+
+
+def test_a_rename_does_not_hide_that_ranks_had_their_own_weights(tmp_path):
+    path, models = tmp_path / "run.h5", [nn.ModuleDict({"old": nn.Linear(2, 2)}) for _ in range(2)]
+    on_threads(2, lambda ranks: cs.save(path, {"model": models[ranks.rank], "step": 3}, ranks=ranks))
+    target = {"model": nn.ModuleDict({"new": nn.Linear(2, 2)}), "step": 0}
+    edit = {"model": lambda weights: weights.rename("old", "new")}
+    for only in None, "model", "model/new.weight":
+        with pytest.raises(cs.CheckpointMismatchError, match=r"its own 'model/old\.weight'"):
+            cs.restore(path, target, edit=edit, only=only)
+    cs.restore(path, target, only="step")
+    cs.restore(path, target, edit=edit, rank=1)
+    assert torch.equal(target["model"]["new"].weight, models[1]["old"].weight)

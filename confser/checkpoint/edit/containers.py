@@ -22,6 +22,7 @@ from confser.checkpoint.tree.nodes import (
     Adapted,
     Branch,
     DictNode,
+    Divided,
     ListNode,
     Node,
     TupleNode,
@@ -162,6 +163,8 @@ def _like(old: "Node | None", children: dict[Any, Node]) -> Node:
     state = None if old is None else unwrap(old)
     new = copy(state) if isinstance(state, Branch) else DictNode({})
     if isinstance(new, ListNode | TupleNode) and children.keys() != set(range(len(children))):
+        new = DictNode({})
+    if isinstance(new, Divided) and list(children) != list(new.children):  # It goes by their positions.
         new = DictNode({})
     new.children = dict(sorted(children.items())) if isinstance(new, ListNode | TupleNode) else children
     return Adapted(old.adapter, new) if isinstance(old, Adapted) else new

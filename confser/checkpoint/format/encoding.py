@@ -1,5 +1,6 @@
 """A tree's nodes as plain data, with the arrays set aside, and back. See docs/format.md."""
 
+import operator
 import reprlib
 from collections import Counter
 from collections.abc import Sequence
@@ -204,6 +205,7 @@ class Decoder:
 
     def _note_ranks(self, numbers: tuple[Any, ...], count: int) -> None:
         """`numbers` say for each rank which of so many things is its own."""
+        numbers = tuple(None if each is None else operator.index(each) for each in numbers)
         if not count or self.ranks not in (0, len(numbers)) or set(numbers) - {None} != set(range(count)):
             raise ValueError("its ranks' own values are malformed, or of different numbers of ranks")
         self.ranks = len(numbers)

@@ -117,15 +117,22 @@ class View:
         self._peers = None if target is None else TreePeers(target)
         if self._reader.ranks or self._divides:
             root = self._visit(root, "", target, self.own is None, frozenset())
-        if selection:
-            root = selection.select(root)
+        selected = selection.select(root) if selection else root
         if self._unsettled and strict and not self._is_chosen:
-            self._require_settled(root)
-        return root
+            self._require_settled(root, selected, selection)
+        return selected
 
-    def _require_settled(self, root: Node) -> None:
-        present = {path for path, _ in walk(root, slices=False)}
-        if own := [path for path in self._unsettled if path in present and NOTES not in path.split("/")]:
+    def _require_settled(self, root: Node, selected: Node, selection: Selection | None) -> None:
+        # The selection may have migrated them to other paths.
+        before, after = dict(walk(root, slices=False)), dict(walk(selected, slices=False))
+        kept = set(after.values())
+        if own := [
+            path
+            for path in self._unsettled
+            if path in before
+            and NOTES not in path.split("/")
+            and (path in after or before[path] in kept or (selection and selection.matches(path)))
+        ]:
             raise CheckpointMismatchError(
                 f"{self._reader.name} was saved by {self._reader.ranks} ranks, but is read by "
                 f"{self._ranks.size} in another layout, and each had its own "
