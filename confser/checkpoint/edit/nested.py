@@ -20,6 +20,7 @@ from confser.checkpoint.edit.walking import (
     saved_items,
 )
 from confser.checkpoint.tree.building import outline
+from confser.checkpoint.tree.kinds import too_deep
 from confser.checkpoint.tree.nodes import KEPT, MAX_DEPTH, VERSIONS, Adapted, DictNode, Node, join
 
 
@@ -91,14 +92,16 @@ class NestedModel(SavedModel):
         """Each part of the target, and whether it is a leaf."""
         found = {}
 
-        def visit(value: Any, parts: Parts) -> None:
-            items = live_items(value, self.peers) if len(parts) < MAX_DEPTH else None
+        def visit(value: Any, parts: Parts, depth: int) -> None:
+            if depth > MAX_DEPTH:
+                raise too_deep("/".join(parts))
+            items = live_items(value, self.peers)
             if items and items.keys() == {"value"} and hasattr(items["value"], "shape"):
                 value, items = items["value"], None
             found[parts] = value, items is None
             for key, child in items.items() if items else ():
-                visit(child, (*parts, *parts_of(str(key))))
+                visit(child, (*parts, *parts_of(str(key))), depth + 1)
 
         if self.found.live is not None:
-            visit(self.found.live, ())
+            visit(self.found.live, (), 0)
         return found

@@ -72,8 +72,8 @@ def saved_items(node: Node) -> list[tuple[Any, Node]]:
 
 
 def live_items(value: Any, peers: Peers) -> Mapping[Any, Any] | None:
-    """None for what is no container."""
-    if type(value) in PRIMITIVES:
+    """None for what is no container, and for a list of plain values, which may be a long history."""
+    if type(value) in PRIMITIVES or (type(value) is list and PRIMITIVES.issuperset(map(type, value))):
         return None
     kind = classify(value)
     if isinstance(kind, Adapter):
