@@ -3,7 +3,7 @@ PYTHON ?= python3
 # `make test ENV=dev` adds PyTorch, JAX and MPI, whose tests are otherwise skipped.
 ENV ?= test
 
-.PHONY: demo test lint stress bench
+.PHONY: demo test oldest lint stress bench
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-examples/installed
@@ -11,6 +11,13 @@ demo: .venv-examples/installed
 
 test: .venv-$(ENV)/installed
 	.venv-$(ENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# The two trainers, on the oldest releases that their extras allow.
+oldest: .venv-dev/installed
+	.venv-dev/bin/python -m pip install --quiet --upgrade --no-deps --target .venv-dev/oldest \
+	    lightning==2.5.0.post0 transformers==5.25.0
+	PYTHONPATH=$(CURDIR)/.venv-dev/oldest .venv-dev/bin/python -m pytest \
+	    tests/interop/test_lightning.py tests/interop/test_transformers.py -k "killed_twice and not ranks and not FSDP2"
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .

@@ -8,11 +8,14 @@ import random
 import signal
 from pathlib import Path
 
+import fsspec
 import lightning as L
 import numpy as np
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -112,6 +115,8 @@ class Net(L.LightningModule):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
         each_step = {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98), "interval": "step"}
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
+        if any(isinstance(each, StochasticWeightAveraging) for each in self.trainer.callbacks):
+            return [optimizer], [each_step["scheduler"]]  # It takes only one.
         return [optimizer], [each_step, {"scheduler": plateau, "monitor": "loss_epoch"}]
 
 
@@ -131,6 +136,18 @@ class Stopper(L.Callback):
 
     def on_train_batch_start(self, *args):
         self.batches += 1
+
+
+class Bucket(DirFileSystem):
+    """A URL scheme of the tests' own: `bucket://a/b` is the file `/a/b`, which only fsspec knows."""
+
+    protocol = "bucket"
+
+    def __init__(self):
+        super().__init__("/", LocalFileSystem())
+
+
+fsspec.register_implementation("bucket", Bucket, clobber=True)
 
 
 class Uploads(ModelCheckpoint):
@@ -169,6 +186,7 @@ def fit(
     persistent=False,
     patience=None,
     shards=None,
+    averages=False,
     stock=False,
     url=None,
     seed=0,
@@ -188,6 +206,7 @@ def fit(
     stopper, logger = Stopper(at, how), Lines(Path(root, f"log-{os.environ.get('RANK', 0)}"))
     callbacks = [stopper, *callbacks_of(saves, url or Path(root, "checkpoints"))]
     callbacks += [EarlyStopping("val", patience=patience, min_delta=1)] if patience else []
+    callbacks += [StochasticWeightAveraging(0.01, swa_epoch_start=2)] if averages else []
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if shards is not None:
         options["strategy"] = ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=shards)

@@ -37,6 +37,7 @@ SETUPS = {
     "reloading": {"saves": "link", "reload_dataloaders_every_n_epochs": 1},
     "a subclass of ModelCheckpoint": {"saves": "subclass", **MID_EPOCH},
     "best weights only": {"saves": "weights"},
+    "weight averaging": {"averages": True, "max_epochs": 4, "count": 16},
     "2 ranks": {"ranks": 2, "count": 40, "max_epochs": 2},
     "3 ranks": {"ranks": 3, "count": 60, "max_epochs": 2, "saves": "best", **MID_EPOCH},
     "FSDP2, in shards": {"ranks": 2, "count": 40, "max_epochs": 2, "shards": True, **MID_EPOCH},
@@ -155,6 +156,15 @@ def test_damage_is_named_and_passed_over(killed, unbroken, harm, names, batches)
     assert resumed["batches"] == batches
     assert all(any(name in warning for warning in resumed["warnings"]) for name in names)
     assert files_in(killed) == sorted(files_in(unbroken["root"]) + [f"{name}.damaged" for name in names])
+
+
+def test_the_folder_may_be_a_url(tmp_path, unbroken):
+    url = f"bucket:/{tmp_path}/far"
+    assert alone(fit, tmp_path, 12, url=url) == KILLED
+    flip(tmp_path / "far/last.ckpt")
+    resumed = alone(fit, tmp_path, url=url)
+    assert (resumed["result"], resumed["batches"]) == (unbroken["result"], 8)
+    assert sorted(os.listdir(tmp_path / "far")) == [*files_in(unbroken["root"]), "last.ckpt.damaged"]
 
 
 def test_with_no_sound_checkpoint_it_does_not_start_again(killed):

@@ -134,7 +134,9 @@ def test_a_worker_finds_its_own_dataset():
     assert [batch.tolist() for batch in ResumableLoader(loader)] == [[7]]
 
 
-def test_it_leaves_the_global_generators_alone():
+@pytest.mark.parametrize("normals", [0, 1, 2, 311, 312])
+def test_it_leaves_the_global_generators_alone(normals):
+    np.random.seed(0), np.random.standard_normal(normals)  # noqa: NPY002
     loader = ResumableLoader(loader_of(shuffle=True))
     cs.save(before := io.BytesIO(), GlobalRandomState())
     list(loader)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import xxhash
-from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from confser import checkpoint
@@ -149,6 +149,7 @@ class Run(Callback):
         begin()
         if resumed and resumed["point"] == "batch":
             internals.forget_the_restart(trainer)
+            _start_weight_averaging(trainer)
             trainer.should_stop = self._stops(resumed)
             self._until_reading.enter_context(wrapped(trainer.fit_loop.epoch_loop, "reset", lambda _: None))
 
@@ -255,6 +256,17 @@ class Run(Callback):
             # After `fit`, or after an exception in it.
             has_state = self._point == "epoch" and not weights_only
             self._saves.write(trainer, [request], self._state("epoch") if has_state else {})
+
+
+def _start_weight_averaging(trainer: Any) -> None:
+    """That callback sets up its schedule as an epoch starts, and in its last epoch resets batch norm."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, StochasticWeightAveraging):
+            module = trainer.lightning_module
+            buffers = {name: each.clone() for name, each in module.named_buffers()}
+            callback.on_train_epoch_start(trainer, module)
+            for name, each in module.named_buffers():
+                each.copy_(buffers[name])
 
 
 def _has_stopped_early(trainer: Any) -> bool:

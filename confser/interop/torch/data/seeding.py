@@ -1,5 +1,6 @@
 """Finds the generators that a dataset or a sampler holds, seeds them, and gives them back as they were."""
 
+import ctypes
 import inspect
 import random
 from collections import deque
@@ -20,6 +21,7 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 _MAX_ITEMS = 1000
 _MAX_SEARCHED = 100_000
 _ABSENT = object()
+_TWISTER = ctypes.c_uint32 * 625  # numpy's mt19937_state: 624 words and a position
 
 
 class Pass(NamedTuple):
@@ -169,14 +171,33 @@ def get_state(generator: Any) -> Any:
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    state = generator.get_state(legacy=False)
-    if state["bit_generator"] == "MT19937":  # numpy sets it word by word, and far faster from a list.
-        state["state"]["key"] = state["state"]["key"].tolist()
+    if generator is np.random and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+        return _numpys_global_state(bits)
+    return generator.get_state(legacy=False)
+
+
+def _numpys_global_state(bits: Any) -> Any:
+    """`np.random.get_state` copies word by word, which takes a fifth as long as a batch of cheap samples."""
+    words = _TWISTER.from_address(bits.ctypes.state_address)
+    before = bytes(words)
+    # Normal values come in pairs. One that was left over is handed out with no new draw.
+    normal = np.random.standard_normal()  # noqa: NPY002
+    state: Any = before
+    if bytes(words) == before:
+        inner = {"key": words[:-1], "pos": words[-1]}
+        state = {"bit_generator": "MT19937", "state": inner, "has_gauss": 1, "gauss": normal}
+    set_state(np.random, state)
     return state
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+    if isinstance(state, bytes):
+        words = np.frombuffer(state, np.uint32)
+        if type(bits := generator.get_bit_generator()) is not np.random.MT19937 or words[624] > 624:
+            raise ValueError("that is not a state of numpy's global generator")
+        generator.seed(0)  # It drops a normal value that is left over.
+        memoryview(_TWISTER.from_address(bits.ctypes.state_address)).cast("B")[:] = state
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
