@@ -55,7 +55,8 @@ def loaders():
 
 
 def new_model():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(1000, 64, 128, n_layer=2, n_head=4))
+    sizes = {"vocab_size": 1000, "n_positions": 64, "n_embd": 128, "n_layer": 2, "n_head": 4}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
 
 
 class Tuner(L.LightningModule):
