@@ -19,6 +19,7 @@ def large_exchange():
     assert values == [bytes([each]) * 9_000_000 for each in range(2)]
     dist.barrier()
     keys = store.num_keys()
+    dist.barrier()
     TorchRanks().exchange(None)
     dist.barrier()
     assert store.num_keys() == keys
