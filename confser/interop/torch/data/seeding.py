@@ -130,7 +130,7 @@ class Generators:
                 if isinstance(own := getattr(value, "__dict__", None), dict):
                     self._attributes[path] = own
                     waiting += _parts(path, own.items(), True)
-                    watched += [] if isinstance(value, torch.Tensor) else [own]
+                    watched.append(own)
                 self._containers += watched
                 slots += [
                     (holder, name, item)
@@ -146,7 +146,7 @@ class Generators:
 
 def _parts(path: str, items: Iterable[tuple[Any, Any]], are_attributes: bool) -> Iterator[Any]:
     for at, (name, part) in enumerate(items):
-        if not isinstance(part, str | bytes | int | float | np.ndarray):
+        if not isinstance(part, str | bytes | int | float | np.ndarray | torch.Tensor):
             yield f"{path}/{name if isinstance(name, str | int) else at}", part, are_attributes
 
 
