@@ -1,6 +1,7 @@
 """Whether a run follows a recorded one, as nearly as another machine or rearranged arithmetic allows."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from confser.checkpoint import ArraySource, load_arrays, nodes
 Values = dict[str, Any]
 
 _ROUNDINGS = 8
+# A step moves these much further than it moves weights.
+_STATISTICS = re.compile(r"(?:^|[./_])(?:mean|var|batch_stats)(?:/|$)")
 
 
 def values_in(root: nodes.Node) -> Values:
@@ -37,9 +40,8 @@ def departures(before: Values, actual: Values, recorded: Values, tolerance: floa
     for path, expected in recorded.items():
         if _is_inexact(expected) and isinstance(expected, np.ndarray):
             start = before.get(path, 0)
-            moved[_kind_of(path)] += (
-                _distance(expected, start if np.shape(start) == expected.shape else 0) ** 2
-            )
+            start = start if np.shape(start) == expected.shape else 0
+            moved[_kind_of(path)] += _distance(_finite(expected), _finite(start)) ** 2
     for path, expected in recorded.items():
         got = actual.get(path, ...)
         if got is ...:
@@ -48,7 +50,7 @@ def departures(before: Values, actual: Values, recorded: Values, tolerance: floa
             if not np.array_equal(got, expected):
                 yield f"{nodes.place(path)}: {_shown(got)} against {_shown(expected)}"
         else:
-            size = _distance(expected, 0)
+            size = _distance(_finite(expected), 0)
             scale = math.sqrt(moved[_kind_of(path)]) if np.ndim(expected) else size
             precision = 2.0 ** -{1: 3, 2: 8, 4: 24}.get(np.asarray(expected).real.itemsize, 53)
             off, allowed = (
@@ -63,6 +65,7 @@ def _kind_of(path: str) -> str:
     """Such as the weights of a model, or an optimizer's first moments."""
     parts = path.split("/")
     slots = [part for part in parts[1:] if part in ("mu", "nu", "trace")]
+    slots += ["statistics"] if _STATISTICS.search(path) else []
     return "/".join([parts[0], *slots, *(parts[-1:] if "state" in parts[1:-1] else ())])
 
 
@@ -73,15 +76,19 @@ def _is_inexact(value: Any) -> bool:
     )
 
 
+def _widened(value: Any) -> Any:
+    return np.asarray(value).astype(np.complex128 if np.iscomplexobj(value) else np.float64)
+
+
+def _finite(value: Any) -> Any:
+    return np.nan_to_num(_widened(value), nan=0, posinf=0, neginf=0)
+
+
 def _distance(a: Any, b: Any) -> float:
-    """Equal infinities and NaNs are no distance apart; from zero, they count as nothing."""
-    a, b = (
-        np.asarray(each).astype(np.complex128 if np.iscomplexobj(each) else np.float64) for each in (a, b)
-    )
+    """Equal infinities and NaNs are no distance apart."""
+    a, b = _widened(a), _widened(b)
     with np.errstate(all="ignore"):
-        is_same = (
-            (a == b) | (np.isnan(a) & np.isnan(b)) | (~np.isfinite(a) & (b.shape != a.shape or not b.any()))
-        )
+        is_same = (a == b) | (np.isnan(a) & np.isnan(b))
         return float(np.linalg.norm(np.ravel(np.where(is_same, 0, a - b))))
 
 

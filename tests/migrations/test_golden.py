@@ -204,3 +204,21 @@ def test_a_released_migration_keeps_its_meaning(tmp_path):
     lock(version_2(migration_without()), tmp_path)
     with pytest.raises(AssertionError, match="no longer means what it did: act: 'gelu' -> 'relu'"):
         lock(version_2(migration_without("meaning")), tmp_path)
+
+
+@pytest.mark.parametrize("mistake", [{"rate": 0.0}, {"rest": np.nan}])
+def test_neither_statistics_nor_zeros_hide_a_changed_step(mistake, tmp_path):
+    def make():
+        return {"model": {"fc.weight": np.ones(3), "fc.bias": np.zeros(3), "norm.running_var": np.ones(3)}}
+
+    def check(rate=1e-4, rest=0.0, record=False):
+        def step(state):
+            state["model"]["fc.weight"] -= rate
+            state["model"]["fc.bias"][:] = rest
+            state["model"]["norm.running_var"] += 5
+
+        Golden(tmp_path, record=record).resumes(make, step, "run")
+
+    check(record=True)
+    with pytest.raises(AssertionError, match="departs from the recorded one:\n  'model/fc"):
+        check(**mistake)
