@@ -241,3 +241,68 @@ def test_a_mismatch_of_trees_prints_an_edit():
     assert str(caught.value).endswith(
         "edit={'params': edit}:\n    def edit(weights):\n        weights.rename('fc', 'mlp')"
     )
+
+
+def turn(weights):
+    weights.rearrange("q/w", lambda w: w.T)
+
+
+def updated(rule, seed):
+    params = old_params(seed)
+    return {"params": params, "opt_state": rule.update(old_params(seed + 9), rule.init(params), params)[1]}
+
+
+def test_the_state_of_a_schedule_free_optimizer_follows(optax):
+    old, new = (updated(optax.contrib.schedule_free_adamw(0.1), seed) for seed in range(2))
+    cs.restore(saved(old), new, edit={"params": turn})
+    assert (new["opt_state"].z["q"]["w"] == old["opt_state"].z["q"]["w"].T).all()
+
+
+def test_state_that_leaves_out_whole_layers_follows(optax):
+    rule = optax.masked(optax.adam(0.1), {"q": True, "k": False, "fc": False})
+    old, new = updated(rule, 0), updated(rule, 1)
+    cs.restore(saved(old), new, edit={"params": turn})
+    was, now = (each["opt_state"].inner_state[0].mu["q"]["w"] for each in (old, new))
+    assert (now == was.T).all()
+
+
+@pytest.mark.parametrize("kind", ["flatten", "sm3"])
+def test_state_in_another_layout_is_refused(optax, kind):
+    rule = optax.sm3(0.1) if kind == "sm3" else optax.flatten(optax.adam(0.1))
+    with pytest.raises(cs.CheckpointMismatchError, match="has not one array for each weight of 'params'"):
+        cs.restore(saved(updated(rule, 0)), updated(rule, 1), edit={"params": turn})
+
+
+def test_twins_with_other_functions_are_not_edited_alike(optax):
+    twins = {f"{key}{at}": each for at in range(2) for key, each in updated(optax.adam(0.1), at).items()}
+    edit = {"params0": turn, "params1": lambda weights: weights.rearrange("q/w", lambda w: w[::-1])}
+    with pytest.raises(cs.CheckpointMismatchError, match="may be for 'params0' or 'params1'"):
+        cs.restore(saved(twins), twins, edit=edit)
+
+
+def test_a_plain_copy_of_an_nnx_module_follows():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def tree(version):
+        class Pair(nnx.Module):
+            def __init__(self, rngs):
+                self.a, self.b = nnx.Linear(3, 3, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
+
+            if version == 2:
+                _turn = cs.weights_migration(from_version=1)(lambda w: w.rearrange("a/kernel", np.transpose))
+
+        pair, rngs = cs.versioned("acme.Pair", version=version)(Pair), nnx.Rngs(version)
+        state = nnx.state(pair(rngs))
+        return {"model": pair(rngs), "state": state, "pure": nnx.to_pure_dict(nnx.state(pair(rngs)))}
+
+    file = saved(old := tree(1))
+    cs.restore(file, new := tree(2))
+    for key in ("state", "pure"):
+        assert (new[key]["a"]["kernel"][...] == old[key]["a"]["kernel"][...].T).all()
+        assert (new[key]["b"]["kernel"][...] == old[key]["b"]["kernel"][...]).all()
+
+
+def test_gradients_that_wait_in_apply_every_follow(optax):
+    old, new = (updated(optax.apply_every(2), seed) for seed in range(2))
+    cs.restore(saved(old), new, edit={"params": turn})
+    assert (new["opt_state"].grad_acc["q"]["w"] == old["opt_state"].grad_acc["q"]["w"].T).all()

@@ -112,7 +112,8 @@ class Rebuilder:
             return self.replaced[old]
         if place.weight:
             return self.leaf(place.weight.origin, place)
-        if old is not None and not was_entered and not place.children:
+        # In a mirror, one mark may stand for a whole subtree that its optimizer leaves out.
+        if old is not None and not was_entered and not (place.children and (self.is_model or arrays_in(old))):
             return rebuilt(old, self.replaced.get) if is_optimizer_state(old) else old
         old = old if was_entered else None
         children: dict[Any, Node] = {}

@@ -1,9 +1,12 @@
 """What a weights migration or an `edit=` function is given."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import accumulate
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -262,7 +265,9 @@ class Weights:
 
     def _applying(self, name: str, function: Callable[[Any], Any]) -> Iterator[tuple[str, Weight, Function]]:
         """Nothing if the weight has had this function already, under a name that it is tied to."""
-        place, code = self._place(name), getattr(function, "__code__", function)
+        # Each run of a migration makes its lambdas and partials anew, at other addresses.
+        code = getattr(function, "__code__", None) or re.sub(r" at 0x\w+", "", repr(function))
+        place, function = self._place(name), _as_it_is_now(function)
         weight = _weight_in(place)
         if weight.functions[place.functions_seen : place.functions_seen + 1] == [code]:
             place.functions_seen += 1
@@ -282,6 +287,19 @@ class Weights:
     def _for_function(self, array: ArraySource, values: Array) -> Any:
         adapter = adapter_named(array.adapter or self._editing.arrays or "")
         return adapter.build(values) if adapter else values
+
+
+def _as_it_is_now(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """It runs again later, for what follows the weight. By then a loop has moved its variables on."""
+    if not isinstance(function, FunctionType) or not function.__closure__:
+        return function
+    cells = tuple(CellType() for _ in function.__closure__)
+    for new, old in zip(cells, function.__closure__, strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            new.cell_contents = old.cell_contents
+    fixed = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    fixed.__kwdefaults__ = function.__kwdefaults__
+    return fixed
 
 
 def _weight_in(place: Place) -> Weight:

@@ -73,7 +73,9 @@ class Migrator:
         others = [each for each in parts if isinstance(each, Found) and is_wanted(each.path)]
         edits, replaced = dict(self.edits), dict[Node, Node]()
         models = [each for each in parts if isinstance(each, SavedModel)]
+        rivals = sorted(models, key=lambda model: not _is_due(model))
         for model in models:
+            model.rivals = rivals
             path = model.found.path
             own = {at: edits.pop(at) for at in list(edits) if f"{at}/".startswith(join(path, ""))}
             if model.found.node not in replaced and (own or _is_due(model)):

@@ -1,6 +1,7 @@
 """Mirrors: subtrees with a leaf for each of some weights, as an optax state's `mu` or an average has."""
 
 from collections.abc import Callable, Iterator, Mapping
+from math import prod
 from typing import Any
 
 from confser.checkpoint.edit.containers import Index, Rebuilder, wrapped
@@ -27,16 +28,20 @@ class Mirrors:
     def followed(self, with_copies: bool) -> dict[Node, Node]:
         """What stands in the place of each that changes."""
         index, found = self._index, dict[Node, Node]()
+        copies: list[Parts] = []
         for parts in self._copies() if with_copies else ():
+            if any(is_within(parts, copy) for copy in copies):
+                continue
             modules = [
                 at for at in self._owners if type(index.nodes.get(at)) is Adapted and self._is_copy(parts, at)
             ]
+            copies += [parts] if modules else []
             found |= self._follow(index.nodes[parts], index.names[parts], modules, "", Role.COPY)
             self._owners = [at for at in self._owners if not (modules and is_within(at, parts))]
         for parts, name in index.names.items():
             if parts and is_optimizer_state(index.nodes[parts]) and self._is_wanted(name):
                 for path, key, field in _fields(index.nodes[parts], name):
-                    role = Role.GRADIENT if key == "acc_grads" else Role.STATE
+                    role = Role.GRADIENT if key in ("acc_grads", "grad_acc") else Role.STATE
                     found |= self._follow(field, path, self._owners, key, role)
         return found
 
@@ -57,8 +62,11 @@ class Mirrors:
         return not is_within(parts, owner) and 2 * len(own) >= len(theirs) and own.items() <= theirs.items()
 
     def _follow(self, mirror: Node, path: str, owners: list[Parts], key: Any, role: Role) -> dict[Node, Node]:
-        owner = self._owner(Index(mirror).shapes.get((), {}), path, owners)
+        own = Index(mirror).shapes.get((), {})
+        owner = self._owner(own, path, owners)
         if owner is None:
+            if role is not Role.COPY and own and own != {(): ()}:
+                self._require_unaffected(own, path, owners)
             return {}
         index = Index(mirror, owner)
         slots = {parts: {key: array} for parts, array in index.arrays.items()}
@@ -80,6 +88,27 @@ class Mirrors:
 
         top = self._places.get(owner)
         return {mirror: (top and Rebuilder(index, leaf, {}, is_model=False).node(top)) or DictNode({})}
+
+    def _require_unaffected(self, own: Mapping[Parts, Any], path: str, owners: list[Parts]) -> None:
+        """Refuse state that is one vector over edited weights, or has several arrays for one of them."""
+        if any(own.items() <= self._index.shapes[at].items() for at in owners):
+            return  # It mirrors weights that were not edited.
+        for at in sorted(self._index.containers.intersection(owners), key=lambda at: (-len(at), at)):
+            shapes = self._index.shapes[at]
+            if own == {(): (sum(map(prod, shapes.values())),)}:
+                is_affected = self._outcome(at) != _unedited(shapes)
+            else:
+                names = {parts[:-1] for parts in own}
+                is_affected = names <= shapes.keys() and any(
+                    source.find({(*at, *name): True for name in names}, False)
+                    for _, origin in self._model.reshaped()
+                    for source in origin.sources()
+                )
+            if is_affected:
+                raise CheckpointMismatchError(
+                    f"{place(path)} has not one array for each weight of {place('/'.join(at))}, so it cannot "
+                    "follow the edit; leave it out with only="
+                )
 
     def _owner(self, own: Mapping[Parts, Any], path: str, owners: list[Parts]) -> Parts | None:
         """The weights that the mirror is for, if they have been edited."""
@@ -116,7 +145,8 @@ class Mirrors:
                     sources = (
                         at for source in origin.sources() for at in source.places if is_within(at, start)
                     )
-                    making = type(origin), frozenset(at[len(start) :] for at in sources)
+                    how = type(origin), getattr(origin, "box", None), *each.weight.functions
+                    making = how, tuple(at[len(start) :] for at in sources)
                     found.add((parts_of(name), value.shape, making))  # type: ignore[union-attr]
                 elif each.is_kept:
                     found.add((parts_of(name), None, None))
@@ -125,7 +155,7 @@ class Mirrors:
 
 
 def _unedited(shapes: Mapping[Parts, Any]) -> Outcome:
-    return frozenset((parts, shape, (Saved, frozenset([parts]))) for parts, shape in shapes.items())
+    return frozenset((parts, shape, ((Saved, None), (parts,))) for parts, shape in shapes.items())
 
 
 def _has_all(outcome: Outcome, names: set[Parts]) -> bool:

@@ -53,6 +53,8 @@ class SavedModel(ABC):
     def __post_init__(self) -> None:
         self.restarted: dict[str, None] = {}
         """The weights whose optimizer state an edit has reset."""
+        self.rivals: list[SavedModel] = [self]
+        """All the models in the tree, and first those with a migration due."""
 
     @property
     @abstractmethod

@@ -186,7 +186,10 @@ class Rearranged(Derived):
         is_moved = np.ones(new.shape, bool)
         for scale in (1, _DIGIT) if old.size > _DIGIT else (1,):
             digits = (numbers // scale % _DIGIT + 1).astype(np.float32).reshape(self.source.array.shape)
-            moved = self.function(digits)
+            try:
+                moved = self.function(digits)
+            except Exception as error:
+                raise self._stuck("", f"the function fails on float32 positions, with {error!r}") from error
             if moved.shape != new.shape:
                 raise self._stuck("", "the shape that the function gives depends on the values")
             is_moved &= (moved >= 1) & (moved <= _DIGIT) & (moved == np.floor(moved))

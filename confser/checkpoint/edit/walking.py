@@ -35,6 +35,8 @@ from confser.checkpoint.tree.nodes import (
 _OF_A_RUN = re.compile(
     r"(\w+_)?(params|weights|variables|model|net|network)|(?!inner)(\w+_)?opt(imizer)?(_states?)?"
 )
+# Some of optax's have such fields too, beside one of these.
+_OF_OPTAX = frozenset({"count", "weight_sum", "steps_since_sync", "max_dist", "estim_sq_dist"})
 
 
 def is_container(node: Node) -> bool:
@@ -61,9 +63,9 @@ def is_variable(node: Node) -> bool:
 def is_optimizer_state(node: Node) -> bool:
     """Whether it is one of optax's, all of which are named tuples, such as `ScaleByAdamState`."""
     state = unwrap(node)
-    if not (isinstance(state, NamedTupleNode) and state.name.endswith("State")):
+    if not (isinstance(state, NamedTupleNode) and state.name.endswith(("State", "ApplyEvery"))):
         return False
-    return "count" in state.children or not any(map(_OF_A_RUN.fullmatch, state.children))
+    return not _OF_OPTAX.isdisjoint(state.children) or not any(map(_OF_A_RUN.fullmatch, state.children))
 
 
 def saved_items(node: Node) -> list[tuple[Any, Node]]:

@@ -1,6 +1,7 @@
 """A saved module under an edit, with its modes, gradients and attributes."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from confser.checkpoint import (
     Strided,
     Weight,
     class_to_build,
+    common_length,
     describe,
     nodes,
     outline,
@@ -45,6 +47,7 @@ Node = nodes.Node
 
 # An object whose state dict is a module's is saved with the last three beside it.
 _NO_ENTRIES = (RUNTIME, KIND, nodes.ATTRIBUTES, nodes.NOTES)
+_WRAPPERS = re.compile(rf"(?:(?:module|{internals.COMPILED})\.)*")
 
 
 class SavedModule(SavedModel):
@@ -158,24 +161,33 @@ class SavedModule(SavedModel):
         return [each for each in others if follows(self, each) or self._are_its_gradients(each)]
 
     def copies(self, others: list[Found]) -> list[Found]:
-        def is_copy(saved: Mapping[Any, Node]) -> bool:
-            shapes = ((getattr(each, "shape", ...), self.entries.get(name)) for name, each in saved.items())
-            return 2 * len(saved) >= len(self.entries) > 0 and all(
-                a == getattr(b, "shape", None) for a, b in shapes
-            )
-
         def is_list(saved: Mapping[Any, Node]) -> bool:
             shapes = (getattr(each, "shape", None) for each in self.entries.values())
             return 2 * len(saved) >= len(self.entries) and all(
                 getattr(each, "shape", ...) in shapes for each in saved.values()
             )
 
-        tests: dict[type, Any] = {nodes.DictNode: is_copy, nodes.ListNode: is_list}
-        return [
-            each
-            for each in others
-            if type(each.node) in tests and tests[type(each.node)](nodes.children_of(each.node))
-        ]
+        def is_copy(other: Found) -> bool:
+            saved = nodes.children_of(other.node)
+            if type(other.node) is nodes.DictNode:
+                return self.is_nearest(other, lambda model: model._copied(saved) is not None)
+            return type(other.node) is nodes.ListNode and is_list(saved)
+
+        return list(filter(is_copy, others))
+
+    def is_nearest(self, other: Found, fits: Callable[["SavedModule"], bool], owner: str = "") -> bool:
+        """Whether this is the one module that the other follows, of all that it fits, such as an average.
+
+        `owner` is the path that its module had when it was saved. The tree may have been moved since.
+        """
+
+        def nearness(model: SavedModule) -> tuple[int, bool, int]:
+            path = parts_of(model.found.path)
+            ending = common_length(path[::-1], parts_of(owner)[::-1])
+            return ending, ending == len(path), common_length(path, parts_of(other.path))
+
+        fitting = (each for each in self.rivals if isinstance(each, SavedModule) and fits(each))
+        return fits(self) and max(fitting, key=nearness).found.node is self.found.node
 
     def carried(self, follower: Found) -> Node:
         if is_optimizer(follower.node):
@@ -188,18 +200,41 @@ class SavedModule(SavedModel):
                 "follow the migration; leave it out with only="
             )
         node, saved = follower.node, nodes.children_of(follower.node)
-        is_gradients = isinstance(node, nodes.Adapted)
         arrays = {name: each for name, each in saved.items() if not isinstance(each, nodes.Leaf)}
-        role = Role.GRADIENT if is_gradients else Role.COPY
-        new = self._carried(arrays, role, once=len(saved) < len(self.entries))
         if isinstance(node, nodes.Adapted):
+            new = self._carried(arrays, Role.GRADIENT, once=True)
             names = self.table.parameters if self.table else (names[0] for names in self.names.values())
             return nodes.Adapted(
                 node.adapter, nodes.DictNode({**dict.fromkeys(names, nodes.Leaf(None)), **new})
             )
+        outer, inner = self._copied(saved) or ("", "")
+        arrays = {inner + name.removeprefix(outer): each for name, each in arrays.items()}
+        new = self._carried(arrays, Role.COPY, once=len(saved) < len(under(self.entries, [inner[:-1]])))
+        if inner:
+            places = (f"{name}." for name, place in self.top.walk() if place.former == parts_of(inner[:-1]))
+            inner = next(places, inner)
+        new = {outer + name.removeprefix(inner): each for name, each in new.items() if name.startswith(inner)}
         ours = follower.live if isinstance(follower.live, Mapping) else {}
-        kept = [name for name in under(ours, self.added) if name not in new]
-        return nodes.DictNode(new | {name: nodes.kept() for name in kept})
+        added = [outer + name.removeprefix(inner) for name in self.added if name.startswith(inner)]
+        return nodes.DictNode(new | {name: nodes.kept() for name in under(ours, added) if name not in new})
+
+    def _copied(self, saved: Mapping[Any, Node]) -> tuple[str, str] | None:
+        """If it has copies of weights: the prefix that only its names have, and that which they lack."""
+        if not saved or not all(isinstance(name, str) for name in saved):
+            return None
+        wrappers = min((_WRAPPERS.findall(name)[0] for name in saved), key=len)
+        for outer in dict.fromkeys(("", wrappers)):
+            shapes = {name.removeprefix(outer): getattr(each, "shape", ...) for name, each in saved.items()}
+            # A name such as "weight" alone says little of whose it is.
+            first, is_telling = next(iter(shapes)), all("." in name for name in shapes)
+            if not is_telling and 2 * len(saved) < len(self.entries):
+                continue
+            inners = [name.removesuffix(first) for name in self.entries if name.endswith(f".{first}")]
+            for inner in ("", *inners) if is_telling else ("",):
+                theirs = (getattr(self.entries.get(inner + name), "shape", None) for name in shapes)
+                if all(a == b for a, b in zip(shapes.values(), theirs, strict=True)):
+                    return outer, inner
+        return None
 
     @cached_property
     def _runtime(self) -> Mapping[Any, Node]:
@@ -275,4 +310,5 @@ class SavedModule(SavedModel):
             return False
         if self.table and other.live is not None:
             return table_of(other.live.module, self.peers).modules[""] is self.table.modules[""]
-        return nodes.children_of(other.node).keys() <= self.entries.keys()
+        names = nodes.children_of(other.node).keys()
+        return self.is_nearest(other, lambda model: names <= model.entries.keys())

@@ -37,15 +37,20 @@ def follows(model: "SavedModule", other: Found) -> bool:
     if SHAPES not in children:
         return True
     names, owner = nodes.children_of(children[SHAPES]), _notes(children).get(MODULE)
-    if owner is not None:
-        return bool(f"/{owner}".endswith(f"/{path}"))
-    return any(str(name).startswith(f"{path}/") for name in names) or names.keys() <= model.entries.keys()
+    if owner is None and any(str(name).startswith(f"{path}/") for name in names):
+        return True
+    own = {name for name in names if not str(name).startswith("#")}
+
+    def fits(each: "SavedModule") -> bool:
+        return each.found.path == owner or (bool(own) and own <= each.entries.keys())
+
+    return model.is_nearest(other, fits, owner or "")
 
 
 def carried_optimizer(model: "SavedModule", saved: Found) -> Node:
     children = dict(nodes.children_of(saved.node))
     if SHAPES not in children:
-        if keeps_positions(model):
+        if keeps_positions(model) and _keeps_order_of_groups(model, saved.live):
             return saved.node
         children |= _with_names(model, children, saved.live)
     shapes = outline(children[SHAPES])
@@ -139,9 +144,24 @@ def _former_groups(model: "SavedModule", optimizer: Optimizer) -> list[list[str]
         names = [name for name in names if name in origins]
         former = list({source.name: None for name in names for source in origins[name].sources()})
         # A group that lists its parameters in the module's order did so then, too.
-        is_in_order = names == sorted(names, key=position.__getitem__)
-        groups.append(sorted(former, key=saved_position.__getitem__) if is_in_order else former)
+        if names == sorted(names, key=position.__getitem__):
+            former.sort(key=saved_position.__getitem__)
+        elif names == sorted(names):  # And so did one that sorts them by name.
+            former.sort()
+        groups.append(former)
     return groups
+
+
+def _keeps_order_of_groups(model: "SavedModule", live: Any) -> bool:
+    """A rename moves a parameter in a group that is sorted by name, or in a module that is not at hand."""
+    former = {names[0]: origin.name for origin, names in model.names.items()}
+    if all(new == old for new, old in former.items()):
+        return True
+    if model.table is None or not isinstance(live, Optimizer):
+        return False
+    own = {id(parameter): name for name, parameter in model.table.parameters.items() if name in former}
+    groups = ([own[id(each)] for each in group["params"] if id(each) in own] for group in live.param_groups)
+    return all(names != sorted(names) or names == sorted(names, key=former.__getitem__) for names in groups)
 
 
 def keeps_positions(model: "SavedModule") -> bool:
@@ -158,6 +178,9 @@ def _with_names(model: "SavedModule", children: Mapping[Any, Node], live: Any) -
         raise CheckpointMismatchError(_UNNAMED)
     groups = [dict(nodes.children_of(each)) for each in nodes.children_of(children["param_groups"]).values()]
     numbered, former = [outline(group["params"]) for group in groups], _former_groups(model, live)
+    stated = [outline(group["param_names"]) for group in groups if "param_names" in group]
+    if len(stated) == len(groups) and all(name in model.entries for own in stated for name in own):
+        former = stated
     if list(map(len, numbered)) != list(map(len, former[: len(numbered)])):
         raise CheckpointMismatchError(_UNNAMED)
     names = {
