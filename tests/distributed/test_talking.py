@@ -1,5 +1,7 @@
 """How torch's ranks reach each other, and what happens when they save without a word."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist  # noqa: E402
 
-from confser.interop.torch import TorchRanks, internals  # noqa: E402
+from confser.interop.torch import TorchRanks, distributed, internals  # noqa: E402
 from tests.distributed.worlds import world  # noqa: E402
 
 
@@ -27,6 +29,23 @@ def large_exchange():
 
 def test_a_message_may_be_larger_than_the_store_takes_and_leaves_nothing_there():
     world(2, large_exchange)
+
+
+def restarted(path):
+    """torchrun keeps its store for the workers that it starts anew, and each node counts its own restarts."""
+    rank = dist.get_rank()
+    for attempt, size in enumerate([2, 3, 3]):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank if attempt == 2 else 0)
+        distributed._stores.clear()
+        if rank < size:
+            (ranks := TorchRanks()).size = size
+            cs.save(path, [attempt, rank], ranks=ranks)
+            assert cs.load(path, rank=rank) == [attempt, rank]
+        dist.barrier()
+
+
+def test_ranks_meet_in_the_store_of_a_restarted_job(tmp_path):
+    world(3, restarted, tmp_path / "run.h5")
 
 
 def without_a_store(path):

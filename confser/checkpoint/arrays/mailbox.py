@@ -10,7 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import count
+from secrets import token_hex
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
@@ -34,6 +36,10 @@ _REMEDY = (
 class Board(ABC):
     """The store of one group, as one process sees it. Any thread may use it. It fails with `RuntimeError`."""
 
+    attempt = ""
+    """Tells this group from earlier ones in the same store, as far as one rank can by itself."""
+    meeting: str | None = None
+    """What the keys of this group begin with, once its ranks have met."""
     _heart: threading.Thread | None = None
 
     @property
@@ -61,7 +67,6 @@ class Board(ABC):
     def keep_beating(self, key: str) -> None:
         """Change the key's value every second, for as long as anything else refers to this board."""
         if self._heart is None:
-            self.put(key, b"")
             stop = threading.Event()
             self._heart = threading.Thread(
                 target=_beat, args=(weakref.ref(self), key, stop), name="confser-alive", daemon=True
@@ -89,8 +94,12 @@ class Mailbox(Ranks):
 
     def __init__(self, board: Board, rank: int, size: int) -> None:
         self._board, self.rank, self.size = board, rank, size
-        self._calls: Callable[[], object] = lambda: board.count(f"calls/{rank}")
+        self._calls: Callable[[], object] = self._next_call
         self._is_aside = False
+
+    def _next_call(self) -> str:
+        calls = f"{self._board.meeting}/calls"
+        return f"{calls}/{self._board.count(f'{calls}/by/{self.rank}')}"
 
     def exchange(self, value: Any) -> list[Any]:
         return self.share("exchanging values", value)
@@ -99,6 +108,7 @@ class Mailbox(Ranks):
         return list(self.relay(doing, value, lambda values: [values] * self.size))
 
     def aside(self) -> Ranks:
+        self._board.meeting = self._board.meeting or self._meet()
         other, name, numbers = copy(self), self._calls(), count()
         other._calls, other._is_aside = lambda: f"{name}.{next(numbers)}", True
         return other
@@ -107,15 +117,17 @@ class Mailbox(Ranks):
         name = xxh3_128_hexdigest(pack(name))
         mine = pack([self.rank, own := content()])
         try:
-            turn = self._board.count(f"claims/{self.rank}/{name}")
-            rank, theirs = unpack(self._board.put_first(f"claim/{turn}/{name}", mine))
+            claims = f"{self._board.meeting or self._board.attempt}/claims/{name}"
+            turn = self._board.count(f"{claims}/by/{self.rank}")
+            rank, theirs = unpack(self._board.put_first(f"{claims}/{turn}", mine))
         except RuntimeError:
             return None  # The store's host has gone, and a last save is then worth more than this check.
         return None if theirs == own else rank
 
     def relay(self, doing: str, value: Any, answer: Callable[[list[Any]], Sequence[Any]]) -> Any:
         try:
-            self._board.keep_beating(f"alive/{self.rank}")
+            self._board.meeting = self._board.meeting or self._meet()
+            self._board.keep_beating(f"{self._board.meeting}/alive/{self.rank}")
             call = self._calls()
             if self.rank == 0:
                 return self._lead(call, doing, value, answer)
@@ -127,6 +139,24 @@ class Mailbox(Ranks):
         if failure:
             raise CheckpointError(failure)
         return reply
+
+    def _meet(self) -> str:
+        """A new name for the group. The store may still have all that the ranks of a restarted job left."""
+        board, own = self._board, token_hex(8)
+        if self.rank == 0:
+            board.put(f"{own}/alive/0", b"")
+            board.put("meeting", own.encode())
+            guests = [self._poll(partial(board.get, f"{own}/alive/{r}"), r) for r in range(1, self.size)]
+            for guest in guests:
+                board.put(f"welcome/{guest.decode()}", own.encode())
+            return own
+
+        def knock() -> bytes | None:
+            if not (welcome := board.get(f"welcome/{own}")) and (latest := board.get("meeting")):
+                board.put(f"{latest.decode()}/alive/{self.rank}", own.encode())
+            return welcome
+
+        return self._poll(knock, 0).decode()
 
     def _lead(
         self, call: object, doing: str, value: Any, answer: Callable[[list[Any]], Sequence[Any]]
@@ -163,15 +193,18 @@ class Mailbox(Ranks):
         return unpack(data)
 
     def _wait_for(self, key: str, sender: int) -> bytes:
+        return self._poll(partial(self._board.get, key), sender)
+
+    def _poll(self, look: Callable[[], bytes | None], sender: int) -> bytes:
         start = looked = heard = time.monotonic()
         # Once all have met, a long wait is for the disk.
         beat, warned = None, self._is_aside
-        while (value := self._board.get(key)) is None:
+        while (value := look()) is None:
             now = time.monotonic()
             if now - looked > BEAT_SECONDS:
                 # Time in which this process itself stood still says nothing of the other.
                 was_stopped, looked = now - looked > SILENCE_SECONDS / 2, now
-                last, beat = beat, self._board.get(f"alive/{sender}")
+                last, beat = beat, self._board.get(f"{self._board.meeting}/alive/{sender}")
                 if beat is None or beat != last or was_stopped:
                     heard = now
                 elif now - heard > SILENCE_SECONDS:

@@ -58,6 +58,8 @@ class TorchRanks(Mailbox):
 class _Store(Board):
     def __init__(self) -> None:
         self.process = os.getpid()
+        # Each node counts its own restarts, and only those after a failure.
+        self.attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{dist.get_world_size()}"
         self._given = None if dist.get_backend() == "mpi" else internals.default_store()
 
     @property
@@ -72,9 +74,7 @@ class _Store(Board):
         store = self._given
         with suppress(AttributeError, RuntimeError):
             store = store.clone()
-        # torchrun's store outlives the workers that it restarts, and still has what they left in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"confser/{attempt}", store)  # type: ignore[attr-defined]
+        return dist.PrefixStore("confser", store)  # type: ignore[attr-defined]
 
     @property
     def timeout(self) -> float:
