@@ -140,8 +140,8 @@ class AttributePlanner:
         self._step = SetAttributes(self._matcher.refill)
         self.reconfigured: set[str] = set()
         """The paths of the owners that the script has given other settings."""
-        self.is_seeded = True
-        """Whether the script draws the same random numbers at each start."""
+        self.is_seeded: bool | None = True
+        """Whether the script draws the same random numbers at each start. None if nothing tells."""
 
     def plan(
         self, saved: Mapping[str, nodes.Node], buffers: Collection[str] = (), *, is_whole: bool = True
@@ -205,9 +205,11 @@ class AttributePlanner:
         if same(saved, now := self._now(name)) or (name in self._judge.changed and name.endswith("time")):
             return Verdict.RESTORE  # A clock reads differently at each start.
         is_argument = self._is_argument(name)
-        if not (self.is_seeded or is_argument) and _OF_CHANCE.search(name):
+        may_be_drawn = not (self.is_seeded or is_argument) and bool(_OF_CHANCE.search(name))
+        if may_be_drawn and self.is_seeded is False:
             return Verdict.RESTORE
-        return self._judge.verdict(name, saved, now, is_argument=is_argument, in_state_dict=False)
+        verdict = self._judge.verdict(name, saved, now, is_argument=is_argument, in_state_dict=False)
+        return Verdict.CLASH if may_be_drawn and verdict is Verdict.KEEP else verdict
 
     def _is_argument(self, name: str) -> bool:
         path, _, key = name.rpartition(".")
@@ -226,6 +228,11 @@ class AttributePlanner:
         judge = self._judge
         unknown = not judge.has_record and name not in judge.changed and name in self._ours
         return unknown and name.rpartition(".")[0] in self.reconfigured
+
+    def _may_be_chance(self, name: str, saved: nodes.Node, ours: Any) -> bool:
+        """No setting explains the difference: it may be a random draw, or what `to_empty` has left."""
+        is_explained = self._follows_new_settings(name) or self._judge.is_reshaped(name)
+        return self.is_seeded is None and not is_explained and differs_by_chance(saved, ours, is_seeded=False)
 
     def _plan_plain(self, owner: Any, name: str, value: Any, verdict: Verdict, is_buffer: bool) -> None:
         saved, now = mark(value), self._now(name)
@@ -255,7 +262,7 @@ class AttributePlanner:
         if not _is_meta(_held(owner, name.rpartition(".")[2])) and (
             self._follows_new_settings(name)
             or judge.is_reshaped(name)
-            or (judge.has_record and not differs_by_chance(node, old, is_seeded=self.is_seeded))
+            or (judge.has_record and not differs_by_chance(node, old, is_seeded=self.is_seeded is not False))
             or (is_argument and not is_buffer)
         ):
             saved, now = (
@@ -267,6 +274,8 @@ class AttributePlanner:
                 is_argument = is_argument or (is_buffer and old is not None)
                 verdict = judge.verdict(name, saved, now, is_argument=is_argument, in_state_dict=False)
                 if verdict is Verdict.RESTORE and not is_buffer and self._is_in_doubt(name):
+                    verdict = Verdict.CLASH
+                if verdict is Verdict.KEEP and self._may_be_chance(name, node, old):
                     verdict = Verdict.CLASH
             if not judge.restores(verdict, name, saved, now):
                 return

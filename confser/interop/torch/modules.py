@@ -202,7 +202,8 @@ def _plan_attributes(
     planner.reconfigured |= {
         path for path, each in built["configs"].items() if notes["configs"].get(path, each) != each
     }
-    planner.is_seeded = None in (notes["sample"], built["sample"]) or notes["sample"] == built["sample"]
+    samples = notes["sample"], built["sample"]
+    planner.is_seeded = None if None in samples else samples[0] == samples[1]
     planner.plan({**nodes.children_of(runtime[nodes.ATTRIBUTES]), **buffers}, buffers)
 
 

@@ -57,11 +57,10 @@ from confser.interop.torch.tensors import room_for
 
 def _attributes(optimizer: Optimizer) -> Attributes:
     found = Attributes(helpers_of(optimizer))
-    return (
-        found
-        if isinstance(optimizer, FlatOptimizer) or internals.is_zero(optimizer)
-        else found.add(optimizer, internals.OPTIMIZER_ATTRIBUTES)
-    )
+    if isinstance(optimizer, FlatOptimizer):
+        return found
+    owner = local_optimizer(optimizer) if internals.is_zero(optimizer) else optimizer
+    return found.add(owner, internals.OPTIMIZER_ATTRIBUTES)
 
 
 def _as_built(optimizer: Optimizer, *, is_exact: bool) -> AsBuilt:
