@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
 from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
 
+from confser.interop.torch import TorchRanks  # noqa: E402
 from tests.distributed.layouts import Net, backward, build, full, train, whole  # noqa: E402
 from tests.distributed.worlds import world  # noqa: E402
 
@@ -156,6 +157,43 @@ def states_of_a_run(path):
 
 def test_fsdp_resumes_from_each_state_of_a_run(tmp_path):
     world(2, states_of_a_run, tmp_path / "run.h5")
+
+
+def copies_that_differ(path):
+    mesh, values = init_device_mesh("cpu", (2, 2)), torch.full((4,), float(dist.get_rank()))
+    for saved in values, DTensor.from_local(values[:2], mesh, [Replicate(), Shard(0)]):
+        cs.save(path, [saved], ranks=TorchRanks())
+        target = [distribute_tensor(torch.full((4,), 9.0), mesh, [Shard(0), Replicate()])]
+        with pytest.raises(cs.CheckpointMismatchError, match="each had its own '0'"):
+            cs.restore(path, target)
+        assert full(target[0]).tolist() == [9] * 4
+        cs.restore(path, target, rank=2)
+    assert full(target[0]).tolist() == [2, 2, 3, 3]
+
+
+def test_copies_that_differ_are_not_mixed_on_another_mesh(tmp_path):
+    world(4, copies_that_differ, tmp_path / "run.h5")
+
+
+def left_empty(folder):
+    def start(device):
+        with torch.device(device):
+            model = nn.Linear(2, 2)
+            model.register_buffer("powers", torch.tensor([1, 0.1]), persistent=False)
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    store = cs.Checkpoints(folder)
+    store.restore(model := start("cpu"))
+    store.save(1, model)
+    (target := start("meta").to_empty(device="cpu")).powers.zero_()
+    with pytest.raises(cs.CheckpointMismatchError, match="'powers' is"):
+        store.restore(target)
+    store.restore(target, settings="saved")
+    assert torch.equal(target.powers, model.powers)
+
+
+def test_what_to_empty_left_in_a_buffer_does_not_pass_for_a_setting(tmp_path):
+    world(2, left_empty, tmp_path)
 
 
 class Before(nn.Module):

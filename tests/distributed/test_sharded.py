@@ -15,8 +15,10 @@ import torch.distributed as dist  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
 from safetensors.numpy import load_file  # noqa: E402
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
+from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
 
 from confser.cli import main  # noqa: E402
+from confser.interop.torch import ResumableLoader  # noqa: E402
 from tests.distributed.launching import ROOT  # noqa: E402
 from tests.distributed.layouts import build, train, whole  # noqa: E402
 from tests.distributed.worlds import world  # noqa: E402
@@ -115,6 +117,28 @@ def test_a_resharded_run_goes_on_as_it_does_under_dcp(tmp_path):
     assert world(3, through_dcp, tmp_path, False) == [[]] * 3
 
 
+class Counting(torch.optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        return super().step(closure)
+
+
+def counted(path):
+    for before, after in ("zero", "zero"), ("fsdp", "zero"), ("zero", "fsdp"):
+        state, target = (build(layout, optimizer=Counting) for layout in (before, after))
+        for each in state, target:
+            each["schedule"] = torch.optim.lr_scheduler.StepLR(each["optimizer"], 1)
+        cs.save(path, train(state, 2))
+        cs.restore(path, target)
+        assert getattr(target["optimizer"], "optim", target["optimizer"]).steps == 2
+
+
+def test_under_zero_an_optimizer_keeps_its_attributes(tmp_path):
+    world(2, counted, tmp_path / "run.h5")
+
+
 def past_damage(folder):
     store, state = cs.Checkpoints(folder), train(build("fsdp"), 1)
     store.save(1, state)
@@ -154,6 +178,26 @@ def own_shard_only(path):
 
 def test_on_the_same_layout_a_rank_needs_only_its_own_shard(tmp_path):
     assert world(3, own_shard_only, tmp_path / "run.h5") == [[]] * 3
+
+
+def on_other_meshes(folder):
+    """Ranks of one tensor-parallel group read the same batches."""
+    rank, data, rows = dist.get_rank(), list(range(48)), []
+    for step, (groups, number) in enumerate([(2, rank // 2), (2, rank % 2), (4, rank), (1, 0)]):
+        sampler = DistributedSampler(data, groups, number)
+        store = cs.Checkpoints(folder)
+        store.restore(state := {"loader": ResumableLoader(DataLoader(data, 2, sampler=sampler), seed=0)})
+        for count, batch in enumerate(state["loader"]):
+            rows += [(step, row) for row in batch.tolist()]
+            if count == 1 and groups > 1:
+                store.save(step, state)
+                break
+    return rows
+
+
+def test_an_epoch_is_finished_by_as_many_ranks_on_another_mesh(tmp_path):
+    used = {each for rows in world(4, on_other_meshes, tmp_path) for each in rows}
+    assert sorted(row for _, row in used) == list(range(48))
 
 
 def example(folder, steps):

@@ -109,3 +109,24 @@ def test_a_rename_does_not_hide_that_ranks_had_their_own_weights(tmp_path):
     cs.restore(path, target, only="step")
     cs.restore(path, target, edit=edit, rank=1)
     assert torch.equal(target["model"]["new"].weight, models[1]["old"].weight)
+
+
+def test_nor_does_a_join(tmp_path):
+    path = tmp_path / "run.h5"
+    models = [nn.ModuleDict({name: nn.Linear(2, 2) for name in "qk"}) for _ in range(2)]
+
+    def save(ranks):
+        cs.save(path, {"model": models[ranks.rank], "loss": torch.tensor(ranks.rank)}, ranks=ranks)
+
+    on_threads(2, save)
+    target = {"model": nn.ModuleDict({"qk": nn.Linear(2, 4)})}
+    options = {"edit": {"model": lambda weights: weights.join(["q", "k"], "qk", axis=0)}}
+    with pytest.raises(cs.CheckpointMismatchError, match=r"its own 'model/q\.weight'"):
+        cs.restore(path, target, only="model/qk.weight", **options)
+    cs.restore(path, target, only="model/qk.weight", rank=1, **options)
+    assert torch.equal(target["model"].qk.weight, torch.cat([models[1].q.weight, models[1].k.weight]))
+
+    models[0] = models[1]
+    on_threads(2, save)
+    cs.restore(path, target, only="model", **options)
+    assert torch.equal(target["model"].qk.bias, torch.cat([models[1].q.bias, models[1].k.bias]))

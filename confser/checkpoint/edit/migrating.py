@@ -213,6 +213,10 @@ class _Migrating(Selection):
         super().__init__("*" if only is None else only)
         self._migrator, self._takes_all = migrator, only is None
 
+    @property
+    def edited(self) -> Iterable[str]:
+        return *self._migrator.changed, *self._migrator.edits
+
     def select(self, root: Node) -> Node:
         return self._migrator(root) if self._takes_all else super().select(self._migrator(root, self))
 

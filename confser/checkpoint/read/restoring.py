@@ -82,7 +82,12 @@ def restore(
             if view.is_stage:
                 agreement.include(group)
             left = view.left if only is None else filter(selection.matches, view.left)
-            _restore(saved, migrator, selection, settings, partial(agreement.reach, left))
+
+            def agree(plan: Plan) -> None:
+                view.require_unmixed(plan.fills)
+                agreement.reach(left)
+
+            _restore(saved, migrator, selection, settings, agree)
     else:
         _restore(migrator.selecting(only).select(describe(file)), migrator, selection, settings)
     if steps is not None:
@@ -102,7 +107,7 @@ def _restore(
     migrator: Migrator,
     selection: Selection,
     settings: Settings,
-    agree: Callable[[], None] = lambda: None,
+    agree: Callable[[Plan], None] = lambda plan: None,
 ) -> None:
     target = migrator.target
     try:
@@ -112,7 +117,7 @@ def _restore(
             raise CheckpointError(
                 f"a {type(target).__name__} cannot be changed in place; save and restore it inside a dict"
             )
-        plan.run(target, agree)
+        plan.run(target, partial(agree, plan))
     except CheckpointMismatchError as error:
         if type(saved) is not Selected:
             error.args = (f"{error}{hints(saved, target)}",)

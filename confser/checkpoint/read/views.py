@@ -1,14 +1,17 @@
 """One reader's view of a tree in which the ranks that saved it had values, or names, of their own."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from copy import copy
 from operator import itemgetter
 from typing import Any, ClassVar
 
+from confser.checkpoint.arrays.boxed import Boxed, InShards
+from confser.checkpoint.arrays.boxes import Box, whole
 from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.steps import Fill
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
 from confser.checkpoint.tree.building import RawBuilder, loaded, outline
@@ -40,6 +43,7 @@ from confser.checkpoint.tree.nodes import (
     place,
     rank_key,
     rebuilt,
+    unwrap,
     walk,
 )
 from confser.checkpoint.tree.selection import Selection
@@ -108,6 +112,7 @@ class View:
         """Whether it takes a part of what no saving rank had whole. Then so do the other ranks."""
         self._is_chosen = rank is not None
         self._unsettled: list[str] = []
+        self._own_arrays: set[Node] = set()
         self._made: dict[tuple[Node, bool], Node] = {}
         self._peers: Peers | None = None
 
@@ -122,23 +127,47 @@ class View:
             self._require_settled(root, selected, selection)
         return selected
 
+    def require_unmixed(self, fills: Iterable[Fill]) -> None:
+        """Arrays that differed between the ranks must not each give a part of one sharded array."""
+        mixed = [
+            fill.path
+            for fill in (fills if self._own_arrays else ())
+            if isinstance(sink := fill.sink, Boxed)
+            and fill.source in self._own_arrays
+            and not sink.is_complete
+            and set(sink.boxes) != _boxes_of(fill.source, self._ranks.rank)
+        ]
+        if mixed:
+            raise self._unsettled_error(mixed)
+
     def _require_settled(self, root: Node, selected: Node, selection: Selection | None) -> None:
         # The selection may have migrated them to other paths.
         before, after = dict(walk(root, slices=False)), dict(walk(selected, slices=False))
         kept = set(after.values())
+        # Weights that an edit has made may come from any of their module's.
+        is_remade = not set(arrays_in(selected)) <= set(before.values())
+        edited = tuple(join(path, "") for path in selection.edited) if selection and is_remade else ()
         if own := [
             path
             for path in self._unsettled
             if path in before
             and NOTES not in path.split("/")
-            and (path in after or before[path] in kept or (selection and selection.matches(path)))
-        ]:
-            raise CheckpointMismatchError(
-                f"{self._reader.name} was saved by {self._reader.ranks} ranks, but is read by "
-                f"{self._ranks.size} in another layout, and each had its own "
-                f"{', '.join(map(place, own[:_MAX_NAMED]))}. Pass rank=0 to take that rank's, or leave them "
-                "out with only="
+            and (
+                path in after
+                or before[path] in kept
+                or (selection and selection.matches(path))
+                or (isinstance(before[path], ArraySource) and path.startswith(edited))
             )
+        ]:
+            raise self._unsettled_error(own)
+
+    def _unsettled_error(self, paths: list[str]) -> Exception:
+        return CheckpointMismatchError(
+            f"{self._reader.name} was saved by {self._reader.ranks} ranks, but is read by "
+            f"{self._ranks.size} in another layout, and each had its own "
+            f"{', '.join(map(place, paths[:_MAX_NAMED]))}. Pass rank=0 to take that rank's, or leave them "
+            "out with only="
+        )
 
     def _visit(self, node: Node, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
         """With `joins`, it gives the names of all ranks. `lists` are the `name_lists` of the object."""
@@ -156,7 +185,13 @@ class View:
 
     def _per_rank(self, node: PerRank, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
         if not joins and self._ranks.size == self._reader.ranks and rank_key(self.own or 0) in node.children:
-            return self._visit(node.of(self.own or 0), path, target, joins, lists)
+            own = node.of(self.own or 0)
+            if not self._is_chosen and (adapter := _with_other_work(own, target)):
+                states = [unwrap(own_view(node.of(rank), rank)) for rank in node.holders()]
+                return Adapted(adapter.name, self._ask(adapter, states, path))
+            if not self._is_chosen and isinstance(unwrap(own), ArraySource):
+                self._own_arrays.add(unwrap(own))
+            return self._visit(own, path, target, joins, lists)
         is_list = all(isinstance(each, Values) for each in node.children.values())
         if joins and is_list and not lists.isdisjoint(path.split("/")[-3:]):
             names = (name for each in dict.fromkeys(node.children.values()) for name in _items(each))
@@ -284,6 +319,25 @@ class View:
             raise
         except ConfserError as error:
             raise CheckpointMismatchError(f"{self._reader.name}: {place(path)}: {error}") from error
+
+
+def _with_other_work(own: Node, target: Any) -> Adapter | None:
+    """The target's adapter, if it cannot go on from its own rank's state alone."""
+    adapter = classify(target)
+    if isinstance(own, Adapted) and isinstance(adapter, Adapter) and adapter.name == own.adapter:
+        return (
+            adapter if adapter.divides_work and adapter.takes_other_work(target, outline(own.state)) else None
+        )
+    return None
+
+
+def _boxes_of(saved: ArraySource, rank: int) -> set[Box]:
+    """Those that a rank held of an array of which it had its own copy."""
+    if not (isinstance(saved, Boxed) and isinstance(saved.pieces, InShards)):
+        return {whole(saved.shape)}
+    return {
+        box for box, writer in zip(saved.boxes, saved.pieces.division.ranks, strict=True) if writer == rank
+    }
 
 
 def _is_alike(a: Node, b: Node) -> bool:

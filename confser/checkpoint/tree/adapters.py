@@ -78,6 +78,10 @@ class Adapter(ABC):
         """
         raise NotImplementedError
 
+    def takes_other_work(self, value: Any, saved: Any) -> bool:
+        """With `divides_work`: whether it needs `regroup` on as many ranks too, given its rank's state."""
+        return False
+
     def children(self, value: Any, peers: Peers) -> Mapping[Any, Any] | None:
         """The live parts of a container."""
         return None

@@ -43,6 +43,11 @@ class Selection:
         self._patterns = {text: _compile(text) for text in texts}
         self._stems = [re.split(r"[*?\[]", text)[0] for text in texts]
 
+    @property
+    def edited(self) -> Iterable[str]:
+        """The paths of the modules whose weights `select` has changed."""
+        return ()
+
     def matches(self, path: str) -> bool:
         return any(pattern.match(path) for pattern in self._patterns.values())
 

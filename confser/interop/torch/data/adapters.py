@@ -33,6 +33,10 @@ class LoaderAdapter(Adapter):
     def regroup(self, states: list[Any], rank: int, size: int) -> Any:
         return {"regrouped": states}
 
+    def takes_other_work(self, value: Any, saved: Any) -> bool:
+        """On another mesh, the same ranks share an epoch in another way."""
+        return self.loader_of(value, True).has_other_share(saved)
+
 
 class PreparedLoaderAdapter(LoaderAdapter):
     """A loader of accelerate or Fabric is made resumable in place, since the script holds on to it."""

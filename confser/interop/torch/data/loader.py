@@ -183,6 +183,11 @@ class ResumableLoader(DataLoader[Any]):
         """Raise a `CheckpointError` if `load_state_dict` would."""
         self._plan(state)
 
+    def has_other_share(self, state: Any) -> bool:
+        """Whether its sampler takes another part of each epoch than that of the rank with this state."""
+        ours = self._source.state(self._pass, self._source.start).get("share")
+        return isinstance(state, dict) and state.get("share", ours) != ours
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take one rank's state, or `{"regrouped": states}` with those of all ranks of another world size."""
         states, place = self._plan(state)
