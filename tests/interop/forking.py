@@ -16,7 +16,10 @@ TIMEOUT = 300
 KILLED = "killed"
 
 _context = multiprocessing.get_context("forkserver")
-_SCRIPTS = [f"tests.interop.{name}" for name in ("lightning_runs", "transformers_runs", "test_prepared")]
+_SCRIPTS = [
+    f"tests.interop.{name}"
+    for name in ("lightning_runs", "transformers_runs", "test_prepared", "hooked_runs")
+]
 # Each run would import these, where they are installed.
 _LAZY = ["gcsfs", "s3fs", "omegaconf", "h5py", "torchdata.stateful_dataloader"]
 _context.set_forkserver_preload(_SCRIPTS + _LAZY)

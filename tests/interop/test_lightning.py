@@ -57,8 +57,7 @@ QUICK = [
     "early stopping in mid-epoch",
     "persistent workers, bf16",
     "two streams",
-    "3 ranks",
-    "FSDP2, in shards",
+    "2 ranks",
 ]
 
 
@@ -215,7 +214,7 @@ def test_checkpoints_pass_between_the_two_trainers(tmp_path, killed):
     assert Net.load_from_checkpoint(tmp_path / "b/checkpoints/last.ckpt").hparams.width == 8
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 1)])
+@pytest.mark.parametrize(("before", "after"), [pytest.param(2, 3, marks=pytest.mark.stress), (2, 1)])
 def test_on_other_ranks_the_epoch_goes_on_with_the_samples_that_are_left(tmp_path, before, after):
     first = on_ranks(before, fit, tmp_path, count=47, max_steps=2)
     rest = on_ranks(after, fit, tmp_path, count=47, max_epochs=1)

@@ -34,7 +34,7 @@ SETUPS = {
 }
 
 
-QUICK = ["each step", "early stopping", "workers, LoRA", "a shuffled stream", "3 ranks"]
+QUICK = ["early stopping", "workers, LoRA", "a shuffled stream"]
 
 
 @pytest.mark.parametrize("setup", cases(SETUPS, QUICK))
@@ -90,8 +90,8 @@ def test_without_random_data_it_has_the_bits_of_transformers_also_from_its_check
     ("name", "harm"),
     [
         ("model.safetensors", flip),
-        ("confser.h5", flip),
-        ("optimizer.pt", os.unlink),
+        pytest.param("confser.h5", flip, marks=pytest.mark.stress),
+        pytest.param("optimizer.pt", os.unlink, marks=pytest.mark.stress),
         ("confser.h5", os.unlink),
     ],
 )
@@ -119,7 +119,7 @@ def test_a_kill_amid_a_save_leaves_the_only_checkpoint(tmp_path, unbroken, step)
     assert (resumed["result"], resumed["steps"]) == (unbroken, 11 - step)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.stress), 2])
 def test_sigterm_to_all_processes_of_one_rank_saves_the_step_and_stops(tmp_path, ranks):
     setup = EPOCHS | {"count": 8 * ranks, "num_train_epochs": 2} | (WORKERS if ranks == 1 else {})
     unbroken = on_ranks(ranks, train, tmp_path / "a", **setup)

@@ -23,6 +23,8 @@ class Trainer(pl.Trainer):
     callbacks: list[pl.Callback]
     ignore_data_skip = False
     """Set it to resume a stream that cannot repeat itself. The epoch's data then starts again."""
+    accept_inexact = False
+    """Set it to resume a file that was saved in the midst of a step that never ended."""
 
     @wraps(pl.Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:

@@ -80,6 +80,31 @@ def check(path: str, *, read_all: bool = True) -> dict[str, Any] | None:
         return (seals.check_file if read_all else seals.facts_of_file)(file, path)
 
 
+def _spare_of(path: str) -> str:
+    stem, ending = os.path.splitext(path)
+    return f"{stem}.before{ending}"
+
+
+def _resumes(path: str) -> Any:
+    with suppress(CheckpointError, OSError):
+        return (check(path, read_all=False) or {}).get("resumes")
+
+
+def keep_spare(path: str) -> None:
+    """An exact checkpoint gets a second name, before one from the midst of a step takes its place."""
+    if _resumes(path) == "exactly" and not is_sharded(path):
+        drop_spare(path)
+        fs, inner = url_to_fs(path)
+        with suppress(OSError):  # Not every disk has hard links.
+            (os.link if is_local(path) else fs.copy)(inner, _spare_of(inner))
+
+
+def drop_spare(path: str) -> None:
+    fs, inner = url_to_fs(_spare_of(path))
+    if _resumes(_spare_of(path)):
+        fs.rm(inner)
+
+
 @dataclass
 class Choice:
     """What `fit` resumes from, and what rank 0 must tidy up before the run goes on."""
@@ -144,9 +169,14 @@ def choose(trainer: Any, wanted: Any) -> Choice:
         if choice.path is None and fs.ls(inner) and path not in folders_of(trainer):
             raise CheckpointError(f"{path} is not empty, but holds no checkpoint")
     else:
+        has_spare = _resumes(path) == "roughly" and _resumes(_spare_of(path)) and not trainer.accept_inexact
+        if has_spare:
+            wanted = _spare_of(path)
+            message = f"{path} was saved in the midst of a step. It is passed over for {wanted}"
+            warnings.warn(message, ConfserWarning, stacklevel=3)
         choice = Choice(wanted)
         if is_sharded(path) or _is_torchs(trainer):
-            check(path)
+            check(str(wanted))
     if isinstance(trainer.strategy.checkpoint_io, SealingIO):
         trainer.strategy.checkpoint_io.checked = str(choice.path)
     return choice

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.utilities import move_data_to_device
 
@@ -27,6 +28,30 @@ def folder_of(callback: Any, trainer: Any) -> Any:
 def training_loaders(trainer: Any) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
+
+
+def validation_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def build_validation_loaders(trainer: Any) -> None:
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    trainer.training = True
+
+
+def will_build_loaders(trainer: Any) -> bool:
+    return trainer.fit_loop._combined_loader is None or bool(trainer.fit_loop._should_reload_train_dl)
+
+
+def drop_loaders(trainer: Any) -> None:
+    trainer.fit_loop._combined_loader = None
+
+
+def call_epoch_start_hooks(trainer: Any) -> None:
+    call._call_callback_hooks(trainer, "on_train_epoch_start")
+    call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
 
 def reads_ahead(trainer: Any) -> bool:

@@ -1,7 +1,6 @@
 """One call of `fit`, which is saved and resumed where nothing is half done: after a batch or an epoch."""
 
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,8 +13,9 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from confser import checkpoint
-from confser.errors import ConfserWarning
+from confser.errors import CheckpointError
 from confser.interop.lightning import files, internals
+from confser.interop.lightning.data import Data
 from confser.interop.lightning.loaders import ForTraining, ForValidation, Steered
 from confser.interop.lightning.saving import Request, Saves
 from confser.interop.torch.trainers import Captured, Sigterm, capture, changed, wrapped
@@ -41,13 +41,14 @@ class Run(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """From here on the trainer is in the process that trains, and need not be pickled again."""
-        self._trainer, self._sigterm = trainer, Sigterm()
+        self._trainer, self._sigterm, self._data = trainer, Sigterm(), Data(trainer)
         self.seed = xxhash.xxh3_64_intdigest(f"{torch.initial_seed()}/validation".encode())
         self._accumulation = trainer.accumulate_grad_batches
         checkpoint.note_as_built(pl_module)
         loop, stack = trainer.fit_loop, ExitStack()
         self._stack = stack
         stack.enter_context(wrapped(trainer.strategy, "process_dataloader", self._steered))
+        stack.enter_context(wrapped(loop, "setup_data", self._data.build))
         stack.enter_context(wrapped(loop, "run", self._run))
 
     def detach(self) -> None:
@@ -59,7 +60,13 @@ class Run(Callback):
         self.detach()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._resumed = checkpoint.get(files.KEY)
+        own = checkpoint.get(files.KEY, {})
+        if own.get("point") == "hook" and not trainer.accept_inexact:
+            raise CheckpointError(
+                f"{trainer.ckpt_path} was saved in the midst of a step that never ended, and cannot "
+                "repeat exactly. Resume from an earlier checkpoint, or set trainer.accept_inexact = True"
+            )
+        self._resumed = own if "ranks" in own else None
         if self._resumed:
             with torch.no_grad():
                 tensors = pl_module.state_dict(keep_vars=True) if self._resumed["weights"] else {}
@@ -96,6 +103,7 @@ class Run(Callback):
             (loop, "on_advance_end", self._end_epoch),
             (loop.epoch_loop, "on_run_start", self._begin_reading),
             (loop.epoch_loop, "on_advance_end", self._end_batch),
+            (loop.epoch_loop.val_loop, "on_run_end", self._data.end),
             (trainer.strategy, "remove_checkpoint", self._saves.remove),
             *((each, "file_exists", self._saves.exists) for each in self._model_checkpoints()),
         ]
@@ -117,14 +125,9 @@ class Run(Callback):
     def _prepare_to_resume(self) -> None:
         trainer, resumed = self._trainer, self._resumed
         self._until_epoch = self._until_reading.enter_context(ExitStack())
-        if not resumed:
+        if not resumed or resumed["point"] == "hook":
             return
-        if resumed["point"] == "hook":
-            message = (
-                f"{trainer.ckpt_path} was saved in the midst of a step, so the run may not repeat exactly"
-            )
-            warnings.warn(message, ConfserWarning, stacklevel=2)
-        elif resumed["point"] == "epoch":
+        if resumed["point"] == "epoch":
             trainer.should_stop = self._stops(resumed)
         elif trainer.max_steps == trainer.global_step and not resumed.get("is_paused"):
             # The hooks that end the last epoch are still to come.
@@ -146,7 +149,8 @@ class Run(Callback):
             self._restore()
             if resumed["point"] == "epoch":
                 internals.forget_the_restart(trainer)
-        begin()
+        self._data.begin_epoch(begin)
+        self._data.edits.check()
         if resumed and resumed["point"] == "batch":
             internals.forget_the_restart(trainer)
             _start_weight_averaging(trainer)
@@ -154,9 +158,12 @@ class Run(Callback):
             self._until_reading.enter_context(wrapped(trainer.fit_loop.epoch_loop, "reset", lambda _: None))
 
     def _restore(self) -> None:
-        trainer, resumed, loaders = self._trainer, self._resumed, self._loaders()
+        trainer, resumed = self._trainer, self._resumed
         assert resumed
-        self._resumed, saved = None, Captured(resumed["ranks"])
+        saved = Captured(resumed["ranks"])
+        if self._is_running and not trainer.ignore_data_skip:
+            self._data.repeat(resumed["calls"], saved.loop["edits"])
+        self._resumed, loaders = None, self._loaders()
         saved.restore(trainer.strategy.model)
         internals.forget_metric_ids(trainer)
         self.seed = saved.loop["seed"]
@@ -200,7 +207,7 @@ class Run(Callback):
         self._reach("batch")
 
     def _end_epoch(self, end: Method) -> None:
-        end()
+        self._data.end(end)
         self._reach("epoch")
 
     def _reach(self, point: str) -> None:
@@ -241,12 +248,14 @@ class Run(Callback):
         accumulation = trainer.accumulate_grad_batches
         loop = {
             "seed": self.seed,
+            "edits": self._data.edits.state(),
             "accumulation": None if accumulation == self._accumulation else accumulation,
             "model checkpoints": internals.model_checkpoint_states(trainer),
             "lightning": None if point == "hook" else internals.unsaved_state(trainer),
         }
         ranks = capture(trainer.strategy.model, list(zip(loaders, places, strict=True)), loop)
-        return {"point": point, "ranks": ranks, "has_stopped_early": _has_stopped_early(trainer)}
+        state = {"point": point, "ranks": ranks, "calls": dict(self._data.calls)}
+        return state | {"has_stopped_early": _has_stopped_early(trainer)}
 
     def save(self, trainer: Any, path: str, weights_only: bool, storage_options: Any) -> None:
         request = Request(path, weights_only, storage_options)
@@ -254,8 +263,10 @@ class Run(Callback):
             self._saves.ask(trainer, request, lambda: self._state("hook"))
         else:
             # After `fit`, or after an exception in it.
-            has_state = self._point == "epoch" and not weights_only
-            self._saves.write(trainer, [request], self._state("epoch") if has_state else {})
+            state = {"point": self._point} if self._point and not weights_only else {}
+            self._saves.write(
+                trainer, [request], self._state("epoch") if state.get("point") == "epoch" else state
+            )
 
 
 def _start_weight_averaging(trainer: Any) -> None:

@@ -88,6 +88,9 @@ class Saves:
         # Whichever is written first must be able to stand for the others.
         requests.sort(key=lambda each: each.weights_only)
         self.write(trainer, requests, state() if any(not each.weights_only for each in requests) else {})
+        for each in requests if trainer.is_global_zero else ():
+            if each.is_written:
+                files.drop_spare(each.path)
         for path in self.removals:
             type(trainer.strategy).remove_checkpoint(trainer.strategy, path)
         self.requests, self.removals = {}, []
@@ -111,6 +114,8 @@ class Saves:
             ]
             facts["removes"] = list(map(_named, self.removals))
         for request in requests:
+            if trainer.is_global_zero and state.get("point") == "hook":
+                files.keep_spare(request.path)
             epoch = trainer.current_epoch if request.epoch is None else request.epoch
             resumes = None if request.weights_only else "exactly" if is_exact else "roughly"
             _write(trainer, request, facts | {"epoch": epoch, "resumes": resumes}, state)

@@ -97,6 +97,11 @@ def count_of_ranks() -> int:
     return torch.distributed.get_world_size() if is_distributed else 1
 
 
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it, and give it back with no object to fill."""
+    return type(value) in nodes.PRIMITIVES or (_is_state(value, None, 0) and not holds(value))
+
+
 def _is_state(value: Any, owner: Any, depth: int) -> bool:
     if isinstance(value, _CONTAINERS):
         if isinstance(value, dict) and not all(map(_is_key, value)):

@@ -58,7 +58,12 @@ def rank_of_this_process() -> int:
     return dist.get_rank() if count_of_ranks() > 1 else 0
 
 
-def capture(module: nn.Module, loaders: list[tuple[ResumableLoader, Place]], loop: Any) -> list[torch.Tensor]:
+def capture(
+    module: nn.Module,
+    loaders: list[tuple[ResumableLoader, Place]],
+    loop: Any,
+    others: dict[str, nn.Module] | None = None,
+) -> list[torch.Tensor]:
     """The bytes of what each rank knows and its framework does not save. All ranks must call it."""
     own = {
         "random": GlobalRandomState(),
@@ -68,6 +73,7 @@ def capture(module: nn.Module, loaders: list[tuple[ResumableLoader, Place]], loo
         # The framework ends the epoch, so a loader must not go on to the next by itself.
         "loaders": [loader.state_dict(place) | {"in_loop": True} for loader, place in loaders],
         "loop": loop,
+        **{name: _Runtime(each) for name, each in (others or {}).items()},
     }
     checkpoint.save(file := io.BytesIO(), own, ranks=Alone())
     gathered: list[Any] = [file.getvalue()] * count_of_ranks()
@@ -101,13 +107,26 @@ class Captured:
         for loader, *theirs in zip(loaders, *states, strict=True):
             loader.load_state_dict({"regrouped": theirs} if self.is_regrouped else theirs[0])
 
-    def restore(self, module: nn.Module) -> None:
+    def restore(self, module: nn.Module, **others: nn.Module) -> None:
         """An attribute that the script now sets otherwise stays, as it does without confser."""
-        target = {"random": GlobalRandomState(), "module": _Runtime(module)}
+        target: dict[str, Any] = {
+            name: _Runtime(each) for name, each in (others | {"module": module}).items()
+        }
+        target["random"] = GlobalRandomState()
         checkpoint.restore(self._own, target, only=list(target), ranks=Alone(), settings="new")
         buffers, saved = _buffers(module), _part(self._own, "buffers")
         for name in buffers.keys() & saved.keys():
             buffers[name].copy_(saved[name])
+
+
+def fingerprint(module: nn.Module, optimizers: list[Any]) -> str:
+    """Tells whether a hook that ran a second time has changed the weights or an optimizer's options."""
+    weights = [
+        each.detach() for each in module.parameters() if type(each) is nn.Parameter and has_values(each)
+    ]
+    sums = [each.sum(dtype=torch.float32).item() for each in weights if each.is_floating_point()]
+    groups = [group | {"params": None} for each in optimizers for group in each.param_groups]
+    return repr([sums, groups, [len(each.state) for each in optimizers]])
 
 
 def _part(file: io.BytesIO, name: str) -> Any:

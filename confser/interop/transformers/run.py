@@ -1,14 +1,18 @@
 """One call of `train`. Every private name of Transformers that confser uses is in this file."""
 
+import inspect
 import json
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import rotate_checkpoints
@@ -16,7 +20,8 @@ from transformers.trainer_utils import rotate_checkpoints
 from confser import checkpoint
 from confser.interop import seals
 from confser.interop.torch import ResumableLoader
-from confser.interop.torch.trainers import Captured, Sigterm, capture, changed, wrapped
+from confser.interop.torch.data.edits import Edits
+from confser.interop.torch.trainers import Captured, Sigterm, capture, changed, fingerprint, wrapped
 from confser.interop.transformers.folders import spare_of
 
 _COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
@@ -36,8 +41,10 @@ class Run(TrainerCallback):
         if folder and (folder / seals.SEAL_NAME).exists():
             ranks = checkpoint.load(folder / seals.SEAL_NAME)["state"]
             self._saved = Captured(ranks) if ranks else None
+        self._folder, self._subclass = folder, torch.nn.Module()
         self._for_evaluation: dict[int, ResumableLoader] = {}
         self._epoch, self._has_ended, self._goes_on_mid_epoch = 0, False, False
+        self._has_begun = self._is_epoch_over = False
         self._last_step: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
         self._seconds = self._earlier_seconds = 0.0
         self._sealed: tuple[Path, dict[str, Any], Any, Any] | None = None
@@ -60,6 +67,9 @@ class Run(TrainerCallback):
         with ExitStack() as stack:
             for name, wrapper in wrappers.items():
                 stack.enter_context(wrapped(self._trainer, name, wrapper))  # type: ignore[arg-type]
+            hooks = {"on_epoch_begin": self._begin_epoch, "on_epoch_end": self._watched}
+            for name, wrapper in (hooks | {"on_evaluate": self._watched}).items():
+                stack.enter_context(wrapped(self._trainer.callback_handler, name, wrapper))
             stack.callback(self._trainer.remove_callback, self)
             self._trainer.add_callback(self)
             self._stack = stack
@@ -86,13 +96,15 @@ class Run(TrainerCallback):
         epoch, batches = init(*args, **options)
         trainer.remove_callback(self)  # Its turn comes after the callbacks that have been restored.
         trainer.add_callback(self)
-        checkpoint.note_as_built(trainer.model)
+        checkpoint.note_as_built([trainer.model, self._attributes_of_subclass()])
+        self._edits = Edits(self._data, trainer, trainer.model)
         if self._saved and not self._args.ignore_data_skip:
             loop = self._saved.loop
             self._restore_callbacks()
             self._saved.restore_loaders([self._loader])
+            self._is_epoch_over = loop["is_epoch_stopped"]
             is_cut = loop["is_cut"] and not self._is_over()
-            self._goes_on_mid_epoch = is_cut or not loop["has_ended"]
+            self._has_begun = self._goes_on_mid_epoch = is_cut or not loop["has_ended"]
             if not self._goes_on_mid_epoch:
                 epoch, batches = trainer.state.num_train_epochs if self._is_over() else loop["epoch"] + 1, 0
             else:
@@ -119,6 +131,35 @@ class Run(TrainerCallback):
             self._stack.enter_context(changed(self._args, eval_on_start=False))
             self._restore()
 
+    def _data(self) -> dict[str, Any]:
+        return {"train_dataloader": self._loader, "eval_dataset": self._trainer.eval_dataset}
+
+    def _attributes_of_subclass(self) -> torch.nn.Module:
+        """They are saved as those of a module are."""
+        own = vars(self._subclass)
+        others = _names_of_transformers() | vars(torch.nn.Module()).keys()
+        for name in own.keys() - others:
+            del own[name]
+        own.update({name: each for name, each in vars(self._trainer).items() if name not in others})
+        return self._subclass
+
+    def _watched(self, hooks: Method, *args: Any, **options: Any) -> Any:
+        with self._edits.noted():
+            return hooks(*args, **options)
+
+    def _begin_epoch(self, hooks: Method, *args: Any, **options: Any) -> Any:
+        trainer = self._trainer
+        is_repeated, self._has_begun = self._has_begun, False
+        before = is_repeated and fingerprint(trainer.model, [trainer.optimizer])
+        control = self._watched(hooks, *args, **options)
+        if is_repeated and fingerprint(trainer.model, [trainer.optimizer]) != before:
+            trainer._load_from_checkpoint(str(self._folder))
+            trainer._load_optimizer_and_scheduler(str(self._folder))
+        return control
+
+    def on_step_begin(self, *args: Any, **options: Any) -> None:
+        self._edits.check()
+
     def on_epoch_begin(self, *args: Any, **options: Any) -> None:
         self._epoch, self._has_ended = self._epoch + 1, False
         _draw_as_a_bare_loader_does()
@@ -134,12 +175,16 @@ class Run(TrainerCallback):
         self._restore()  # Again, since the callbacks have been told that an epoch begins.
         if self._is_over():
             self._trainer.control.should_training_stop = True
-        return loader if loader.epoch == self._epoch and not self._is_over() else ()
+        return loader if loader.epoch == self._epoch and not (self._is_over() or self._is_epoch_over) else ()
 
     def _restore(self) -> None:
         assert self._saved
         trainer, loop = self._trainer, self._saved.loop
-        self._saved.restore(trainer.model_wrapped)
+        self._saved.restore(trainer.model_wrapped, subclass=self._attributes_of_subclass())
+        own, unset = vars(self._subclass), vars(torch.nn.Module())
+        vars(trainer).update({name: each for name, each in own.items() if name not in unset})
+        if not self._args.ignore_data_skip:
+            self._edits.restore(loop["edits"])
         self._restore_callbacks()
         vars(trainer).update({name: loop[name] for name in _COUNTERS})
         trainer._tr_loss = loop["loss"].to(self._args.device)
@@ -229,18 +274,27 @@ class Run(TrainerCallback):
             "epoch": self._epoch,
             "has_ended": self._has_ended,
             "is_cut": trainer.control.should_training_stop and not is_whole,
+            "is_epoch_stopped": trainer.control.should_epoch_stop,
+            "edits": self._edits.state(),
             "loss": trainer._tr_loss,
             "last_step": last_step,
             "seconds": self._earlier_seconds + self._seconds,
             "callbacks": json.dumps(callbacks),
         }
-        return capture(trainer.model_wrapped, [(loader, loader.place)], loop)
+        others = {"subclass": self._attributes_of_subclass()}
+        return capture(trainer.model_wrapped, [(loader, loader.place)], loop, others)
 
     def _load_best(self, load: Method) -> None:
         self._trainer.accelerator.wait_for_everyone()
         if self._args.should_save:
             seals.check_folder(Path(self._trainer.state.best_model_checkpoint))
         load()
+
+
+@cache
+def _names_of_transformers() -> frozenset[str]:
+    """The attributes that its own trainer uses."""
+    return frozenset(re.findall(r"\bself\.(\w+)", inspect.getsource(inspect.getmodule(transformers.Trainer))))  # type: ignore[arg-type]
 
 
 def _listing(folder: Path) -> dict[str, tuple[int, int]]:
