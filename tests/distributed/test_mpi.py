@@ -68,8 +68,8 @@ def test_state_memory_falls_with_the_ranks(tmp_path):
 
 def test_ranks_agree_on_errors_and_wishes(tmp_path):
     job(2, "agreement", tmp_path)
-    with pytest.raises(cs.CheckpointMismatchError, match=r"saved by 2 ranks, but is read by 1.*'rng/"):
-        cs.restore(tmp_path / "tree.h5", {"rng": np.random.default_rng()}, only="rng")
+    cs.restore(tmp_path / "tree.h5", {"rng": (rng := np.random.default_rng())}, only="rng")
+    assert rng.random() == np.random.default_rng(0).random()
     assert cs.load(tmp_path / "tree.h5", rank=1)["rng"].random() == np.random.default_rng(1).random()
 
 

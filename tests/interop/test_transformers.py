@@ -119,6 +119,20 @@ def test_a_kill_amid_a_save_leaves_the_only_checkpoint(tmp_path, unbroken, step)
     assert (resumed["result"], resumed["steps"]) == (unbroken, 11 - step)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "steps"),
+    [(1, 2, 4 + 4 + 6), pytest.param(2, 1, 4 + 4 + 12, marks=pytest.mark.stress)],
+)
+def test_on_other_ranks_every_epoch_is_finished_and_the_schedule_with_them(tmp_path, before, after, steps):
+    """An epoch is 12 batches. Four steps come before the change, and another kill after it."""
+    setup = {"count": 48, "logging_steps": 1, "eval_strategy": "no"}
+    assert on_ranks(before, train, tmp_path, 9, **setup)[0] == KILLED
+    assert on_ranks(after, train, tmp_path, 5, **setup)[0] == KILLED
+    result = on_ranks(after, train, tmp_path, **setup)[0]["result"]
+    assert result["step"] == steps
+    assert result["logged"][-2]["learning_rate"] == pytest.approx(0.02 / (steps - 2))
+
+
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.stress), 2])
 def test_sigterm_to_all_processes_of_one_rank_saves_the_step_and_stops(tmp_path, ranks):
     setup = EPOCHS | {"count": 8 * ranks, "num_train_epochs": 2} | (WORKERS if ranks == 1 else {})

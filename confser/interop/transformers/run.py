@@ -46,6 +46,8 @@ class Run(TrainerCallback):
         self._epoch, self._has_ended, self._goes_on_mid_epoch = 0, False, False
         self._has_begun = self._is_epoch_over = False
         self._last_step: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
+        self._extra_steps = 0
+        """How many more steps the run has taken than the present number of ranks would have needed."""
         self._seconds = self._earlier_seconds = 0.0
         self._sealed: tuple[Path, dict[str, Any], Any, Any] | None = None
 
@@ -56,6 +58,7 @@ class Run(TrainerCallback):
             "get_eval_dataloader": self._evaluation_loader,
             "get_resumed_dataloader": self._rest_of_epoch,
             "_init_training_state": self._starting_place,
+            "_prepare_for_training": lambda prepare, steps, *more: prepare(steps + self._extra_steps, *more),
             "_load_rng_state": lambda load, folder: self._saved or load(folder),
             "_maybe_log_save_evaluate": self._between_steps,
             "_save_checkpoint": self._save,
@@ -102,6 +105,7 @@ class Run(TrainerCallback):
             loop = self._saved.loop
             self._restore_callbacks()
             self._saved.restore_loaders([self._loader])
+            self._count_extra_steps(self._saved, steps_in_epoch=args[1])
             self._is_epoch_over = loop["is_epoch_stopped"]
             is_cut = loop["is_cut"] and not self._is_over()
             self._has_begun = self._goes_on_mid_epoch = is_cut or not loop["has_ended"]
@@ -117,6 +121,15 @@ class Run(TrainerCallback):
                     batches = max(batches - batches % group, group if self._loader.epoch != epoch else 1)
         self._epoch = epoch - 1
         return epoch, batches
+
+    def _count_extra_steps(self, saved: Captured, steps_in_epoch: int) -> None:
+        """Transformers counts all epochs at today's batch size, which would end the run early or late."""
+        if self._args.max_steps > 0:
+            return
+        state, loader = self._trainer.state, self._loader
+        needed = loader.epoch * steps_in_epoch + loader.position // self._args.gradient_accumulation_steps
+        self._extra_steps = state.global_step - needed if saved.is_regrouped else saved.loop["extra_steps"]
+        state.max_steps += self._extra_steps
 
     def _is_over(self) -> bool:
         trainer = self._trainer
@@ -272,6 +285,7 @@ class Run(TrainerCallback):
         last_step = {name: None if each is None else float(each) for name, each in self._last_step.items()}
         loop = {name: getattr(trainer, name) for name in _COUNTERS} | {
             "epoch": self._epoch,
+            "extra_steps": self._extra_steps,
             "has_ended": self._has_ended,
             "is_cut": trainer.control.should_training_stop and not is_whole,
             "is_epoch_stopped": trainer.control.should_epoch_stop,
