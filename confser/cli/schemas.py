@@ -8,6 +8,7 @@ from confser.cli.classes import class_named, lineage
 from confser.cli.config_files import ConfigFile
 from confser.cli.output import Tables, print_json
 from confser.errors import ConfigError
+from confser.remote import as_path
 from confser.serial import Config
 from confser.serial.layouts import layout_of
 from confser.serial.registry import REGISTRY
@@ -47,7 +48,7 @@ def _class_of(name: str) -> type:
         return Config
     if sources.named_kind(Path(name)) is None:
         return class_named(name, "NAME")
-    file = ConfigFile(Path(name))
+    file = ConfigFile(as_path(name))
     if not file.is_tagged:
         raise ConfigError(f"{name} does not say which class it is; give the class's name in its place")
     return type(file.load())

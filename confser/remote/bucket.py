@@ -125,6 +125,14 @@ class Bucket:
             return request()
         except (exceptions.BaseError, OSError, ValueError) as error:
             failure = self._translated(error)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which no module exports.
+                raise
+            failure = OSError(
+                errno.EINVAL,
+                "obstore cannot make the request; does the endpoint lack its http:// or https://, "
+                "or has a key or a token a line break in it?",
+            )
         raise failure  # Out here it has no context, whose text may hold credentials.
 
     def _translated(self, error: Exception) -> OSError:

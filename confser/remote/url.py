@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -51,6 +52,9 @@ class Url(str):
             )
         if {".", ".."} & set(parts) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
             raise CheckpointError("the path of a URL is plain text, with no '.' or '..' between its slashes")
+        if "\\" in rest:
+            # Some services store it as a slash, and then list the folder as empty.
+            raise CheckpointError("the path of a URL has no backslash; join its parts with '/'")
         if not isinstance(storage_options, Mapping | None):
             raise CheckpointError(f"storage_options is a dict, not a {type(storage_options).__name__}")
         parts = [part for part in parts if part]
@@ -109,8 +113,10 @@ class Url(str):
         """Whether it is the bucket itself, or there are objects below it and no content under its name."""
         if not self.key:
             return True
-        found = self._ask(self.bucket.head)
-        return not (found and found.size) and self._ask(self.bucket.has_below)
+        with suppress(PermissionError):  # A role may have no rights but to what lies below a folder.
+            if (found := self._ask(self.bucket.head)) and found.size:
+                return False
+        return self._ask(self.bucket.has_below)
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()

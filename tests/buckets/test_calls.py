@@ -163,3 +163,4 @@ def test_the_commands(place, capsys):
     assert np.load(io.BytesIO(place.read("y.npy"))).shape == (8, 1)
     assert len(run("predict", f"{at}/copy.h5", f"{at}/rows.csv").splitlines()) == 2
     assert "up to date" in run("migrate", at)
+    assert run("schema", f"{at}/model.yaml") == run("schema", "confser.TrainerConfig")

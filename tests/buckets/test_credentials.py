@@ -85,7 +85,14 @@ def test_a_failure_is_no_empty_folder_and_shows_no_credentials(place, scheme, st
 
 @pytest.mark.parametrize(
     "url",
-    ["s3://key:hunter22@runs/a", "az://runs/a?sig=hunter22", "s3:/runs/a", "https://hunter22@a/b", "s3://"],
+    [
+        "s3://key:hunter22@runs/a",
+        "az://runs/a?sig=hunter22",
+        "s3:/runs/a",
+        "https://hunter22@a/b",
+        "s3://",
+        r"s3://runs/a\b",
+    ],
 )
 def test_what_only_looks_like_a_url_is_refused(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -106,3 +113,11 @@ def test_a_forked_child_gets_an_error_and_does_not_hang(place):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_options_that_make_no_request_are_an_ordinary_error(place):
+    bare = place.options["endpoint"].removeprefix("http://")
+    for wrong in {"endpoint": bare}, {"session_token": "hunter22\n"}:
+        with pytest.raises(cs.CheckpointError, match="cannot make the request") as caught:
+            cs.Checkpoints(place.text, storage_options=place.options | wrong).latest()
+        assert "hunter22" not in text_of(caught.value)

@@ -16,6 +16,7 @@ from tests.buckets.helpers import LARGE, same, started, state, status_of
 from tests.checkpoint.helpers import run_python
 
 FAULTS = [503, "drop", "cut", "lose"]
+PAGE = 200, b"<html><body>Back soon</body></html>"
 
 
 @pytest.fixture
@@ -298,3 +299,70 @@ def test_a_file_that_is_listed_but_never_found_is_an_error(place):
     for call in place.store().latest, lambda: place.store().best("loss"):
         with pytest.raises(cs.CheckpointError, match="keeps listing step-00000001"):
             call()
+
+
+def once(fault, is_hit):
+    faults = [fault]
+    return lambda request: faults.pop() if faults and is_hit(request) else None
+
+
+def test_a_gateways_page_is_no_empty_folder(place):
+    store = place.store()
+    store.save(1, state(1))
+    place.proxy.fault = lambda request: PAGE
+    with pytest.raises(cs.CheckpointError, match="out of reach"):
+        store.restore(state(0))
+    place.proxy.fault = once(PAGE, lambda request: True)
+    assert store.restore(state(0)) == 1
+
+
+def test_a_gateways_page_for_any_one_listing_of_a_save_frees_no_pack_in_use(place):
+    place.store(incremental=True).save(0, state(0))
+    for step in range(1, 30):
+        store, listings = place.store(incremental=True), itertools.count(1)
+        place.proxy.fault = once(
+            PAGE, lambda it, at=step, seen=listings: "list-type" in it.path and next(seen) == at
+        )
+        store.save(step, state(step))
+        place.proxy.fault = lambda request: None
+        assert all(same(cs.load(store.path(each)), state(each)) for each in (0, step))
+        if next(listings) <= step:
+            break
+    assert 3 < step < 29
+
+
+def test_a_gateway_that_does_not_find_a_pack_once_rewinds_nothing(place):
+    store = place.store(incremental=True)
+    for step in 1, 2:
+        store.save(step, state(step))
+    place.proxy.fault = once(404, lambda request: "/blocks.shards/" in request.path)
+    assert store.restore(state(0)) == 2
+
+
+def test_a_file_is_no_empty_folder(place):
+    with pytest.raises(cs.CheckpointError, match="is a file"):
+        cs.Checkpoints(place.store().save(1, state(1))).restore(state(0))
+
+
+def test_a_role_needs_no_rights_but_below_its_folder(place):
+    place.proxy.fault = lambda request: 403 if request.path.endswith(place.prefix[:-1]) else None
+    assert place.store().restore(state(0)) is None
+    place.store().save(1, state(1))
+    with cs.open(place.url) as file:
+        assert file["seed"] == 1
+
+
+def test_a_lease_that_can_be_neither_made_nor_read_is_an_error(place, monkeypatch):
+    monkeypatch.setattr("confser.checkpoint.storage.lease._LOOK_AGAIN_SECONDS", 0)
+    place.proxy.fault = lambda request: 412 if request.method == "PUT" else None
+    with pytest.raises(cs.CheckpointError, match="keeps refusing"):
+        place.store().save(1, state(1))
+
+
+def test_a_gateway_that_does_not_find_a_checkpoint_once_frees_none_of_its_packs(place):
+    store = place.store(incremental=True)
+    for step in 1, 2:
+        store.save(step, state(step))
+    place.proxy.fault = once(404, lambda request: request.path.endswith(store.path(1).name))
+    place.store(incremental=True).save(3, state(3))
+    assert same(cs.load(store.path(1)), state(1))

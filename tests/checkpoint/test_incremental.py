@@ -372,3 +372,30 @@ def test_any_views_of_any_buffers_load_as_from_a_plain_save(data):
             assert cs.differences(loaded[1], tree) == []
             sharing = [[np.shares_memory(a, b) for a in each for b in each] for each in loaded]
             assert sharing[0] == sharing[1]
+
+
+def test_a_copy_under_any_name_keeps_its_packs_and_other_files_keep_none(tmp_path):
+    store = cs.Checkpoints(tmp_path, cs.Latest(1), incremental=True)
+    names = ["best", "best.pt", "BEST.H5", "best.h5~", ".best.h5"]
+    for name in names:
+        (tmp_path / name).write_text("no checkpoint yet")
+    others = {"empty": b"", "log.txt": b"loss 1\n" * 999, "a.zip": b"PK\3\4", "b.h5": b"\x89HDF\r\n\x1a\n"}
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+    for step, name in enumerate(names):
+        shutil.copy(store.save(step, {"w": values(step, 80)}), tmp_path / name)
+    for step in 8, 9:
+        store.save(step, {"w": values(step, 80)})
+    assert all(holds(tmp_path / name, {"w": values(step, 80)}) for step, name in enumerate(names))
+    assert len(os.listdir(tmp_path / "blocks.shards")) == len(names) + 1
+
+
+def test_a_folder_that_links_to_anothers_packs_adds_none_and_frees_none(tmp_path):
+    first = cs.Checkpoints(tmp_path / "first", incremental=True).save(1, run_at(1))
+    (fork := tmp_path / "fork").mkdir()
+    shutil.copy(first, fork)
+    (fork / "blocks.shards").symlink_to(first.parent / "blocks.shards")
+    with pytest.raises(cs.CheckpointError, match=r"blocks\.shards is a link"):
+        cs.Checkpoints(fork, cs.Latest(1), incremental=True).save(2, run_at(2))
+    cs.Checkpoints(fork, cs.Latest(1)).save(2, run_at(2))
+    assert holds(first, run_at(1))

@@ -84,6 +84,8 @@ class Catalog:
         """Whether no save can have left a pack behind since they were last freed."""
         self.released: set[bytes] = set()
         """The packs of checkpoints that have since been deleted or replaced."""
+        self.foreign_files: dict[str, Status] = {}
+        """Those with other names that were found to be no checkpoints, as they were then."""
         self._names: set[str] = set()
         self._absences: dict[str, int] = {}
         self._with_shards: set[Listed] = set()
@@ -121,6 +123,11 @@ class Catalog:
 
     def new_packs(self) -> Packs:
         return Packs(self.store.beside(PACKS_FOLDER, ""))
+
+    def owns_packs(self) -> bool:
+        """Not through a link, behind which another folder names them and frees them."""
+        status = None if self.store.is_remote else self.store.status(PACKS_FOLDER)
+        return not (status and status.read_only)
 
     def packs_of(self, entry: Entry) -> frozenset[bytes]:
         if not (entry.shards and self.has_packs):

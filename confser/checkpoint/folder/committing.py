@@ -13,6 +13,7 @@ from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry, name_of
 from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of, unwanted
 from confser.checkpoint.folder.sweeping import sweep
+from confser.checkpoint.format.manifest import PACKS_FOLDER
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.storage.store import FolderStore
@@ -67,6 +68,11 @@ class Commit:
         """Raise the refusals that do not depend on the content."""
         self.checked = True
         self.catalog.refresh()
+        if self.incremental and not self.catalog.owns_packs():
+            raise CheckpointError(
+                f"{self.catalog.folder / PACKS_FOLDER} is a link or is read-only, but an incremental save "
+                "needs packs that belong to its folder alone; put a copy in its place"
+            )
         if self.rewind:
             for entry in self.catalog.after(self.step):
                 self._require_writable(entry)

@@ -1,13 +1,13 @@
 """Frees the packs that no checkpoint names. Only a writer that holds the folder's lock does so."""
 
-import re
 from contextlib import suppress
 
-from confser.checkpoint.folder.catalog import UNSOUND, Catalog
+from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry
+from confser.checkpoint.format.header import ForeignFileError
 from confser.checkpoint.read.reader import AbsentError, Reader
 from confser.errors import CheckpointError
 
-_OTHER_CHECKPOINT = re.compile(r"[^.].*\.(h5|hdf5|ckpt)(\.[\w.]+)?")
+_OWN_PREFIX = ".confser-"  # Of the lock, and of unfinished files.
 _LONGEST_SAVE_SECONDS = 24 * 3600
 
 
@@ -16,7 +16,7 @@ def sweep(catalog: Catalog, alone: bool) -> None:
     with suppress(OSError, CheckpointError):
         unnamed = catalog.packs.all() - catalog.remembered_packs()
         if unnamed:
-            entries = catalog.all_entries()
+            entries = _settled_entries(catalog)
             unnamed = unnamed.difference(*map(catalog.packs_of, entries))
         if unnamed:
             unnamed -= _named_by_copies(catalog)
@@ -32,17 +32,34 @@ def sweep(catalog: Catalog, alone: bool) -> None:
                     and status.modified < now - _LONGEST_SAVE_SECONDS
                 )
             }
-        if unnamed:
+        if unnamed and catalog.owns_packs():
             catalog.packs.delete(unnamed)
         catalog.released.clear()
         catalog.is_swept = True
 
 
+def _settled_entries(catalog: Catalog) -> list[Entry]:
+    """A file that was listed and then not found may have been renamed, or the answer was a gateway's."""
+    while True:
+        surprises, entries = catalog.surprises, catalog.all_entries()
+        if catalog.surprises == surprises:
+            return entries
+
+
 def _named_by_copies(catalog: Catalog) -> set[bytes]:
-    """A checkpoint that was copied or renamed within the folder, to best.h5 say, works as before."""
+    """A checkpoint that was copied or renamed within the folder works as before, whatever its name."""
     named: set[bytes] = set()
-    for name in filter(_OTHER_CHECKPOINT.fullmatch, catalog.other_names()):
-        if (status := catalog.store.status(name)) and status.is_file:
-            with suppress(AbsentError, *UNSOUND), Reader(catalog.location(name)) as reader:
-                named.update(reader.all_packs())
+    names = [name for name in catalog.other_names() if not name.startswith(_OWN_PREFIX)]
+    foreign = {}
+    for name, status in catalog.store.statuses_of(names).items():
+        if status and catalog.foreign_files.get(name) == status:
+            foreign[name] = status
+        elif status and status.is_file:
+            with suppress(AbsentError, *UNSOUND):
+                try:
+                    with Reader(catalog.location(name)) as reader:
+                        named.update(reader.all_packs())
+                except ForeignFileError:
+                    foreign[name] = status
+    catalog.foreign_files = foreign
     return named

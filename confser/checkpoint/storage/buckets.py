@@ -1,5 +1,6 @@
 """A folder in object storage. An object appears whole or not at all, so nothing is written aside."""
 
+import errno
 import shutil
 import threading
 from bisect import bisect_right, insort
@@ -48,7 +49,7 @@ class BucketStore(FolderStore):
 
     def __init__(self, folder: Url, family: _Family | None = None) -> None:
         self._folder, self._family = folder, family or _Family()
-        self._bucket = folder.bucket
+        self._bucket, self._is_outermost = folder.bucket, family is None
 
     def label(self, name: str) -> str:
         return self._folder / name
@@ -64,7 +65,8 @@ class BucketStore(FolderStore):
                 raise CheckpointError(
                     f"{self.label(name)} is a folder; confser.Checkpoints finds the latest file in one"
                 ) from None
-            raise
+        # A gateway in an outage says "not found" too. That listing has shown that the service answers.
+        return _ObjectDownload(self._file(name), self._family)
 
     def create(self, name: str, size: int) -> "ObjectUpload":
         self._require_bucket()
@@ -75,6 +77,9 @@ class BucketStore(FolderStore):
 
     def listed_statuses(self) -> Mapping[str, Status]:
         listed = self._bucket.list(self._folder.key)
+        if not listed and self._is_outermost:
+            self._require_folder()
+            listed = self._bucket.list(self._folder.key)
         self._family.bucket_exists = True
         return {name: _status(stored) for name, stored in listed.items()}
 
@@ -122,6 +127,15 @@ class BucketStore(FolderStore):
 
     def _file(self, name: str) -> ObjectFile:
         return ObjectFile(self._bucket, self._key(name), self.label(name))
+
+    def _require_folder(self) -> None:
+        """obstore takes any page that comes with status 200, such as a gateway's, for an empty listing."""
+        with suppress(FileNotFoundError, PermissionError):
+            self._bucket.start_of(self._key(".confser"), 1)
+        # A role may have no rights but to what lies below the folder.
+        with suppress(PermissionError):
+            if self._folder.key and (found := self._bucket.head(self._folder.key)) and found.size:
+                raise NotADirectoryError(errno.ENOTDIR, "it is a file, and no folder")
 
     def _require_bucket(self) -> None:
         """Some servers would make a bucket with a misspelt name."""

@@ -22,6 +22,7 @@ LEASE_SECONDS = 15.0
 
 _NAME = ".confser-lock"
 _LOOK_AGAIN_SECONDS = 0.2
+_MOST_REFUSALS = 25
 
 # The tokens of locks that this process has let go of, but could not delete.
 _abandoned: set[bytes] = set()
@@ -83,8 +84,11 @@ class Lease:
 
     def _acquire(self) -> None:
         ahead: float | None = None
-        holder = self._write("absent")
+        holder, refusals = self._write("absent"), 0
         while self._version is None:
+            refusals = 0 if holder else refusals + 1
+            if refusals > _MOST_REFUSALS:
+                raise OSError(errno.ENOLCK, f"the service keeps refusing to make {_NAME}, but has none")
             if holder and ahead is None and holder.token not in _abandoned:
                 ahead = self._clock_ahead()
             # The service's times are in whole seconds.
