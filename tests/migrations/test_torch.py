@@ -471,6 +471,28 @@ def test_a_module_comes_back_from_its_config(tmp_path):
     assert "fc.weight" in cs.load(path, raw=True)["model"]
 
 
+@pytest.mark.parametrize("turns", [False, True])
+def test_a_rename_by_hand_needs_only_torchs_own_keys(turns):
+    def run(name):
+        model = nn.ModuleDict({name: nn.Linear(2, 2)})
+        optimizer = torch.optim.Adam(model.parameters())
+        (model[name](torch.randn(3, 2)) * torch.randn(3, 2)).sum().backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    tree = cs.load(saved(old := run("fc")))
+    for part in tree["model"], tree["optimizer"]["state"]:
+        for name in list(part):
+            part[name.replace("fc", "mlp")] = part.pop(name)
+    tree["optimizer"]["param_groups"][0]["params"] = ["mlp.weight", "mlp.bias"]
+    edit = {"model": lambda weights: weights.rearrange("mlp.weight", torch.t)} if turns else None
+    cs.restore(tree, new := run("mlp"), edit=edit)
+    before = old["optimizer"].state[old["model"].fc.weight]["exp_avg"]
+    assert torch.equal(
+        new["optimizer"].state[new["model"].mlp.weight]["exp_avg"], before.T if turns else before
+    )
+
+
 def test_renaming_a_frozen_layer_by_hand_is_refused():
     old = nn.ModuleDict({"fc": nn.Linear(2, 2).requires_grad_(False)})
     state = cs.load(saved(old))

@@ -54,6 +54,12 @@ def carried_optimizer(model: "SavedModule", saved: Found) -> Node:
             return saved.node
         children |= _with_names(model, children, saved.live)
     shapes = outline(children[SHAPES])
+    # A state migration may have renamed a parameter in torch's own keys, and not among the shapes.
+    if isinstance(listed := children.get("param_groups"), nodes.ListNode):
+        named = (
+            name for group in outline(listed) for name in group.get("params", ()) if name in model.entries
+        )
+        shapes = {name: list(getattr(model.entries[name], "shape", ())) for name in named} | shapes
     prefix = f"{model.found.path}/" if any(name.startswith(f"{model.found.path}/") for name in shapes) else ""
     ours = {
         name: parts_of(name.removeprefix(prefix))

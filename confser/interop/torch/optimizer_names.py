@@ -156,8 +156,11 @@ def require_same_parameters(groups: Groups, saved: list[Any], shapes: Mapping[st
                 f"checkpoint, and {listing(sorted(ours.keys() - theirs)) or 'nothing'} only in the target "
                 "(names come from the modules beside the optimizer)"
             )
+        # A state migration may have renamed a parameter in torch's own keys, and not among the shapes.
         for name, parameter in ours.items():
-            if not is_lazy(parameter) and parameter.shape != (shape := tuple(shapes[name])):
+            if not is_lazy(parameter) and parameter.shape != (
+                shape := tuple(shapes.get(name, parameter.shape))
+            ):
                 raise CheckpointError(
                     f"{name!r} has shape {shape} in the checkpoint, not {tuple(parameter.shape)}"
                 )
