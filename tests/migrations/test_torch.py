@@ -400,6 +400,11 @@ def test_an_edit_needs_weights_to_work_on():
         cs.restore(saved(language_model(5)), language_model(5), edit={"modle": print})
 
 
+def test_a_lazy_target_gets_the_error_of_its_mismatch():
+    with pytest.raises(cs.CheckpointMismatchError, match=r"1\.weight"):
+        cs.restore(saved(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))), nn.Sequential(nn.LazyLinear(3)))
+
+
 def test_a_new_weight_needs_values():
     file = saved(trained(second())["model"])
     with torch.device("meta"):

@@ -45,7 +45,7 @@ def trainer(**changes):
 
 
 def flat_optimizer():
-    import torch
+    torch = pytest.importorskip("torch")
 
     from confser.interop.torch import FlatOptimizer
 

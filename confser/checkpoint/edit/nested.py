@@ -55,7 +55,7 @@ class NestedModel(SavedModel):
     @cached_property
     def shapes(self) -> Mapping[Parts, Shape | None]:
         leaves = ((parts, value) for parts, (value, is_leaf) in self._live.items() if is_leaf)
-        return {parts: tuple(value.shape) for parts, value in leaves if hasattr(value, "shape")}
+        return {parts: shape for parts, value in leaves if (shape := _shape_of(value)) is not None}
 
     def fill(self, top: Place) -> None:
         index, shared = self._index, dict[Node, tuple[Weight, Saved]]()
@@ -96,7 +96,7 @@ class NestedModel(SavedModel):
             if depth > MAX_DEPTH:
                 raise too_deep("/".join(parts))
             items = live_items(value, self.peers)
-            if items and items.keys() == {"value"} and hasattr(items["value"], "shape"):
+            if items and items.keys() == {"value"} and _shape_of(items["value"]) is not None:
                 value, items = items["value"], None
             found[parts] = value, items is None
             for key, child in items.items() if items else ():
@@ -105,3 +105,10 @@ class NestedModel(SavedModel):
         if self.found.live is not None:
             visit(self.found.live, (), 0)
         return found
+
+
+def _shape_of(value: Any) -> Shape | None:
+    try:
+        return tuple(value.shape)
+    except (AttributeError, TypeError, RuntimeError):  # The last is a lazy tensor's.
+        return None

@@ -185,7 +185,7 @@ class Matcher:
             for key, child in items.items():
                 self.keep(child, join(path, key))
         elif getattr(target, "is_meta", False) or (
-            hasattr(target, "shape") and not hasattr(target, "__array__")
+            not hasattr(target, "__array__") and hasattr(target, "shape")
         ):
             self.problem(path, "it is new, and has no values in the target either; give weights.add a value")
         return None

@@ -71,7 +71,7 @@ class SavedModule(SavedModel):
     def shapes(self) -> Mapping[Parts, tuple[int, ...] | None]:
         entries = (self.table.state_dict() if self.table else self._state_dict).items()
         return {
-            parts_of(name): tuple(each.shape) if hasattr(each, "shape") and not is_lazy(each) else None
+            parts_of(name): tuple(each.shape) if not is_lazy(each) and hasattr(each, "shape") else None
             for name, each in entries
             if not name.endswith("_extra_state")
         }
