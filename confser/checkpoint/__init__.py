@@ -43,6 +43,7 @@ from confser.checkpoint.edit.origins import Saved as Saved
 from confser.checkpoint.edit.places import Place as Place
 from confser.checkpoint.edit.places import Weight as Weight
 from confser.checkpoint.edit.places import common_length as common_length
+from confser.checkpoint.edit.places import is_within as is_within
 from confser.checkpoint.edit.places import parts_of as parts_of
 from confser.checkpoint.edit.versions import UNTAGGED as UNTAGGED
 from confser.checkpoint.edit.versions import class_to_build as class_to_build

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from confser.checkpoint import UNTAGGED, Parts, describe, join, nodes, outline, parts_of
+from confser.checkpoint import UNTAGGED, Parts, describe, is_within, join, nodes, outline, parts_of
 from confser.errors import CheckpointError, listing
 from confser.interop.weight_files import Notes
 
@@ -36,7 +36,7 @@ def submodule(model: Node, name: str) -> Node:
     start, children = parts_of(name), nodes.children_of(model)
 
     def inside(paths: Iterable[Any]) -> dict[Any, str]:
-        found = (path for path in paths if parts_of(str(path))[: len(start)] == start)
+        found = (path for path in paths if is_within(parts_of(str(path)), start))
         return {path: str(path)[len(name) + 1 :] for path in found}
 
     if not (entries := {new: children[old] for old, new in inside(children).items() if new}):

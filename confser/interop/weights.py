@@ -17,6 +17,7 @@ from confser.checkpoint import (
     StoredArray,
     Strided,
     describe,
+    is_within,
     join,
     nodes,
     parts_of,
@@ -89,7 +90,7 @@ def load_weights(
         # Files commonly hold tied weights under just one of their names.
         given = {id(leaves[name]) for name in leaves.keys() & weights.keys()}
         missing = [name for name, leaf in leaves.items() if id(leaf) not in given]
-        lacking = [name for name in missing if not any(parts_of(name)[: len(at)] == at for at in added)]
+        lacking = [name for name in missing if not any(is_within(parts_of(name), at) for at in added)]
         unused = [name for name in weights if name not in leaves]
         if (strict and (lacking or unused)) or not given:
             raise CheckpointMismatchError(

@@ -16,6 +16,7 @@ from confser.checkpoint import (
     SavedModel,
     Weight,
     describe,
+    is_within,
     load_arrays,
     nodes,
     outline,
@@ -60,7 +61,7 @@ class SavedParameters(SavedModel):
         live, saved = self.found.live, nodes.children_of(self.found.node)
         origins = dict(self.top.origins())
         new = [parts_of(name) for name, place in self.top.walk() if place.is_kept]
-        kept = [name for name in live.params if any(parts_of(name)[: len(each)] == each for each in new)]
+        kept = [name for name in live.params if any(is_within(parts_of(name), each) for each in new)]
         origins |= {name: Origin(name, describe(live.params[name])) for name in kept}
         slots = {parts_of(name): nodes.children_of(entry) for name, entry in self._part("state").items()}
         lags = {parts_of(name): lag for name, lag in outline(saved["lags"]).items()}

@@ -10,7 +10,7 @@ from confser.checkpoint.edit.models import Found, SavedModel
 from confser.checkpoint.edit.nested import NestedModel
 from confser.checkpoint.edit.objects import with_objects_upgraded
 from confser.checkpoint.edit.origins import Parts, Saved
-from confser.checkpoint.edit.places import Place, parts_of
+from confser.checkpoint.edit.places import Place, is_within, parts_of
 from confser.checkpoint.edit.versions import BY_NAME, UNTAGGED, Versioned, is_any_versioned, versions_of
 from confser.checkpoint.edit.walking import parts_and_models
 from confser.checkpoint.tree.kinds import TreePeers
@@ -22,6 +22,7 @@ from confser.errors import (
     ConfserError,
     ConfserWarning,
     CorruptCheckpointError,
+    listing,
 )
 from confser.serial import MigrationStep
 
@@ -92,8 +93,7 @@ class Migrator:
                 self.changed += [step.path for step in self.steps if step.config is None]
         restarted = [join(model.found.path, name) for model in models for name in model.restarted]
         if restarted:
-            more = f" and {len(restarted) - 5} more" if len(restarted) > 5 else ""
-            message = f"the optimizer state of {', '.join(map(repr, restarted[:5]))}{more} starts afresh"
+            message = f"the optimizer state of {listing(restarted, 5)} starts afresh"
             warnings.warn(f"{self.source_name}: {message}", ConfserWarning, stacklevel=2)
         return root
 
@@ -244,7 +244,7 @@ def _fitting_versions(model: SavedModel, top: Place, parts: Parts, ours: Version
     """The versions from which the migrations come nearest to the target, each with another result."""
 
     def inside(mapping: Mapping[Parts, Any]) -> dict[Parts, Any]:
-        return {at[len(parts) :]: each for at, each in mapping.items() if at[: len(parts)] == parts}
+        return {at[len(parts) :]: each for at, each in mapping.items() if is_within(at, parts)}
 
     # What lies in another versioned module is for that module's migrations to judge.
     nested = {at for at, cls in inside(model.classes).items() if at and versions_of(cls)}
@@ -268,7 +268,7 @@ def _fitting_versions(model: SavedModel, top: Place, parts: Parts, ours: Version
             continue
         origins = {parts_of(name): origin for name, origin in trial.origins()}
         kept = [parts_of(name) for name, each in trial.walk() if each.is_kept]
-        shapes = {at: shape for at, shape in wanted.items() if any(at[: len(each)] == each for each in kept)}
+        shapes = {at: shape for at, shape in wanted.items() if any(is_within(at, each) for each in kept)}
         shapes |= {at: getattr(origin.value, "shape", None) for at, origin in origins.items()}
         result = frozenset((at, origin if type(origin) is Saved else start) for at, origin in origins.items())
         results.setdefault(result, (len(outline(shapes) ^ outline(wanted)), start))

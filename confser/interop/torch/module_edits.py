@@ -110,7 +110,7 @@ class SavedModule(SavedModel):
             weight = top.make_saved(name, ".").weight = weights.setdefault(key, Weight(Saved(name, node, [])))
             assert isinstance(weight.origin, Saved)
             weight.origin.places.append(parts_of(name))
-        others = (*self._part("buffers"), *self._part(nodes.ATTRIBUTES), *self._list(self._runtime, "eval"))
+        others = (*self._part("buffers"), *self._part(nodes.ATTRIBUTES), *self._list("eval"))
         for name in (*others, *self._notes.get("changed", ()), *self._notes.get("configs", ())):
             top.make_saved(name, ".")
         for name in self._notes.get(ADDED, ()):
@@ -129,8 +129,8 @@ class SavedModule(SavedModel):
             if key in runtime:
                 runtime[key] = nodes.DictNode(self._moved(self._part(key)))
         if "eval" in runtime:
-            runtime["eval"] = describe(self._modes(self._list(runtime, "eval")))
-            runtime["frozen"] = describe(self._labelled(self._list(runtime, "frozen"), "requires_grad"))
+            runtime["eval"] = describe(self._modes(self._list("eval")))
+            runtime["frozen"] = describe(self._labelled(self._list("frozen"), "requires_grad"))
         if "eval" in notes:
             notes["eval"] = self._modes(notes["eval"])
             notes["frozen"] = self._labelled(notes["frozen"], "requires_grad")
@@ -271,8 +271,8 @@ class SavedModule(SavedModel):
     def _part(self, key: str) -> Mapping[Any, Node]:
         return nodes.children_of(self._runtime[key]) if key in self._runtime else {}
 
-    def _list(self, runtime: Mapping[Any, Node], key: str) -> list[str]:
-        return list(outline(runtime[key])) if key in runtime else []
+    def _list(self, key: str) -> list[str]:
+        return list(outline(self._runtime[key])) if key in self._runtime else []
 
     def _moved(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
         by_place = {parts_of(name): each for name, each in by_name.items()}
