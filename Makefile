@@ -3,7 +3,7 @@ PYTHON ?= python3
 # `make test ENV=dev` adds PyTorch, JAX and MPI, whose tests are otherwise skipped.
 ENV ?= test
 
-.PHONY: demo test oldest lint stress bench
+.PHONY: demo test docs oldest lint stress bench
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-examples/installed
@@ -11,6 +11,11 @@ demo: .venv-examples/installed
 
 test: .venv-$(ENV)/installed
 	.venv-$(ENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# The manual as a searchable site, in site/. It fails on a broken link or anchor.
+docs: .venv-docs/installed
+	.venv-docs/bin/zensical build --clean --strict
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site"
 
 # The two trainers, on the oldest releases that their extras allow.
 oldest: .venv-dev/installed

@@ -10,11 +10,18 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = ("torch", "jax", "optax", "mpi4py", "lightning", "transformers", "accelerate")
+OPTIONAL = ("torch", "jax", "optax", "mpi4py", "lightning", "transformers", "accelerate", "flax")
 
 
 def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S))
+
+
+def skip_without_libraries(code):
+    for library in OPTIONAL:
+        imported = re.search(rf"^(import|from) (confser\.interop\.)?{library}\b", code, re.M)
+        if imported and not find_spec(library):
+            pytest.skip(f"needs {library}")
 
 
 def run(script, folder):
@@ -28,9 +35,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, request):
     code = examples(page)
     if "s3://" in code:
         request.getfixturevalue("place")  # The environment then leads to the test server.
-    for library in OPTIONAL:
-        if re.search(rf"^(import|from) {library}\b", code, re.M) and not find_spec(library):
-            pytest.skip(f"needs {library}")
+    skip_without_libraries(code)
     (tmp_path / "example.py").write_text(code, encoding="utf-8")
     run("example.py", tmp_path)
 

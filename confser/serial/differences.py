@@ -22,6 +22,7 @@ class Absent(Enum):
 
 
 ABSENT = Absent.ABSENT
+"""Stands for the missing side of a difference between two configs."""
 
 
 @dataclass(frozen=True)

@@ -108,9 +108,10 @@ class Golden:
         """Assert that every recorded run of this example restores into a fresh one, which goes on as it did.
 
         Args:
-            make, step: As for `assert_resumes`. What `step` returns beside the state, such as its loss, is
-                recorded and compared too.
-            after, steps: A recording begins after so many steps, and has a checkpoint for so many more.
+            make: Builds a fresh run, as for `assert_resumes`.
+            step: Takes one step. What it returns beside the state, such as its loss, is compared too.
+            after: A recording begins after so many steps.
+            steps: It has a checkpoint for so many more.
             tolerance: Each recorded step is taken from its own checkpoint. An array may then be off by this
                 share of how far the step moved the arrays of its kind, and a number by this share of itself.
         """

@@ -49,7 +49,25 @@ class Difference:
 
 
 def differences(a: Any, b: Any) -> list[Difference]:
-    """Where two trees that could be saved differ, in any bit. Memory layout does not count."""
+    """List the places where two trees differ in any bit.
+
+    How an array is laid out in memory does not count.
+
+    Args:
+        a: Anything that [`save`][confser.checkpoint.save] takes.
+        b: The tree to compare it with.
+
+    Returns:
+        One entry for each path that differs. The list is empty if the trees are equal.
+
+    Raises:
+        CheckpointError: A tree holds a value that cannot be saved.
+
+    Examples:
+        >>> for difference in cs.differences({"w": np.zeros(2)}, {"w": np.array([0, 0.5])}):
+        ...     print(difference)
+        'w': 1 of 2 values differ, by up to 0.5
+    """
     return list(compare(describe(a), describe(b)))
 
 
