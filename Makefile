@@ -22,7 +22,7 @@ oldest: .venv-dev/installed
 	.venv-dev/bin/python -m pip install --quiet --upgrade --no-deps --target .venv-dev/oldest \
 	    lightning==2.5.0.post0 transformers==5.25.0
 	PYTHONPATH=$(CURDIR)/.venv-dev/oldest .venv-dev/bin/python -m pytest \
-	    tests/interop/test_lightning.py tests/interop/test_transformers.py -k "killed_twice and not ranks and not FSDP2"
+	    tests/interop/lightning tests/interop/transformers -k "killed_twice and not ranks and not FSDP2"
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .

@@ -6,8 +6,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from confser.cli.commands import app
-from confser.cli.messages import explain, tell
+from confser.cli.app import app
+from confser.cli.output.messages import explain, tell
 
 __all__ = ["main"]
 

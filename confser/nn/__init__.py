@@ -1,19 +1,22 @@
 """Layers, activations, losses and initializers, and the runtime that joins them into a network."""
 
-from confser.nn import (
-    activations,
+from confser.nn.core import call, layer, layer_training
+from confser.nn.core.call import *  # noqa: F403
+from confser.nn.core.layer import *  # noqa: F403
+from confser.nn.core.layer_training import *  # noqa: F403
+from confser.nn.functions import activations, initializers, losses
+from confser.nn.functions.activations import *  # noqa: F403
+from confser.nn.functions.initializers import *  # noqa: F403
+from confser.nn.functions.losses import *  # noqa: F403
+from confser.nn.graph import model, network
+from confser.nn.graph.model import *  # noqa: F403
+from confser.nn.graph.network import *  # noqa: F403
+from confser.nn.layers import (
     autoencoder,
-    call,
     comparing,
     convolution,
     dense,
-    initializers,
-    layer,
-    layer_training,
-    losses,
     lstm,
-    model,
-    network,
     noise,
     normalization,
     pooling,
@@ -24,28 +27,20 @@ from confser.nn import (
     sequences,
     vertices,
 )
-from confser.nn.activations import *  # noqa: F403
-from confser.nn.autoencoder import *  # noqa: F403
-from confser.nn.call import *  # noqa: F403
-from confser.nn.comparing import *  # noqa: F403
-from confser.nn.convolution import *  # noqa: F403
-from confser.nn.dense import *  # noqa: F403
-from confser.nn.initializers import *  # noqa: F403
-from confser.nn.layer import *  # noqa: F403
-from confser.nn.layer_training import *  # noqa: F403
-from confser.nn.losses import *  # noqa: F403
-from confser.nn.lstm import *  # noqa: F403
-from confser.nn.model import *  # noqa: F403
-from confser.nn.network import *  # noqa: F403
-from confser.nn.noise import *  # noqa: F403
-from confser.nn.normalization import *  # noqa: F403
-from confser.nn.pooling import *  # noqa: F403
-from confser.nn.preprocessing import *  # noqa: F403
-from confser.nn.recurrent import *  # noqa: F403
-from confser.nn.resizing import *  # noqa: F403
-from confser.nn.scaling import *  # noqa: F403
-from confser.nn.sequences import *  # noqa: F403
-from confser.nn.vertices import *  # noqa: F403
+from confser.nn.layers.autoencoder import *  # noqa: F403
+from confser.nn.layers.comparing import *  # noqa: F403
+from confser.nn.layers.convolution import *  # noqa: F403
+from confser.nn.layers.dense import *  # noqa: F403
+from confser.nn.layers.lstm import *  # noqa: F403
+from confser.nn.layers.noise import *  # noqa: F403
+from confser.nn.layers.normalization import *  # noqa: F403
+from confser.nn.layers.pooling import *  # noqa: F403
+from confser.nn.layers.preprocessing import *  # noqa: F403
+from confser.nn.layers.recurrent import *  # noqa: F403
+from confser.nn.layers.resizing import *  # noqa: F403
+from confser.nn.layers.scaling import *  # noqa: F403
+from confser.nn.layers.sequences import *  # noqa: F403
+from confser.nn.layers.vertices import *  # noqa: F403
 
 __all__: list[str] = []
 __all__ += activations.__all__

@@ -1,7 +1,8 @@
 """The trainer, its config, evaluators and listeners."""
 
+from confser.training.compute.mpi import Mpi
 from confser.training.config import Device, Initialize, TrainingConfig, cpus
-from confser.training.evaluators import (
+from confser.training.evaluation.evaluators import (
     Accuracy,
     BinaryAccuracy,
     Evaluator,
@@ -10,8 +11,8 @@ from confser.training.evaluators import (
     RocAuc,
     TopKAccuracy,
 )
-from confser.training.listener import Event, Listener, Operation
-from confser.training.listeners import (
+from confser.training.listeners.base import Event, Listener, Operation
+from confser.training.listeners.built_in import (
     Checkpointing,
     DivergenceCheck,
     EarlyStopping,
@@ -20,7 +21,6 @@ from confser.training.listeners import (
     ProgressBar,
     Timing,
 )
-from confser.training.mpi import Mpi
 from confser.training.trainer import Trainer, TrainerConfig
 
 __all__ = [

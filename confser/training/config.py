@@ -8,15 +8,15 @@ import numpy as np
 from marshmallow.validate import Length, Range
 
 from confser.errors import ConfigError
-from confser.nn.initializers import Initializer
-from confser.nn.losses import Loss
+from confser.nn.functions.initializers import Initializer
+from confser.nn.functions.losses import Loss
 from confser.optim import Adam, Constraint, GradientNormalization, Regularization, Rule, Selector, Updater
 from confser.optim.scalars import Count
 from confser.preprocessors import Normalizer
 from confser.serial import Config, register
-from confser.training.evaluators import Evaluator
-from confser.training.listener import Listener
-from confser.training.listeners import History, ProgressBar
+from confser.training.evaluation.evaluators import Evaluator
+from confser.training.listeners.base import Listener
+from confser.training.listeners.built_in import History, ProgressBar
 
 MOST_DEVICES = 4096
 

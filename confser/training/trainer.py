@@ -27,29 +27,43 @@ from confser.checkpoint import (
     load_sharded,
 )
 from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, DataError, listing
-from confser.nn.model import Model
-from confser.nn.network import Network
+from confser.nn.graph.model import Model
+from confser.nn.graph.network import Network
 from confser.optim import Optimizer, StateReport
 from confser.preprocessors import Normalizer
 from confser.serial import register, replace
 from confser.signals import Uninterrupted
-from confser.training import pretraining
+from confser.training.compute.inference import Inference
+from confser.training.compute.learner import Learner
+from confser.training.compute.mpi import Mpi, launched
+from confser.training.compute.normalizing import Normalizing
+from confser.training.compute.plan import (
+    check_fit,
+    first_values,
+    listed,
+    optimizer_settings,
+    without_layer_dtypes,
+)
+from confser.training.compute.ranked import digest_of
 from confser.training.config import TrainingConfig
-from confser.training.data import Dataset, whole_batch
-from confser.training.edits import Edits
-from confser.training.evaluators import Evaluator
-from confser.training.fingerprints import Identity
-from confser.training.fitting import Fitting, Progress, limits_of
-from confser.training.folder import Filing, Folder, saved_columns
-from confser.training.inference import Inference
-from confser.training.learner import Learner
-from confser.training.listener import Audience, Event, Listener, Listening, Operation, handed_over, lasting
-from confser.training.listeners import EarlyStopping, History
-from confser.training.metrics import start_totals
-from confser.training.mpi import Mpi, launched
-from confser.training.normalizing import Normalizing
-from confser.training.plan import check_fit, first_values, listed, optimizer_settings, without_layer_dtypes
-from confser.training.ranked import digest_of
+from confser.training.data.datasets import Dataset, whole_batch
+from confser.training.data.fingerprints import Identity
+from confser.training.evaluation.evaluators import Evaluator
+from confser.training.evaluation.metrics import start_totals
+from confser.training.listeners.base import (
+    Event,
+    Listener,
+    Listening,
+    Notifier,
+    Operation,
+    handed_over,
+    lasting,
+)
+from confser.training.listeners.built_in import EarlyStopping, History
+from confser.training.loop import pretraining
+from confser.training.loop.edits import Edits
+from confser.training.loop.fitting import Fitting, Progress, limits_of
+from confser.training.loop.folder import Folder, FolderMemory, saved_columns
 
 _SHAPING_AN_EPOCH = {"seed", "shuffle", "evaluators"}
 _SHAPING_A_STEP = {"batch_size", "truncate", "accumulate", "reduction"}
@@ -70,7 +84,7 @@ class TrainerConfig(Blueprint):
             raise CheckpointMismatchError(f"the saved parameters do not fit the saved model in {names}")
         run = Trainer.__new__(Trainer)
         run._learner = Learner(network, self.training, optimizer, None)
-        run._filing = Filing()
+        run._folder_memory = FolderMemory()
         run.set_state(state)
         return run
 
@@ -107,7 +121,7 @@ class Trainer(Stateful):
             first_values(network, config, params or {}), **optimizer_settings(network, config)
         )
         self._learner = Learner(network, config, optimizer, executor)
-        self._filing = Filing()
+        self._folder_memory = FolderMemory()
         self._progress = Progress(
             start_totals(config.evaluators), edits=Edits() if params else Edits().left_with(self.params)
         )
@@ -246,13 +260,15 @@ class Trainer(Stateful):
             held_out = Dataset(self.network, training.names, *given)
             sets["validation"] = Identity(held_out)
         ranks, extra = self._join_ranks(), listed(listeners, Listener, "listeners")
-        store, added = self._filing.open(self, checkpoints, [*self.config.listeners, *extra], data, ranks)
+        store, added = self._folder_memory.open(
+            self, checkpoints, [*self.config.listeners, *extra], data, ranks
+        )
         fingerprints = {use: identity.fingerprint for use, identity in sets.items()}
         self._learner.align_ranks(data=fingerprints, limits=limits, folder=store and store.folder)
         if store:
             fresh = "training" not in self._progress.fingerprints
             edits = self._progress.edits.noticing(self.step, self.params)
-            self._filing.catch_up(self, store, data, limits, fresh, edits)
+            self._folder_memory.catch_up(self, store, data, limits, fresh, edits)
 
         with self._taking(sets, new_data), store or nullcontext():
             Fitting(
@@ -262,10 +278,10 @@ class Trainer(Stateful):
                 held_out,
                 [*self._listening(), *((one, one.initial_state()) for one in (*extra, *added))],
                 Event(self, Operation.TRAINING),
-                partial(self._filing.save, self, store) if store else None,
+                partial(self._folder_memory.save, self, store) if store else None,
             ).run(*limits)
         if store:
-            self._filing.note_end(self, data)
+            self._folder_memory.note_end(self, data)
         return self
 
     def train_batch(self, x: Any, y: Any, features_mask: Any = None, labels_mask: Any = None) -> float:
@@ -279,13 +295,13 @@ class Trainer(Stateful):
             learner.align_ranks(data=digest_of(chain(*raw)))
         starts = learner.piece_starts(raw)
         carry: Any = {} if len(starts) > 1 else None
-        with Uninterrupted(), self._audience(Operation.TRAINING) as audience:
+        with Uninterrupted(), self._notifier(Operation.TRAINING) as notifier:
             for start in starts:
-                loss, audience.event.stepped, carry = learner.learn(learner.piece(raw, start), carry)
+                loss, notifier.event.stepped, carry = learner.learn(learner.piece(raw, start), carry)
                 if names:
                     self._progress.columns |= names
-                audience.event.loss = loss
-                audience.batch()
+                notifier.event.loss = loss
+                notifier.batch()
         return loss
 
     def pretrain(
@@ -321,7 +337,7 @@ class Trainer(Stateful):
     def predict(self, x: Any, features_mask: Any = None) -> Any:
         """The model's output, through the loss's `activation` if it has one."""
         data = Dataset(self.network, self.column_names, x, None, features_mask, labelled=False)
-        outputs = Inference(self._learner).predict(data, self._audience(Operation.INFERENCE))
+        outputs = Inference(self._learner).predict(data, self._notifier(Operation.INFERENCE))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def evaluate(
@@ -338,7 +354,7 @@ class Trainer(Stateful):
         evaluators = (
             self.config.evaluators if evaluators is None else listed(evaluators, Evaluator, "evaluators")
         )
-        return Inference(self._learner).evaluate(data, evaluators, self._audience(Operation.EVALUATION))
+        return Inference(self._learner).evaluate(data, evaluators, self._notifier(Operation.EVALUATION))
 
     def reconfigure(self, **changes: Any) -> StateReport:
         """Change fields of the config, keeping parameters, counters and all state that still applies."""
@@ -373,7 +389,7 @@ class Trainer(Stateful):
         self._progress = Progress(**state["progress"] | {"edits": edits})
         self._listener_states = state["listeners"]
         self._pretraining = state["pretraining"]
-        self._filing.restored_step = self.step
+        self._folder_memory.restored_step = self.step
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {
@@ -387,8 +403,8 @@ class Trainer(Stateful):
     def _listening(self) -> Listening:
         return zip(self.config.listeners, self._listener_states, strict=True)
 
-    def _audience(self, operation: Operation) -> Audience:
-        return Audience(self._listening(), Event(self, operation))
+    def _notifier(self, operation: Operation) -> Notifier:
+        return Notifier(self._listening(), Event(self, operation))
 
     def _place(self) -> Any:
         pretrained = sum(optimizer.iteration for optimizer in self._pretraining.values())

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from confser.interop.torch import buckets
-from confser.interop.torch.buckets import bucket_state, set_bucket_state
+from confser.interop.torch.ranks import ddp_buckets
+from confser.interop.torch.ranks.ddp_buckets import bucket_state, set_bucket_state
 
 
 def counting_hook(run, bucket):
@@ -139,7 +139,7 @@ def alone(snapshot):
     run.step = snapshot[0]
     for tensor in run.network.state_dict().values():
         dist.broadcast(tensor, 0)
-    buckets._PATIENCE_SECONDS = 0.2
+    ddp_buckets._PATIENCE_SECONDS = 0.2
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         weights = run.finish()[-1][2]

@@ -9,16 +9,16 @@ import confser as cs
 
 torch = pytest.importorskip("torch")
 
-import torch.distributed as dist  # noqa: E402
-from torch import nn  # noqa: E402
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh  # noqa: E402
-from torch.distributed.fsdp import fully_shard  # noqa: E402
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
-from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
-from confser.interop.torch import TorchRanks  # noqa: E402
-from tests.distributed.layouts import Net, backward, build, full, train, whole  # noqa: E402
-from tests.distributed.worlds import world  # noqa: E402
+from confser.interop.torch import TorchRanks
+from tests.distributed.layouts import Net, backward, build, full, train, whole
+from tests.distributed.worlds import world
 
 
 def placements(folder):

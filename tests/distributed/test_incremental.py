@@ -6,8 +6,8 @@ import confser as cs
 
 torch = pytest.importorskip("torch")
 
-from tests.distributed.layouts import build, train, whole  # noqa: E402
-from tests.distributed.worlds import world  # noqa: E402
+from tests.distributed.layouts import build, train, whole
+from tests.distributed.worlds import world
 
 
 def tuning(layout, seed=0):

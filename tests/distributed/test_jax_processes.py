@@ -10,7 +10,7 @@ from tests.distributed.launching import finished, started
 jnp = pytest.importorskip("jax.numpy")
 pytest.importorskip("orbax.checkpoint")
 
-from tests.distributed.jax_processes import SPECS, VALUES  # noqa: E402
+from tests.distributed.jax_processes import SPECS, VALUES
 
 
 def test_two_processes_save_together_and_one_reads_it_all(tmp_path):

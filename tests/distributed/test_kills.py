@@ -15,12 +15,12 @@ from confser.checkpoint.arrays import mailbox
 
 torch = pytest.importorskip("torch")
 
-import torch.distributed as dist  # noqa: E402
-from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
-from torch.distributed.tensor import DTensor, Shard  # noqa: E402
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
-from confser.interop.torch import TorchRanks  # noqa: E402
-from tests.distributed.worlds import TIMEOUT, running  # noqa: E402
+from confser.interop.torch import TorchRanks
+from tests.distributed.worlds import TIMEOUT, running
 
 
 def die_after(calls):

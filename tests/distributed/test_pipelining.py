@@ -6,12 +6,12 @@ import confser as cs
 
 torch = pytest.importorskip("torch")
 
-import torch.distributed as dist  # noqa: E402
-from torch import nn  # noqa: E402
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe  # noqa: E402
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-from confser.interop.torch import GlobalRandomState  # noqa: E402
-from tests.distributed.worlds import world  # noqa: E402
+from confser.interop.torch import GlobalRandomState
+from tests.distributed.worlds import world
 
 
 class Layers(nn.ModuleDict):

@@ -11,17 +11,17 @@ import confser as cs
 
 torch = pytest.importorskip("torch")
 
-import torch.distributed as dist  # noqa: E402
-import torch.distributed.checkpoint as dcp  # noqa: E402
-from safetensors.numpy import load_file  # noqa: E402
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
-from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.numpy import load_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.utils.data import DataLoader, DistributedSampler
 
-from confser.cli import main  # noqa: E402
-from confser.interop.torch import ResumableLoader  # noqa: E402
-from tests.distributed.launching import ROOT  # noqa: E402
-from tests.distributed.layouts import build, train, whole  # noqa: E402
-from tests.distributed.worlds import world  # noqa: E402
+from confser.cli import main
+from confser.interop.torch import ResumableLoader
+from tests.distributed.launching import ROOT
+from tests.distributed.layouts import build, train, whole
+from tests.distributed.worlds import world
 
 LAYOUTS = {2: ["fsdp", "tp", "zero"], 3: ["fsdp", "ddp", "zero"], 4: ["hsdp", "fsdp+tp"]}
 SAVED = [f"{layout}-{size}" for size in (2, 4) for layout in LAYOUTS[size]] + ["plain-1"]

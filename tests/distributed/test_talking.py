@@ -9,10 +9,14 @@ import confser as cs
 
 torch = pytest.importorskip("torch")
 
-import torch.distributed as dist  # noqa: E402
+import torch.distributed as dist
 
-from confser.interop.torch import TorchRanks, distributed, internals  # noqa: E402
-from tests.distributed.worlds import world  # noqa: E402
+from confser.interop.torch import (
+    TorchRanks,
+    internals,
+)
+from confser.interop.torch.ranks import distributed
+from tests.distributed.worlds import world
 
 
 def large_exchange():

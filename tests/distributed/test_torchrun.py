@@ -8,8 +8,8 @@ from tests.distributed.launching import finished, started
 
 torch = pytest.importorskip("torch")
 
-from confser.interop.torch import GlobalRandomState  # noqa: E402
-from tests.distributed.ddp import network  # noqa: E402
+from confser.interop.torch import GlobalRandomState
+from tests.distributed.ddp import network
 
 LAST = "step-00000012.h5"
 

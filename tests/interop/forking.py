@@ -17,8 +17,10 @@ KILLED = "killed"
 
 _context = multiprocessing.get_context("forkserver")
 _SCRIPTS = [
-    f"tests.interop.{name}"
-    for name in ("lightning_runs", "transformers_runs", "test_prepared", "hooked_runs")
+    "tests.interop.lightning.lightning_runs",
+    "tests.interop.transformers.transformers_runs",
+    "tests.interop.torch.data.test_prepared",
+    "tests.interop.hooked_runs",
 ]
 # Each run would import these, where they are installed.
 _LAZY = ["gcsfs", "s3fs", "omegaconf", "h5py", "torchdata.stateful_dataloader"]

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 from confser.interop import lightning as exact_lightning
 from confser.interop.transformers import exact
 from tests.interop.forking import die
-from tests.interop.lightning_runs import digest
-from tests.interop.transformers_runs import new_model
+from tests.interop.lightning.lightning_runs import digest
+from tests.interop.transformers.transformers_runs import new_model
 
 
 class Shift:

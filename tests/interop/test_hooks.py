@@ -8,9 +8,9 @@ import confser as cs
 
 for name in "lightning", "transformers", "peft":
     pytest.importorskip(name)
-from tests.interop.forking import KILLED, alone  # noqa: E402
-from tests.interop.hooked_runs import fit, train  # noqa: E402
-from tests.interop.test_lightning import cases  # noqa: E402
+from tests.interop.forking import KILLED, alone
+from tests.interop.hooked_runs import fit, train
+from tests.interop.lightning.test_lightning import cases
 
 SETUPS = {
     "values as an epoch starts": (fit, [7, 11], {"start": "values", "unfreezes": True}),

@@ -7,10 +7,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch import nn  # noqa: E402
+from torch import nn
 
-import confser as cs  # noqa: E402
-from confser.interop.torch import Gradients, read_checkpoint  # noqa: E402
+import confser as cs
+from confser.interop.torch import Gradients, read_checkpoint
 
 
 def release(migration=None, names="ab"):

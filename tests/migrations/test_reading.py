@@ -8,12 +8,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch import nn  # noqa: E402
+from torch import nn
 
-import confser as cs  # noqa: E402
-from confser.cli import converting  # noqa: E402
-from confser.interop.torch import read_checkpoint  # noqa: E402
-from confser.interop.weights import read_weights  # noqa: E402
+import confser as cs
+from confser.cli.commands.convert import convert as convert_file
+from confser.interop.torch import read_checkpoint
+from confser.interop.weights import read_weights
 
 
 def run_of(model):
@@ -40,7 +40,7 @@ def train(run, loss=lambda model: model(torch.arange(12.0).view(4, 3)).square().
 
 
 def convert(source, target):
-    converting.convert(source, target, None, None, False, {}, True)
+    convert_file(source, target, None, None, False, {}, True)
     return target
 
 

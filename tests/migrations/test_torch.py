@@ -9,12 +9,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch import nn  # noqa: E402
+from torch import nn
 
-import confser as cs  # noqa: E402
-from confser.interop.torch import FlatOptimizer, Gradients, read_checkpoint  # noqa: E402
-from tests.migrations.releases import WIDTH, first, loss_of, losses, model_of, run_of, second, third, trained  # noqa: E402
-from tests.serial.conftest import forget_modules  # noqa: E402
+import confser as cs
+from confser.interop.torch import FlatOptimizer, Gradients, read_checkpoint
+from tests.migrations.releases import WIDTH, first, loss_of, losses, model_of, run_of, second, third, trained
+from tests.serial.conftest import forget_modules
 
 
 def saved(tree):
@@ -153,7 +153,7 @@ def test_a_parent_moves_a_versioned_child():
 
 
 def test_a_file_of_format_1_is_version_1():
-    path = next((Path(__file__).parents[1] / "interop" / "release_0_1").glob("*.h5"))
+    path = next((Path(__file__).parents[1] / "interop" / "torch" / "release_0_1").glob("*.h5"))
     modules = {key: each for key, each in cs.load(path).items() if hasattr(each, "runtime")}
     key, old = next(iter(modules.items()))
 

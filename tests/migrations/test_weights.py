@@ -9,11 +9,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch import nn  # noqa: E402
+from torch import nn
 
-import confser as cs  # noqa: E402
-from confser.interop.weights import load_weights, read_weights, save_weights  # noqa: E402
-from tests.migrations.releases import WIDTH, first, model_of, second, third, trained  # noqa: E402
+import confser as cs
+from confser.interop.weights import load_weights, read_weights, save_weights
+from tests.migrations.releases import WIDTH, first, model_of, second, third, trained
 
 GAINS = ["0.gain", "1.0.gain", "1.1.gain"]
 

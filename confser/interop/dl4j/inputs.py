@@ -9,7 +9,7 @@ from confser.errors import ConfigError
 from confser.interop.dl4j.java import blaming
 from confser.interop.dl4j.layers import RANKS, takes_channels_last, wrappers_and_core
 from confser.interop.dl4j.topology import Entry, Topology
-from confser.nn.shapes import feature_count, resized
+from confser.nn.core.shapes import feature_count, resized
 from confser.preprocessors.input_types import lay_out, type_of_shape
 
 # These keep the number of features. Those that RANKS leaves out keep the number of axes too.

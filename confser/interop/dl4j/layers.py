@@ -12,7 +12,7 @@ from confser import preprocessors as pp
 from confser.interop.dl4j.java import BUILT_IN, JavaObject, plain, translates
 from confser.interop.dl4j.layouts import WRAPPED, kernel_of, slope_shape
 from confser.interop.dl4j.parts import channels_last
-from confser.nn.shapes import spatial_axes
+from confser.nn.core.shapes import spatial_axes
 
 RANKS: dict[str, int] = {}
 """How many axes of time or space each class's input has, where the class says so."""

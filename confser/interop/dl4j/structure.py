@@ -13,8 +13,8 @@ from confser.interop.dl4j.layers import RANKS, chain_of, takes_channels_last, wr
 from confser.interop.dl4j.layouts import blocks_of
 from confser.interop.dl4j.stand_ins import UnknownLoss
 from confser.interop.dl4j.topology import Entry, Topology
-from confser.nn.model import unused_name
-from confser.nn.shapes import feature_count, spatial_axes
+from confser.nn.core.shapes import feature_count, spatial_axes
+from confser.nn.graph.model import unused_name
 from confser.serial import replace
 
 FREEZERS = {"FrozenLayer", "FrozenLayerWithBackprop"}

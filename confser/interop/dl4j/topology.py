@@ -6,7 +6,7 @@ from typing import NamedTuple
 from confser.interop.dl4j import dialects
 from confser.interop.dl4j.dialects import Json
 from confser.interop.dl4j.java import Context, JavaObject, PlacedError, blaming
-from confser.nn.model import unused_name
+from confser.nn.graph.model import unused_name
 
 _IDLE_NETWORK_KEYS = (
     *("trainingWorkspaceMode", "inferenceWorkspaceMode", "validateOutputLayerConfig", "redistributeParams"),

@@ -13,7 +13,7 @@ from confser.interop.dl4j.topology import Topology
 from confser.nn import ParameterSpec
 from confser.optim.plan import Settings
 from confser.training import Initialize
-from confser.training.plan import exactly
+from confser.training.compute.plan import exactly
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import Any
 from confser import nn
 from confser import preprocessors as pp
 from confser.interop.dl4j.java import BUILT_IN, JavaObject, plain, translates
-from confser.nn.shapes import spatial_axes
+from confser.nn.core.shapes import spatial_axes
 
 _EPSILON = 1e-8
 

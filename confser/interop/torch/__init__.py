@@ -8,17 +8,17 @@ from confser.interop.torch.data.adapters import (
     PreparedLoaderAdapter,
 )
 from confser.interop.torch.data.loader import ResumableLoader
-from confser.interop.torch.distributed import TorchRanks
-from confser.interop.torch.gradients import Gradients, GradientsAdapter
-from confser.interop.torch.modules import ModuleAdapter
-from confser.interop.torch.optimizer import FlatOptimizer
-from confser.interop.torch.optimizer_state import OptimizerAdapter
-from confser.interop.torch.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
-from confser.interop.torch.reading import read_checkpoint
-from confser.interop.torch.schedulers import CompanionAdapter, ScalerAdapter, SchedulerAdapter
-from confser.interop.torch.state_dicts import StateDictAdapter
-from confser.interop.torch.tensors import SparseAdapter, TensorAdapter
-from confser.interop.torch.translation import convert_optimizer
+from confser.interop.torch.optimizers.adapter import OptimizerAdapter
+from confser.interop.torch.optimizers.flat_optimizer import FlatOptimizer
+from confser.interop.torch.optimizers.schedulers import CompanionAdapter, ScalerAdapter, SchedulerAdapter
+from confser.interop.torch.optimizers.translation import convert_optimizer
+from confser.interop.torch.ranks.distributed import TorchRanks
+from confser.interop.torch.state.gradients import Gradients, GradientsAdapter
+from confser.interop.torch.state.modules import ModuleAdapter
+from confser.interop.torch.state.randomness import GeneratorAdapter, GlobalRandomAdapter, GlobalRandomState
+from confser.interop.torch.state.reading import read_checkpoint
+from confser.interop.torch.state.state_dicts import StateDictAdapter
+from confser.interop.torch.state.tensors import SparseAdapter, TensorAdapter
 
 __all__ = [
     "FlatOptimizer",

@@ -16,12 +16,12 @@ from torch import nn
 from confser import checkpoint
 from confser.checkpoint import Alone, Matcher, Peers, Step, nodes
 from confser.errors import CheckpointMismatchError
-from confser.interop.torch.attributes import count_of_ranks
 from confser.interop.torch.data.loader import Place, ResumableLoader
-from confser.interop.torch.module_table import table_of
-from confser.interop.torch.modules import ModuleAdapter
-from confser.interop.torch.randomness import GlobalRandomState
-from confser.interop.torch.tensors import has_values
+from confser.interop.torch.state.attributes import count_of_ranks
+from confser.interop.torch.state.module_table import table_of
+from confser.interop.torch.state.modules import ModuleAdapter
+from confser.interop.torch.state.randomness import GlobalRandomState
+from confser.interop.torch.state.tensors import has_values
 
 
 class _Runtime:

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from confser.checkpoint import nodes
 from confser.errors import CheckpointError
-from confser.interop.torch.attributes import is_plain
 from confser.interop.torch.data.loader import ResumableLoader
+from confser.interop.torch.state.attributes import is_plain
 
 _IN_WORKERS = ("dataset", "collate_fn")
 _PARTS = (*_IN_WORKERS, "sampler", "batch_sampler")

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from confser.errors import CheckpointError, DataError
 from confser.interop.torch.data import samplers
-from confser.interop.torch.data.seeding import Generators, Pass, put_back
 from confser.interop.torch.data.workers import Workers
+from confser.interop.torch.state.seeding import Generators, Pass, put_back
 
 T = TypeVar("T")
 

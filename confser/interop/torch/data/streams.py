@@ -13,9 +13,10 @@ import xxhash
 from torch.utils.data import DataLoader, get_worker_info
 
 from confser.errors import CheckpointError, DataError
-from confser.interop.torch.data import samplers, seeding
-from confser.interop.torch.data.seeding import GLOBALS, Generators, Pass
+from confser.interop.torch.data import samplers
 from confser.interop.torch.data.workers import Workers
+from confser.interop.torch.state import seeding
+from confser.interop.torch.state.seeding import GLOBALS, Generators, Pass
 
 NO_BATCH = "confser: no batch"
 """Stands in for one where only the mark has moved. It is text, so that it survives a worker's queue."""

@@ -1,0 +1,1 @@
+"""The files, classes and options that the commands read."""

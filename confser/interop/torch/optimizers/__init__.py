@@ -1,0 +1,1 @@
+"""torch's optimizers and schedulers in checkpoints, and `FlatOptimizer`."""

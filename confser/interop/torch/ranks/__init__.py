@@ -1,0 +1,1 @@
+"""The processes of `torchrun`, and the parts of tensors that each holds."""

@@ -1,0 +1,1 @@
+"""Tensors, modules and generators in checkpoints, and what follows a module's edits."""

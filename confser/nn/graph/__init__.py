@@ -1,0 +1,1 @@
+"""Models, and the network that runs one."""

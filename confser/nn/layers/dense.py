@@ -1,0 +1,148 @@
+"""Layers that act on each example's, or each time step's, features."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated
+
+import numpy as np
+from marshmallow.validate import Range
+
+from confser.errors import ConfigError, DataError
+from confser.nn.core.call import Array, Call
+from confser.nn.core.layer import Count, Layer, ParameterSpec, weight_spec
+from confser.nn.core.shapes import feature_count, flattening, from_steps, resized, to_steps
+from confser.nn.functions.activations import Activation, Identity
+from confser.nn.functions.initializers import ConstantInit, NormalInit
+from confser.nn.layers.normalization import Standardized
+from confser.preprocessors import FeedForward, InputPreProcessor, InputType, Recurrent
+from confser.serial import register
+
+__all__ = ["ActivationLayer", "Dense", "Embedding"]
+
+
+def to_rows(key: str, x: Array, call: Call) -> Array:
+    """A matrix with one row for each example, or for each step of each example."""
+    if x.ndim == 2:
+        return x
+    steps = call.contiguous(key, to_steps(x, call.input_type))
+    return steps.reshape(-1, steps.shape[-1])
+
+
+def from_rows(rows: Array, like: Array, call: Call) -> Array:
+    if like.ndim == 2:
+        return rows
+    return from_steps(rows.reshape(-1, len(like), rows.shape[1]), call.input_type)
+
+
+@register("confser.Dense")
+class Dense(Layer):
+    """activation(x·weight + bias), at each step of a sequence. Images and volumes are flattened first.
+
+    With `layer_norm`, x·weight is standardized over its units, with `epsilon` under the root, and
+    multiplied by `gain` before the bias is added.
+    """
+
+    units: Count
+    activation: Activation = Identity()
+    _: KW_ONLY
+    bias: bool = True
+    layer_norm: bool = False
+    epsilon: Annotated[float, Range(min=0)] = 1e-5
+
+    def preprocessor(self, input: InputType) -> InputPreProcessor | None:
+        return flattening(input)
+
+    def output_type(self, input: InputType) -> InputType:
+        return resized(input, self.units)
+
+    def parameters(self, input: InputType) -> list[ParameterSpec]:
+        size = feature_count(input)
+        specs = [weight_spec("weight", (size, self.units), size, self.units, self.activation)]
+        if self.bias:
+            specs.append(ParameterSpec("bias", (self.units,), "bias"))
+        if self.layer_norm:
+            specs.append(ParameterSpec("gain", (self.units,), "gain", ConstantInit(1.0)))
+        return specs
+
+    def forward(self, x: Array, call: Call) -> Array:
+        rows = to_rows("rows", x, call)
+        z = np.matmul(rows, call.params["weight"], out=call.empty("z", (len(rows), self.units)))
+        standardized = None
+        if self.layer_norm:
+            standardized = Standardized(z, (1,), self.epsilon, call)
+            np.multiply(standardized.values, call.params["gain"], out=z)
+        if self.bias:
+            z += call.params["bias"]
+        call.saved = rows, standardized
+        return from_rows(call.activate(self.activation, z), x, call)
+
+    def backward(self, gradient: Array, call: Call) -> Array | None:
+        rows, standardized = call.saved
+        dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
+        if self.bias:
+            np.add.reduce(dz, axis=0, out=call.grads["bias"])
+        if self.layer_norm:
+            np.add.reduce(dz * standardized.values, axis=0, out=call.grads["gain"])
+            dz = standardized.backward(dz * call.params["gain"], call)
+        np.matmul(rows.T, dz, out=call.grads["weight"])
+        if not call.needs_input_gradient:
+            return None
+        dx = np.matmul(dz, call.params["weight"].T, out=call.empty("dx", rows.shape))
+        return from_rows(dx, gradient, call)
+
+
+@register("confser.ActivationLayer")
+class ActivationLayer(Layer):
+    """An activation on its own. Softmax runs over the features or channels."""
+
+    activation: Activation
+
+    def forward(self, x: Array, call: Call) -> Array:
+        return call.activate(self.activation, x, call.input_type.feature_axis, overwrite=False)
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        return call.activation_gradient(gradient)
+
+
+@register("confser.Embedding")
+class Embedding(Layer):
+    """Looks up a row of `weight` for each index. Indices are integers, or floats with whole values."""
+
+    vocabulary: Count
+    units: Count
+    activation: Activation = Identity()
+    _: KW_ONLY
+    bias: bool = False
+
+    casts_input = False
+
+    def output_type(self, input: InputType) -> InputType:
+        if not isinstance(input, (FeedForward, Recurrent)) or input.size != 1:
+            raise ConfigError("it needs indices, as FeedForward(1) or, for a sequence, as Recurrent(1)")
+        return resized(input, self.units)
+
+    def parameters(self, input: InputType) -> list[ParameterSpec]:
+        shape = (self.vocabulary, self.units)
+        weight = ParameterSpec("weight", shape, "weight", NormalInit(std=1.0), *shape)
+        return [weight, ParameterSpec("bias", (self.units,), "bias")] if self.bias else [weight]
+
+    def forward(self, x: Array, call: Call) -> Array:
+        given = to_rows("rows", x, call)[:, 0]
+        valid = (given >= 0) & (given < self.vocabulary) & (given == np.floor(given))
+        if not valid.all():
+            raise DataError(f"{given[~valid][0]} is no whole number from 0 to {self.vocabulary - 1}")
+        indices = call.saved = given.astype(np.intp)
+        z = call.empty("z", (len(indices), self.units))
+        # The indices are checked, and the default mode would copy through a buffer.
+        np.take(call.params["weight"], indices, axis=0, out=z, mode="clip")
+        if self.bias:
+            z += call.params["bias"]
+        return from_rows(call.activate(self.activation, z), x, call)
+
+    def backward(self, gradient: Array, call: Call) -> None:
+        dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
+        if self.bias:
+            np.add.reduce(dz, axis=0, out=call.grads["bias"])
+        # ufunc.at is fast only in one dimension.
+        positions = call.saved[:, None] * self.units + np.arange(self.units)
+        call.grads["weight"].fill(0)
+        np.add.at(call.grads["weight"].reshape(-1), positions.ravel(), dz.ravel())

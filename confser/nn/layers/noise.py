@@ -1,0 +1,109 @@
+"""Layers that add noise in training and pass their input on in prediction."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from marshmallow.validate import Range
+
+from confser.nn.core.call import Array, Call
+from confser.nn.core.layer import Layer
+from confser.nn.core.shapes import spatial_axes
+from confser.serial import register
+
+__all__ = ["AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise"]
+
+Rate: TypeAlias = Annotated[float, Range(min=0, max=1, max_inclusive=False)]
+
+_SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
+
+
+def draw_kept(rate: float, shape: tuple[int, ...], call: Call) -> Array:
+    """False with probability `rate`. Drawn in float32, so that every dtype drops the same values."""
+    uniform = call.rng().random(dtype=np.float32, out=call.empty("uniform", shape, np.float32))
+    return np.greater_equal(uniform, rate, out=call.empty("kept", shape, np.bool_))
+
+
+def _draw_normal(std: float, shape: tuple[int, ...], call: Call) -> Array:
+    normal = call.rng().standard_normal(dtype=np.float32, out=call.empty("normal", shape, np.float32))
+    return np.multiply(normal, std, out=call.empty("noise", shape), dtype=call.dtype)
+
+
+class Noise(Layer):
+    """x·factor + offset, with a random factor or offset."""
+
+    def draw(self, shape: tuple[int, ...], call: Call) -> tuple[Array | None, Array | None]:
+        """The factor and the offset, where there is one."""
+        raise NotImplementedError
+
+    def forward(self, x: Array, call: Call) -> Array:
+        if not call.training:
+            return x
+        factor, offset = self.draw(x.shape, call)
+        call.saved = factor
+        y = call.empty_like("y", x)
+        if factor is not None:
+            x = np.multiply(x, factor, out=y)
+        if offset is not None:
+            x = np.add(x, offset, out=y)
+        return x
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        if call.saved is None:
+            return gradient
+        dx: Array = np.multiply(gradient, call.saved, out=call.empty_like("dx", gradient))
+        return dx
+
+
+@register("confser.Dropout")
+class Dropout(Noise):
+    """Sets values to 0 with probability `rate`, and divides the others by 1 − rate.
+
+    With `whole_channels` one draw decides for all steps or positions of a channel.
+    """
+
+    rate: Rate
+    _: KW_ONLY
+    whole_channels: bool = False
+
+    def draw(self, shape: tuple[int, ...], call: Call) -> tuple[Array, None]:
+        if self.whole_channels:
+            shared = spatial_axes(call.input_type)
+            shape = tuple(1 if axis in shared else size for axis, size in enumerate(shape))
+        scale = call.dtype.type(1 / (1 - self.rate))
+        return np.multiply(draw_kept(self.rate, shape, call), scale, out=call.empty("factor", shape)), None
+
+
+@register("confser.AlphaDropout")
+class AlphaDropout(Noise):
+    """Dropout for SELU networks (Klambauer et al., 2017), which keeps a mean of 0 and a variance of 1."""
+
+    rate: Rate
+
+    def draw(self, shape: tuple[int, ...], call: Call) -> tuple[Array, Array]:
+        scale = 1 / math.sqrt((1 - self.rate) * (1 + self.rate * _SELU_FLOOR**2))
+        kept = draw_kept(self.rate, shape, call).astype(call.dtype)
+        return kept * scale, (1 - self.rate - kept) * (scale * _SELU_FLOOR)
+
+
+@register("confser.GaussianDropout")
+class GaussianDropout(Noise):
+    """Multiplies by normal noise with mean 1 and variance rate / (1 − rate)."""
+
+    rate: Rate
+
+    def draw(self, shape: tuple[int, ...], call: Call) -> tuple[Array, None]:
+        factor = _draw_normal(math.sqrt(self.rate / (1 - self.rate)), shape, call)
+        factor += 1
+        return factor, None
+
+
+@register("confser.GaussianNoise")
+class GaussianNoise(Noise):
+    """Adds normal noise with mean 0."""
+
+    std: Annotated[float, Range(min=0)]
+
+    def draw(self, shape: tuple[int, ...], call: Call) -> tuple[None, Array]:
+        return None, _draw_normal(self.std, shape, call)

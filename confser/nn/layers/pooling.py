@@ -1,0 +1,190 @@
+"""Pooling over windows, and over whole sequences, images and volumes."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated, Literal, TypeAlias
+
+import numpy as np
+from marshmallow.validate import Range
+
+from confser.nn.core.call import Array, Call
+from confser.nn.core.layer import Layer
+from confser.nn.core.shapes import (
+    Sizes,
+    broadcast_mask,
+    feature_count,
+    from_planes,
+    masked,
+    resized,
+    spatial_sizes,
+    to_planes,
+    unflattening,
+)
+from confser.nn.core.windows import Padding, Placement, Window, output_sizes, place, window_mask, window_on
+from confser.preprocessors import FeedForward, InputPreProcessor, InputType, Recurrent
+from confser.serial import register
+
+__all__ = ["GlobalPooling", "Pooling"]
+
+Kind: TypeAlias = Literal["max", "average", "sum", "norm"]
+
+
+class Reduction(Layer):
+    """Takes the maximum, the average, the sum or the p-norm of some cells. Masked steps never count.
+
+    Where no cell is left the result is 0. Of equal maxima the first gets the gradient.
+    """
+
+    _: KW_ONLY
+    p: Annotated[float, Range(min=1)] = 2.0
+
+    def preprocessor(self, input: InputType) -> InputPreProcessor | None:
+        return unflattening(input)
+
+    def _slope_at_cells(self, x: Array) -> Array:
+        """The p-norm's derivative is this, times `_slope_at_norms`."""
+        slope: Array = np.sign(x) * np.abs(x) ** (self.p - 1)
+        return slope
+
+    def _slope_at_norms(self, y: Array) -> Array:
+        slope: Array = np.power(y, 1 - self.p, out=np.zeros_like(y), where=y != 0)
+        return slope
+
+
+def _reduce(operation: np.ufunc, padded: Array, placement: Placement, out: Array) -> Array:
+    first, *others = placement.taps
+    out[...] = padded[first]
+    for tap in others:
+        operation(out, padded[tap], out=out)
+    return out
+
+
+@register("confser.Pooling")
+class Pooling(Reduction):
+    """Pools each window. `stride` is the kernel's size unless given.
+
+    Padded cells are left out, except that with `count_padding` an average divides by the whole kernel.
+    """
+
+    kernel: Sizes = 2
+    kind: Kind = "max"
+    _: KW_ONLY
+    stride: Sizes | None = None
+    dilation: Sizes = 1
+    padding: Padding = "valid"
+    count_padding: bool = False
+
+    def window(self, input: InputType) -> Window:
+        stride = self.kernel if self.stride is None else self.stride
+        return window_on(input, self.kernel, stride, self.dilation, self.padding)
+
+    def output_type(self, input: InputType) -> InputType:
+        return resized(input, sizes=output_sizes(self.window(input), input))
+
+    def output_mask(self, mask: Array, call: Call) -> Array:
+        return window_mask(self.window(call.input_type), mask, call.input_type)
+
+    def forward(self, x: Array, call: Call) -> Array:
+        input = call.input_type
+        fill = -np.inf if self.kind == "max" else 0
+        planes = to_planes(masked(x, call.mask, input, fill), input)
+        placement = place(self.window(input), planes.shape[1:-1])
+        padded = placement.pad("padded", planes, call, fill)
+        y = call.empty("y", placement.output_shape(planes))
+        divisor: Array | int = 1
+        if self.kind == "max":
+            _reduce(np.maximum, padded, placement, y)
+            if (counts := self._real_cells(placement, call)) is not None and not counts.all():
+                np.copyto(y, 0, where=counts == 0)
+        elif self.kind == "norm":
+            _reduce(np.add, np.abs(padded) ** self.p, placement, y)
+            y **= 1 / self.p
+        else:
+            _reduce(np.add, padded, placement, y)
+            if self.kind == "average":
+                counts = None if self.count_padding else self._real_cells(placement, call)
+                divisor = len(placement.taps) if counts is None else np.maximum(counts, 1)
+                y /= divisor
+        call.saved = placement, padded, y, divisor
+        return from_planes(y, input)
+
+    def _real_cells(self, placement: Placement, call: Call) -> Array | None:
+        """How many cells of each window are neither padded nor masked; None if all are."""
+        if call.mask is None and placement.padded_sizes == placement.sizes:
+            return None
+        real = np.ones((1, *placement.sizes, 1), call.dtype)
+        if call.mask is not None:
+            real = real * to_planes(broadcast_mask(call.mask, call.input_type), call.input_type)
+        counts = call.empty("counts", placement.output_shape(real))
+        return _reduce(np.add, placement.pad("real", real, call), placement, counts)
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        placement, padded, y, divisor = call.saved
+        share = call.empty("share", y.shape)
+        share[...] = to_planes(gradient, call.input_type)
+        # Where the windows tile the planes, each cell is written once, and nothing needs adding up.
+        tiled = len(placement.taps) * y.size == padded.size and all(
+            axis.stride == axis.kernel and axis.dilation == 1 for axis in self.window(call.input_type)
+        )
+        dx = (call.empty if tiled and self.kind == "max" else call.zeros)("dx", padded.shape)
+        if self.kind == "max":
+            is_maximum, part = call.empty("is maximum", y.shape, np.bool_), call.empty("part", y.shape)
+            for tap in placement.taps:
+                np.multiply(share, np.equal(padded[tap], y, out=is_maximum), out=part)
+                if tiled:
+                    dx[tap] = part
+                else:
+                    dx[tap] += part
+                share -= part
+        else:
+            share *= self._slope_at_norms(y) if self.kind == "norm" else 1 / divisor
+            for tap in placement.taps:
+                dx[tap] += share
+            if self.kind == "norm":
+                dx *= self._slope_at_cells(padded)
+        return masked(from_planes(dx[placement.interior], call.input_type), call.mask, call.input_type)
+
+
+@register("confser.GlobalPooling")
+class GlobalPooling(Reduction):
+    """Pools all steps or positions of each channel, which gives (batch, channels)."""
+
+    kind: Kind = "average"
+
+    def output_type(self, input: InputType) -> InputType:
+        spatial_sizes(input)
+        return FeedForward(feature_count(input))
+
+    def output_mask(self, mask: Array, call: Call) -> Array | None:
+        return None if isinstance(call.input_type, Recurrent) else mask
+
+    def forward(self, x: Array, call: Call) -> Array:
+        input = call.input_type
+        planes = to_planes(masked(x, call.mask, input, -np.inf if self.kind == "max" else 0), input)
+        cells = call.contiguous("cells", planes).reshape(len(planes), -1, len(x))
+        counts = np.full(len(x), cells.shape[1], call.dtype)
+        if call.mask is not None:
+            counts[:] = np.broadcast_to(call.mask.reshape(len(x), -1), (len(x), cells.shape[1])).sum(axis=1)
+        y: Array
+        if self.kind == "max":
+            y = np.where(counts > 0, cells.max(axis=1), 0)
+        elif self.kind == "norm":
+            y = (np.abs(cells) ** self.p).sum(axis=1) ** (1 / self.p)
+        else:
+            y = cells.sum(axis=1)
+        divisor = np.maximum(counts, 1) if self.kind == "average" else 1
+        y /= divisor
+        call.saved = planes.shape, cells, y, divisor
+        return y.T
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        shape, cells, y, divisor = call.saved
+        share = (gradient.T / divisor)[:, None]
+        dx = call.empty("dx", cells.shape)
+        if self.kind == "max":
+            dx.fill(0)
+            np.put_along_axis(dx, cells.argmax(axis=1, keepdims=True), share, axis=1)
+        elif self.kind == "norm":
+            np.multiply(self._slope_at_cells(cells), share * self._slope_at_norms(y)[:, None], out=dx)
+        else:
+            dx[...] = share
+        return masked(from_planes(dx.reshape(shape), call.input_type), call.mask, call.input_type)

@@ -1,0 +1,177 @@
+"""The loop over time that recurrent layers share, and the simplest of them."""
+
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import numpy as np
+
+from confser.errors import DataError
+from confser.nn.core.call import Array, Call
+from confser.nn.core.layer import Count, Layer, ParameterSpec
+from confser.nn.core.shapes import feature_count, from_steps, require_sequence, resized, sequencing, to_steps
+from confser.nn.functions.activations import Activation, Tanh
+from confser.nn.functions.initializers import XavierInit
+from confser.preprocessors import InputPreProcessor, InputType
+from confser.serial import register
+
+__all__ = ["RecurrentLayer", "SimpleRNN"]
+
+
+class Cell:
+    """The elementwise part of a recurrent layer, for one pass.
+
+    `sums` is (steps, gates, batch, units): each gate's weighted input, filled in before each step.
+    `states` is (states, steps + 1, batch, units), the hidden state first.
+    """
+
+    def step(self, t: int) -> None:
+        """Compute `states[:, t + 1]`."""
+        raise NotImplementedError
+
+    def step_back(self, t: int, d_states: Array, d_sums: Array) -> None:
+        """Write `d_sums`, and take the gradients in `d_states[1:]` back to before the step."""
+        raise NotImplementedError
+
+    def finish(self, d_sums: Array) -> None:
+        """Write the gradients of the cell's own parameters, given `d_sums` for all steps."""
+
+
+class RecurrentLayer(Layer):
+    """Gives its hidden state at every step. At a masked step the state stays, and the output is 0.
+
+    Gates lie side by side in the columns of `weight` (features, gates·units), `recurrent_weight`
+    (units, gates·units) and `bias`. Gradients stop at a state that was carried in.
+    A random activation behaves as it does in prediction.
+    """
+
+    units: Count
+    activation: Activation = Tanh()
+    _: KW_ONLY
+    bias: bool = True
+
+    gates: ClassVar[int] = 1
+    state_names: ClassVar[tuple[str, ...]] = ("hidden",)
+
+    def cell(self, sums: Array, states: Array, call: Call) -> Cell:
+        raise NotImplementedError
+
+    def preprocessor(self, input: InputType) -> InputPreProcessor | None:
+        return sequencing(input)
+
+    def output_type(self, input: InputType) -> InputType:
+        require_sequence(input)
+        return resized(input, self.units)
+
+    def parameters(self, input: InputType) -> list[ParameterSpec]:
+        size, units, width = feature_count(input), self.units, self.gates * self.units
+        specs = [
+            ParameterSpec("weight", (size, width), "weight", XavierInit(), size, units),
+            ParameterSpec("recurrent_weight", (units, width), "weight", XavierInit(), units, units),
+        ]
+        return [*specs, ParameterSpec("bias", (width,), "bias")] if self.bias else specs
+
+    def _by_gate(self, columns: Array) -> Array:
+        """View (..., batch, gates·units) as (..., gates, batch, units)."""
+        return columns.reshape(*columns.shape[:-1], self.gates, self.units).swapaxes(-2, -3)
+
+    def _start(self, states: Array, call: Call) -> None:
+        for name, state in zip(self.state_names, states, strict=True):
+            if call.carry is not None and call.carry[name].shape != state.shape:
+                raise DataError(
+                    f"its carried {name} state has shape {call.carry[name].shape}, not {state.shape}"
+                )
+            state[...] = 0 if call.carry is None else call.carry[name]
+
+    def forward(self, x: Array, call: Call) -> Array:
+        inputs = call.contiguous("inputs", to_steps(x, call.input_type))
+        steps, batch, size = inputs.shape
+        width = self.gates * self.units
+        rows = inputs.reshape(-1, size)
+        projected = np.matmul(rows, call.params["weight"], out=call.empty("wide", (len(rows), width)))
+        if self.bias:
+            projected += call.params["bias"]
+        from_input = self._by_gate(projected.reshape(steps, batch, width))
+        recurrent = call.empty("recurrent", (batch, width))
+        from_hidden = self._by_gate(recurrent)
+        sums = call.empty("sums", from_input.shape)
+        states = call.empty("states", (len(self.state_names), steps + 1, batch, self.units))
+        self._start(states[:, 0], call)
+        cell = self.cell(sums, states, call)
+        hidden, weight = states[0], call.params["recurrent_weight"]
+        skipped = _skipped_rows(call.mask, steps)
+        for t in range(steps):
+            np.matmul(hidden[t], weight, out=recurrent)
+            np.add(from_input[t], from_hidden, out=sums[t])
+            cell.step(t)
+            if (rest := skipped[t]) is not None:
+                states[:, t + 1, rest] = states[:, t, rest]
+        call.saved = rows, hidden, cell, skipped
+        call.next_carry = {
+            name: state[-1].copy() for name, state in zip(self.state_names, states, strict=True)
+        }
+        y = hidden[1:]
+        if call.mask is not None:
+            y = np.multiply(y, call.mask.T[..., None], out=call.empty("y", y.shape))
+        return from_steps(y, call.input_type)
+
+    def backward(self, gradient: Array, call: Call) -> Array | None:
+        rows, hidden, cell, skipped = call.saved
+        dy = to_steps(gradient, call.input_type)
+        if call.mask is not None:
+            dy = np.multiply(dy, call.mask.T[..., None], out=call.empty("dy", dy.shape))
+        steps, batch, units = dy.shape
+        # The projected inputs are no longer needed, so their buffer takes the gradients.
+        dz = call.empty("wide", (len(rows), self.gates * units))
+        dz_by_step = dz.reshape(steps, batch, -1)
+        dz_by_gate = self._by_gate(dz_by_step)
+        d_sums = call.empty("sum gradients", dz_by_gate.shape[1:])
+        d_states = call.zeros("state gradients", (len(self.state_names), batch, units))
+        d_hidden, weight = d_states[0], call.params["recurrent_weight"].T
+        for t in reversed(range(steps)):
+            d_hidden += dy[t]
+            if (rest := skipped[t]) is not None:
+                passing = d_states[:, rest]
+                d_states[:, rest] = 0
+            cell.step_back(t, d_states, d_sums)
+            dz_by_gate[t] = d_sums
+            if t:
+                np.matmul(dz_by_step[t], weight, out=d_hidden)
+            if rest is not None:
+                d_states[:, rest] = passing
+        cell.finish(dz_by_gate)
+        np.matmul(rows.T, dz, out=call.grads["weight"])
+        np.matmul(hidden[:-1].reshape(-1, units).T, dz, out=call.grads["recurrent_weight"])
+        if self.bias:
+            np.add.reduce(dz, axis=0, out=call.grads["bias"])
+        if not call.needs_input_gradient:
+            return None
+        dx = np.matmul(dz, call.params["weight"].T, out=call.empty("dx", rows.shape))
+        return from_steps(dx.reshape(steps, batch, -1), call.input_type)
+
+
+def _skipped_rows(mask: Array | None, steps: int) -> list[Array | None]:
+    """For each step, the examples in which it is masked, if any."""
+    if mask is None:
+        return [None] * steps
+    return [None if real.all() else np.flatnonzero(~real) for real in mask.T]
+
+
+class _SimpleCell(Cell):
+    def __init__(self, activation: Activation, sums: Array, states: Array) -> None:
+        self.activation = activation
+        self.sums = sums[:, 0]
+        self.hidden = states[0, 1:]
+
+    def step(self, t: int) -> None:
+        self.activation.forward(self.sums[t], out=self.hidden[t])
+
+    def step_back(self, t: int, d_states: Array, d_sums: Array) -> None:
+        self.activation.backward(self.sums[t], self.hidden[t], d_states[0], out=d_sums[0])
+
+
+@register("confser.SimpleRNN")
+class SimpleRNN(RecurrentLayer):
+    """h ← activation(x·weight + h·recurrent_weight + bias)."""
+
+    def cell(self, sums: Array, states: Array, call: Call) -> Cell:
+        return _SimpleCell(self.activation, sums, states)

@@ -1,0 +1,177 @@
+"""Reading a sequence backward or in both directions, and turning sequences into vectors and back."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Literal
+
+import numpy as np
+
+from confser.errors import ConfigError
+from confser.nn.core.call import Array, Call, without_prefix
+from confser.nn.core.layer import Layer, ParameterSpec, Vertex
+from confser.nn.core.shapes import (
+    feature_count,
+    from_steps,
+    require_sequence,
+    resized,
+    spatial_axes,
+    to_steps,
+)
+from confser.nn.layers.recurrent import RecurrentLayer
+from confser.nn.layers.vertices import ElementWise, Merge
+from confser.preprocessors import FeedForward, InputPreProcessor, InputType
+from confser.serial import register
+
+__all__ = ["Bidirectional", "LastTimeStep", "RepeatSteps", "ReverseSteps"]
+
+_FORWARD, _BACKWARD = "forward_", "backward_"
+_JOINS: dict[str, Vertex] = {
+    "concatenate": Merge(),
+    "sum": ElementWise("sum"),
+    "average": ElementWise("average"),
+    "product": ElementWise("product"),
+}
+
+
+def _reversed(x: Array, input: InputType) -> Array:
+    return from_steps(to_steps(x, input)[::-1], input)
+
+
+@register("confser.Bidirectional")
+class Bidirectional(Layer):
+    """Runs `layer` forward and, with other parameters, backward in time, and joins the two outputs.
+
+    The parameters' names start with "forward_" and "backward_". Only the forward direction carries
+    its state to the next piece of a sequence. With `last_step` the output is a vector, joined from what
+    each direction gives once it has read the whole sequence.
+    """
+
+    layer: RecurrentLayer
+    mode: Literal["concatenate", "sum", "average", "product"] = "concatenate"
+    _: KW_ONLY
+    last_step: bool = False
+
+    def validate(self) -> None:
+        if self.layer.name is not None or self.layer.training is not None:
+            raise ConfigError("give name and training to the Bidirectional, not to the layer inside it")
+
+    def preprocessor(self, input: InputType) -> InputPreProcessor | None:
+        return self.layer.preprocessor(input)
+
+    def output_type(self, input: InputType) -> InputType:
+        joined = _JOINS[self.mode].combined_type([self.layer.output_type(input)] * 2)
+        return _LAST.output_type(joined) if self.last_step else joined
+
+    def parameters(self, input: InputType) -> list[ParameterSpec]:
+        specs = self.layer.parameters(input)
+        return [spec._replace(name=prefix + spec.name) for prefix in (_FORWARD, _BACKWARD) for spec in specs]
+
+    def output_mask(self, mask: Array, call: Call) -> Array | None:
+        return None if self.last_step else mask
+
+    def forward(self, x: Array, call: Call) -> Array:
+        input = call.input_type
+        ahead, back, join = call.inner(_FORWARD), call.inner(_BACKWARD), call.inner("join")
+        ahead.carry, ahead.mask = call.carry, call.mask
+        back.mask = None if call.mask is None else call.mask[:, ::-1]
+        y_ahead, y_back = self.layer.forward(x, ahead), self.layer.forward(_reversed(x, input), back)
+        call.next_carry = ahead.next_carry
+        ends = (call.inner("forward end"), call.inner("backward end")) if self.last_step else ()
+        if ends:
+            ends[0].mask, ends[1].mask, join.input_type = ahead.mask, back.mask, FeedForward(self.layer.units)
+            y_ahead, y_back = map(_LAST.forward, (y_ahead, y_back), ends)
+        else:
+            y_back = _reversed(y_back, input)
+        call.saved = ahead, back, join, ends
+        return _JOINS[self.mode].combine((y_ahead, y_back), join)
+
+    def backward(self, gradient: Array, call: Call) -> Array | None:
+        ahead, back, join, ends = call.saved
+        ahead.grads, back.grads = without_prefix(call.grads, _FORWARD), without_prefix(call.grads, _BACKWARD)
+        dy_ahead, dy_back = _JOINS[self.mode].distribute(gradient, join)
+        assert dy_ahead is not None and dy_back is not None
+        if ends:
+            dy_ahead, dy_back = map(_LAST.backward, (dy_ahead, dy_back), ends)
+        else:
+            dy_back = _reversed(dy_back, call.input_type)
+        dx_ahead, dx_back = self.layer.backward(dy_ahead, ahead), self.layer.backward(dy_back, back)
+        if dx_ahead is None or dx_back is None:
+            return None
+        dx: Array = dx_ahead + _reversed(dx_back, call.input_type)
+        return dx
+
+
+@register("confser.LastTimeStep")
+class LastTimeStep(Layer):
+    """Each example's last unmasked step, as (batch, features). It is 0 for an example that has none."""
+
+    def output_type(self, input: InputType) -> InputType:
+        require_sequence(input)
+        return FeedForward(feature_count(input))
+
+    def output_mask(self, mask: Array, call: Call) -> None:
+        return None
+
+    def forward(self, x: Array, call: Call) -> Array:
+        steps = to_steps(x, call.input_type)
+        mask = np.ones((len(x), 1), np.bool_) if call.mask is None else call.mask
+        rows = np.flatnonzero(mask.any(axis=1))
+        last = len(steps) - 1 - mask[rows, ::-1].argmax(axis=1)
+        call.saved = steps.shape, last, rows
+        y = call.zeros("y", steps.shape[1:])
+        y[rows] = steps[last, rows]
+        return y
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        shape, last, rows = call.saved
+        dx = call.zeros("dx", shape)
+        dx[last, rows] = gradient[rows]
+        return from_steps(dx, call.input_type)
+
+
+_LAST = LastTimeStep()
+
+
+@register("confser.ReverseSteps")
+class ReverseSteps(Layer):
+    """Reverses the order of each sequence's real steps. Masked steps stay where they are."""
+
+    def output_type(self, input: InputType) -> InputType:
+        require_sequence(input)
+        return input
+
+    def forward(self, x: Array, call: Call) -> Array:
+        if call.mask is None:
+            return _reversed(x, call.input_type)
+        steps = to_steps(x, call.input_type)
+        rows, real = np.nonzero(call.mask)
+        from_the_end = np.nonzero(call.mask[:, ::-1])[1]
+        y = steps.copy()
+        y[real, rows] = steps[-1 - from_the_end, rows]
+        return from_steps(y, call.input_type)
+
+    def backward(self, gradient: Array, call: Call) -> Array:
+        return self.forward(gradient, call)
+
+
+@register("confser.RepeatSteps")
+class RepeatSteps(Vertex):
+    """Repeats its first input, a vector, at every step of its second, whose layout and mask it takes."""
+
+    def combined_type(self, inputs: Sequence[InputType]) -> InputType:
+        if len(inputs) != 2 or spatial_axes(inputs[0]):
+            raise ConfigError("it takes vectors, and then the sequence that says how often to repeat them")
+        require_sequence(inputs[1])
+        return resized(inputs[1], feature_count(inputs[0]))
+
+    def combine(self, inputs: Sequence[Array], call: Call) -> Array:
+        vectors, sequence = inputs
+        steps = len(to_steps(sequence, call.input_types[1]))
+        call.saved = steps
+        return from_steps(np.repeat(vectors[None], steps, axis=0), call.input_types[1])
+
+    def distribute(self, gradient: Array, call: Call) -> Sequence[Array | None]:
+        return to_steps(gradient, call.input_types[1]).sum(axis=0), None
+
+    def output_mask(self, mask: Array, call: Call) -> Array:
+        return np.broadcast_to(mask, (len(mask), call.saved))

@@ -1,0 +1,1 @@
+"""What hears of a run as it goes on."""

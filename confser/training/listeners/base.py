@@ -1,0 +1,139 @@
+"""What a listener is, and how a run tells its listeners what happens."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum
+from typing import Any
+
+from confser.checkpoint import State
+from confser.serial import Config
+from confser.training.listeners.run import Run
+
+
+class Operation(Enum):
+    """What a run is doing: `fit` or `train_batch`, the validation within `fit`, `predict`, or `evaluate`."""
+
+    TRAINING = "training"
+    TRAINING_VALIDATION = "training_validation"
+    INFERENCE = "inference"
+    EVALUATION = "evaluation"
+
+    @property
+    def is_training_phase(self) -> bool:
+        return self in (Operation.TRAINING, Operation.TRAINING_VALIDATION)
+
+    @property
+    def is_validation(self) -> bool:
+        return self is Operation.TRAINING_VALIDATION
+
+
+@dataclass(slots=True)
+class Event:
+    """Where an operation stands. One event lasts for the whole operation, and changes as that goes on."""
+
+    run: Run
+    """The `Trainer`."""
+    operation: Operation
+    done: int = 0
+    total: int | None = None
+    """`done` of `total` batches; the total is None where it is not known, as in `train_batch`."""
+    loss: float | None = None
+    """The last batch's, as a mean over its examples. In training it includes the penalties."""
+    stepped: bool = False
+    """Whether the last batch led to an update, which under gradient accumulation most do not."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the epoch or evaluation that has just ended."""
+    save_requested: bool = False
+    stop_reason: str | None = None
+    stop_metrics: Mapping[str, Any] | None = None
+
+    def save(self) -> None:
+        """Have `fit` save to its folder, once every listener has heard of this batch."""
+        self.save_requested = True
+
+    def stop(self, reason: str, metrics: Mapping[str, Any] | None = None) -> None:
+        """Have `fit` finish the run after this batch, and take no more steps when it is called again.
+
+        A listener that has put back earlier parameters gives their `metrics`.
+        """
+        self.stop_reason, self.stop_metrics = reason, metrics
+
+
+class Listener(Config):
+    """Hears of the `operations` that it names.
+
+    A listener is immutable. What it must remember goes into `state`, which is saved with the run, apart
+    from keys that start with an underscore.
+    """
+
+    _: KW_ONLY
+    operations: Sequence[Operation] = (Operation.TRAINING,)
+
+    def initial_state(self) -> State:
+        return {}
+
+    def continues(self, former: "Listener") -> bool:
+        """Whether this takes over the state of a listener that it replaces in `Trainer.reconfigure`."""
+        return type(self) is type(former)
+
+    def on_new_data(self, state: State) -> None:
+        """The run goes on with other data than it has had."""
+
+    def on_start(self, event: Event, state: State) -> None:
+        """An operation begins."""
+
+    def on_batch(self, event: Event, state: State) -> None:
+        """A batch is done, update included."""
+
+    def on_epoch(self, event: Event, state: State) -> None:
+        """A pass over the data is done, and `event.metrics` holds its results."""
+
+    def on_end(self, event: Event, state: State) -> None:
+        """An operation has ended, perhaps by an exception."""
+
+
+Listening = Iterable[tuple[Listener, State]]
+
+
+class Notifier:
+    """Calls the listeners of one operation. Entering and leaving it tell them of the start and the end."""
+
+    def __init__(self, listening: Listening, event: Event) -> None:
+        self.event = event
+        self._hearing = [pair for pair in listening if event.operation in pair[0].operations]
+
+    def __enter__(self) -> "Notifier":
+        for listener, state in self._hearing:
+            listener.on_start(self.event, state)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for listener, state in self._hearing:
+            listener.on_end(self.event, state)
+
+    def batch(self) -> None:
+        for listener, state in self._hearing:
+            listener.on_batch(self.event, state)
+
+    def epoch(self, metrics: Mapping[str, Any]) -> None:
+        self.event.metrics = metrics
+        for listener, state in self._hearing:
+            listener.on_epoch(self.event, state)
+
+
+def handed_over(listeners: Sequence[Listener], former: Listening) -> list[State]:
+    """The states for new listeners. Each takes that of an equal one, or else of one that it continues."""
+    remaining = list(former)
+    states: dict[int, State] = {}
+    for takes in (operator.eq, lambda new, old: new.continues(old)):
+        for index, listener in enumerate(listeners):
+            match = next((at for at, (old, _) in enumerate(remaining) if takes(listener, old)), None)
+            if index not in states and match is not None:
+                states[index] = remaining.pop(match)[1]
+    return [states[index] if index in states else one.initial_state() for index, one in enumerate(listeners)]
+
+
+def lasting(state: State) -> State:
+    """The part of a listener's state that is saved."""
+    return {key: value for key, value in state.items() if not str(key).startswith("_")}

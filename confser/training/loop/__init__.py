@@ -1,0 +1,1 @@
+"""The loops of `fit` and `pretrain`, and the folder that they resume from."""
