@@ -1,6 +1,7 @@
 """Times confser beside its peers: in one run, alternating, as medians."""
 
 import os
+import random
 import statistics
 import time
 
@@ -13,8 +14,10 @@ def race(contenders, rounds=7, calls=1):
     times = {name: [] for name in contenders}
     for function in contenders.values():
         function()
+    # In changing order, since each leaves the disk and the free memory in a state that the next one meets.
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, function in contenders.items():
+        for name, function in order.sample(list(contenders.items()), len(contenders)):
             time.sleep(SETTLE_SECONDS)
             start = time.perf_counter()
             for _ in range(calls):
