@@ -1,5 +1,7 @@
 """The `confser` command. Each subcommand's module is imported when it runs, so that help comes at once."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -14,6 +16,10 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command, and exit with its status."""
+    if arguments is None:
+        # On a small file, the collector would take a fifth of the time to search what was imported.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     told: set[str] = set()

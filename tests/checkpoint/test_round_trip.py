@@ -280,3 +280,19 @@ def test_only_reads_just_the_chunks_that_it_needs():
     save(stream, views)
     assert differences(load(stream, only=["w3", "w17"]), {"w3": views["w3"], "w17": views["w17"]}) == []
     assert stream.count < 1_700_000
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "f4", "f8", "c8", "M8[s]"])
+def test_a_list_of_numpy_scalars_keeps_their_type_and_bits(dtype, tmp_path):
+    bits = np.random.default_rng(0).integers(0, 2 if dtype == "?" else 256, 1 << 14, np.uint8)
+    losses, target = list(bits.view(dtype)), {"losses": [], "mixed": []}
+    save(tmp_path / "a.h5", {"losses": losses, "mixed": [losses[0], 1.5]})
+    restore(tmp_path / "a.h5", target)
+    for found in load(tmp_path / "a.h5"), target:
+        assert set(map(type, found["losses"])) == {np.dtype(dtype).type}
+        assert b"".join(each.tobytes() for each in found["losses"]) == bits.tobytes()
+        assert list(map(type, found["mixed"])) == [np.dtype(dtype).type, float]
+
+
+def test_lists_of_equal_numbers_of_other_types_differ():
+    assert differences([np.float32(1)], [np.float64(1)]) and differences([np.float64(1)], [1.0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 from math import nan
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,7 +12,7 @@ from marshmallow.validate import Range
 from confser.serial import Config, register
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class SavedStep:
     step: int
     path: Path
@@ -91,9 +91,9 @@ def unwanted(policies: Sequence[Retention], saved: Sequence[SavedStep], is_sound
 
     for policy in policies:
         kept += list(policy.select(saved, keeping_unsound))
-    identities = set(map(id, kept))
-    others = [each for each in saved if id(each) not in identities]
-    if len(identities) + len(others) == len(saved):
+    selected = set(kept)
+    others = list(filterfalse(selected.__contains__, saved))
+    if len(selected) + len(others) == len(saved):
         return others
     paths = {each.path for each in kept}  # A policy has given copies. Paths are slower to compare.
     return [each for each in others if each.path not in paths]

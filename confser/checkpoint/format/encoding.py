@@ -30,6 +30,7 @@ from confser.checkpoint.tree.nodes import (
     TupleNode,
     Values,
     adapted,
+    are_values,
     rank_key,
     unwrap,
 )
@@ -62,10 +63,8 @@ class Encoder:
             self.arrays.append(node)
             self.paths.append(path)
             return "array", len(self.arrays) - 1
-        if isinstance(node, Leaf):
-            return node.value if type(node.value) in PRIMITIVES else _encode_number(node.value)
-        if isinstance(node, Values):
-            return "values", node.items
+        if isinstance(node, Leaf | Values):
+            return encode_plain(node)
         if isinstance(node, ConfigNode):
             return "config", node.packed
         if isinstance(node, Flat):
@@ -110,7 +109,14 @@ class Encoder:
         return encoded
 
 
-def _encode_number(value: Any) -> Any:
+def encode_plain(node: Leaf | Values) -> Any:
+    if isinstance(node, Values):
+        if not node.items or type(node.items[0]) in PRIMITIVES:
+            return "values", node.items
+        array = np.fromiter(node.items, type(node.items[0]), len(node.items))
+        return "scalars", dtype_name(array.dtype), array.tobytes()
+    if type(value := node.value) in PRIMITIVES:
+        return value
     if isinstance(value, np.generic):
         array = np.asarray(value)
         return "scalar", dtype_name(array.dtype), array.tobytes()
@@ -170,6 +176,10 @@ class Decoder:
             case "scalar", str(dtype), bytes(data):
                 (value,) = np.frombuffer(data, dtype_named(dtype))
                 return Leaf(value)
+            case "scalars", str(dtype), bytes(data):
+                if not are_values(numbers := tuple(np.frombuffer(data, dtype_named(dtype)))):
+                    raise ValueError(f"a list of numbers has the dtype {reprlib.repr(dtype)}")
+                return Values(numbers)
             case "config", bytes(packed):
                 unpack(packed)
                 return ConfigNode(packed)

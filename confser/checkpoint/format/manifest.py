@@ -155,9 +155,12 @@ class Manifest:
         addresses = blocks << OFFSET_BITS | offsets
         specs = {number: _spec(*self._specs[number]) for number in set(numbers.tolist())}
         arrays: list[Any] = [
-            Strided(spaces[max(file, 0)], address, dtype, shape, strides, nbytes)
+            Strided(spaces[file], address, dtype, shape, strides, nbytes)
             for file, address, (dtype, shape, strides, nbytes, _) in zip(
-                files.tolist(), addresses.tolist(), map(specs.__getitem__, numbers.tolist()), strict=True
+                files.clip(0).tolist(),
+                addresses.tolist(),
+                map(specs.__getitem__, numbers.tolist()),
+                strict=True,
             )
         ]
         shards = spaces[1:]

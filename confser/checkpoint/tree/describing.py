@@ -49,6 +49,7 @@ from confser.checkpoint.tree.nodes import (
     ObjectNode,
     TupleNode,
     Values,
+    are_values,
     by_path,
     place,
     with_values,
@@ -97,7 +98,7 @@ class Description:
             if id(value) not in self._objects:
                 self._objects[id(value)] = value, self._object(value, kind, path, depth)
             return self._objects[id(value)][1]
-        if kind is LIST and PRIMITIVES.issuperset(map(type, value)):
+        if kind is LIST and are_values(value):
             return Values(tuple(value))
         if kind in CONTAINERS:
             children = self._children(items_of(value, kind), path, depth)

@@ -18,6 +18,7 @@ from confser.checkpoint.tree.nodes import (
     PRIMITIVES,
     STATE_DICT,
     TYPED,
+    are_values,
     join,
     place,
 )
@@ -159,7 +160,7 @@ class TreePeers:
         kind = classify(value)
         if kind is VARYING or kind is OBJECT:
             yield from self._search(value.value if kind is VARYING else value.get_state(), path, depth + 1)
-        elif kind in CONTAINERS:
+        elif kind in CONTAINERS and not (kind is LIST and are_values(value)):
             for key, child in items_of(value, kind).items():
                 if type(child) not in PRIMITIVES:
                     yield from self._search(child, join(path, key), depth + 1)

@@ -1,10 +1,12 @@
 """A tree of live values, or the content of a file, as nodes. An array's node is its `ArraySource`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from confser.checkpoint.arrays.flat import SliceTable, slice_of
 from confser.checkpoint.arrays.sources import Array, ArraySource
@@ -12,6 +14,7 @@ from confser.checkpoint.arrays.strided import Strided, in_host
 
 MAX_DEPTH = 100
 PRIMITIVES = frozenset({type(None), bool, int, float, str, bytes})
+_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
 
 TYPED = "@"
 """Before the tag of an everyday or registered type, it makes the name of an `Adapted` node's adapter."""
@@ -40,9 +43,15 @@ class Leaf:
 
 @dataclass(slots=True, eq=False)
 class Values:
-    """A list of primitives, kept whole because histories are long."""
+    """A list of primitives, or of numpy's numbers of one type, kept whole because histories are long."""
 
     items: tuple[Any, ...]
+
+
+def are_values(items: Iterable[Any]) -> bool:
+    """Whether `Values` can hold them."""
+    types = set(map(type, items))
+    return types <= PRIMITIVES or (len(types) == 1 and types <= _NUMPY_NUMBERS)
 
 
 @dataclass(slots=True, eq=False)

@@ -79,10 +79,12 @@ class BackgroundSaver:
         # Imported here, since the thread may run while the interpreter exits or the program forks.
         import_module("confser.checkpoint.format.structure")
         copied = _copier(root, self._allocate)
-        finished = threading.Event()
+        finished, starting = threading.Event(), threading.Lock()
 
         def run() -> None:
             try:
+                with starting:  # The caller would otherwise wait for this thread to let go of the GIL.
+                    pass
                 finish(copied())
             except BaseException as error:
                 self._errors.append(error)
@@ -94,7 +96,8 @@ class BackgroundSaver:
         _unawaited.add(self)
         self._finished = finished
         try:
-            threading.Thread(target=run, name="confser-save", daemon=False).start()
+            with starting:
+                threading.Thread(target=run, name="confser-save", daemon=False).start()
         except RuntimeError:  # There is no thread to be had.
             run()
 

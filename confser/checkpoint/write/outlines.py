@@ -14,6 +14,7 @@ from confser.checkpoint.arrays.boxed import Boxed, is_spread
 from confser.checkpoint.arrays.copying import read_bytes
 from confser.checkpoint.arrays.memory import THREADED_BYTES
 from confser.checkpoint.arrays.sources import ArraySource
+from confser.checkpoint.format.encoding import encode_plain
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.nodes import (
@@ -131,10 +132,7 @@ def _content(node: Node, *, with_arrays: bool = True) -> Iterator[Any]:
         yield node.table.packed
         for buffer in node.buffers.values() if with_arrays else ():
             yield from _content(buffer)
-    elif isinstance(node, Leaf) and isinstance(node.value, np.generic | complex):
-        value = np.asarray(node.value)
-        yield pack(["number", type(node.value).__name__, value.dtype.str, value.tobytes()])
     elif isinstance(node, Leaf | Values):
-        yield pack(["value", node.value if isinstance(node, Leaf) else node.items])
+        yield pack(["value", encode_plain(node)])
     else:
         yield pack([type(node).__name__, getattr(node, "packed", None)])
