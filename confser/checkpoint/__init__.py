@@ -28,7 +28,7 @@ from confser.checkpoint.arrays.strided import Strided as Strided
 from confser.checkpoint.arrays.strided import in_host as in_host
 from confser.checkpoint.edit.editor import Editing as Editing
 from confser.checkpoint.edit.editor import Weights
-from confser.checkpoint.edit.hints import hints as hints
+from confser.checkpoint.edit.hints import suggested_edit as suggested_edit
 from confser.checkpoint.edit.migrating import Migrator as Migrator
 from confser.checkpoint.edit.migrating import module_versions as module_versions
 from confser.checkpoint.edit.models import Found as Found

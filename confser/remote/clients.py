@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, needing_extra
 
-try:
+with needing_extra("cloud", "a URL"):
     import obstore.store
     from obstore.exceptions import BaseError
-except ImportError as error:
-    raise CheckpointError("a URL needs more packages: pip install 'confser[cloud]'") from error
 
 from confser.remote.bucket import Bucket, explained
 
@@ -102,9 +100,10 @@ def _s3_name(key: str) -> str:
 
 def _from_profile(config: dict[str, Any], given: set[str]) -> Any:
     """obstore reads no profiles. With none, it finds a machine's or a container's role by itself."""
-    import botocore.exceptions
-    import botocore.session
-    from obstore.auth.boto3 import Boto3CredentialProvider
+    with needing_extra("cloud", "an AWS profile"):
+        import botocore.exceptions
+        import botocore.session
+        from obstore.auth.boto3 import Boto3CredentialProvider
 
     try:
         session = botocore.session.Session(profile=config.pop("profile", None))

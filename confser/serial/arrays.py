@@ -9,7 +9,8 @@ import numpy as np
 from marshmallow import ValidationError
 
 from confser.dtypes import EXTENSION_SIZES, dtype_named
-from confser.serial.problems import mismatch
+from confser.errors import installing
+from confser.serial.problems import advised, mismatch
 
 # Up to this many finite values are written as numbers that a person can read, and others as base64.
 MAX_READABLE = 64
@@ -28,7 +29,9 @@ def read_dtype(value: Any) -> np.dtype[Any]:
             return _NUMPY_DTYPES[name]
         if name in EXTENSION_SIZES:
             if dtype_named(name).names:  # It would only hold the bits.
-                raise mismatch(name, "a dtype of numpy's or of ml_dtypes; install ml_dtypes")
+                raise advised(
+                    f"{name} needs ml_dtypes, which is not installed", installing("confser[safetensors]")
+                )
             return dtype_named(name)
     raise mismatch(value, "a numeric dtype, such as 'float32'")
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from marshmallow import ValidationError
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Problem
 from confser.serial.adopted import AdoptedSchema, copied
 from confser.serial.adopted_fields import Kept
 from confser.serial.class_schemas import ClassSchema, schema_of
@@ -106,7 +106,7 @@ def _assign(node: Any, words: list[str], text: str) -> None:
         try:
             node[key] = _value(text, field) if is_last else _opened(node[key])
         except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from None
+            raise ConfigError(problems=(Problem(f"{path}: {error}", path),)) from None
         if key == TAG:
             node.update({name: item.value for name, item in node.items() if isinstance(item, Kept)})
         node = node[key]

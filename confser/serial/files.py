@@ -1,12 +1,12 @@
 """Config files, in the format that their extension names."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
-from confser.errors import ConfigError
-from confser.remote import as_path
+from confser.errors import ConfigError, naming
+from confser.remote import FilePath, as_path
 from confser.serial import formats, texts
 from confser.serial.formats import Steps
 from confser.serial.problems import Locate
@@ -15,7 +15,6 @@ from confser.serial.tree import decode
 from confser.serial.yaml_text import parse_located_yaml
 
 T = TypeVar("T")
-FilePath = str | os.PathLike[str]
 
 PARSERS: dict[str, Callable[[bytes], tuple[Any, Locate | None]]] = {
     ".json": lambda data: (formats.parse_json(data), None),
@@ -32,12 +31,8 @@ _WRITERS: dict[str, Callable[[Any], bytes]] = {
 }
 
 
-@contextmanager
-def _naming(path: FilePath) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise type(error)(f"{os.fspath(path)}: {error}") from error.__cause__
+def _naming(path: FilePath) -> AbstractContextManager[None]:
+    return naming(os.fspath(path), file=str(os.fspath(path)))
 
 
 def _by_extension(path: FilePath, table: dict[str, T], verb: str) -> T:

@@ -9,7 +9,7 @@ from typing import Any
 
 from marshmallow import ValidationError
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Problem, Remedy
 from confser.serial.values import TAG, Record, is_record
 
 MAX_REPORTED = 50
@@ -81,6 +81,19 @@ def mismatch(value: Any, expected: str) -> ValidationError:
     return ValidationError(message)
 
 
+class _Advised(str):
+    """marshmallow's messages are text, so this one carries its parts along."""
+
+    cause: str
+    remedy: Remedy
+
+
+def advised(cause: str, remedy: Remedy) -> ValidationError:
+    message = _Advised(f"{cause}; {remedy.text}")
+    message.cause, message.remedy = cause, remedy
+    return ValidationError(message)
+
+
 def suggest(word: Any, known: Iterable[str]) -> str:
     """The end of a message that offers near matches, or nothing if there are none."""
     by_lower_case = {name.lower(): name for name in known}
@@ -124,18 +137,17 @@ def _faults(messages: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
 def report(error: ValidationError, root: str = "", locate: Locate | None = None) -> ConfigError:
     """One error that lists every fault in marshmallow's tree of messages."""
     remaining = _faults(error.messages, ())
-    lines = []
+    problems = []
     for keys, message in islice(remaining, MAX_REPORTED):
-        line = locate(keys) if locate else None
-        parts = (line and f"line {line}", reduce(extend, keys, root), str(message))
-        lines.append(": ".join(part for part in parts if part))
-    if len(lines) == 1:
-        return ConfigError(lines[0])
-    unlisted = sum(1 for _ in remaining)
-    heading = f"{len(lines) + unlisted} problems:"
-    if unlisted:
-        lines.append(f"and {unlisted} more")
-    return ConfigError("\n  ".join([heading, *lines]))
+        line, path = locate(keys) if locate else None, reduce(extend, keys, root)
+        text, remedy = (message.cause, message.remedy) if type(message) is _Advised else (str(message), None)
+        problems.append(
+            Problem(": ".join(filter(None, (f"line {line}" if line else "", path, text))), path, line, remedy)
+        )
+    heading = f"{len(problems)} problems" if len(problems) > 1 else ""
+    if unlisted := sum(1 for _ in remaining):
+        heading = f"{len(problems) + unlisted} problems, of which these are the first {len(problems)}"
+    return ConfigError(heading, problems=tuple(problems))
 
 
 @contextmanager

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from marshmallow import ValidationError
 
-from confser.errors import ConfigError, RegistrationError
+from confser.errors import ConfigError, RegistrationError, Remedy
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.config import Config, assemble
 from confser.serial.containers import Entries
 from confser.serial.fields import INTEGER, TEXT
 from confser.serial.migrations import MigrationStep, Tree, bind_old_fields, run_migration
 from confser.serial.opaque import Opaque
-from confser.serial.problems import MAX_REPORTED, close_matches, extend, mismatch, offer, show
+from confser.serial.problems import MAX_REPORTED, advised, close_matches, extend, mismatch, offer, show
 from confser.serial.registry import (
     REGISTRY,
     Registration,
@@ -168,8 +168,9 @@ class Reader:
         if self._keep_unknown:
             return OpaqueReader().load(tree)
         hint = _near_tags(tree[TAG]) if self.unknown_count <= MAX_REPORTED else ""
-        remedy = hint or "; import the module that registers it, or load with opaque=True"
-        raise ValidationError(f"unknown tag {show(tree[TAG])}{remedy}")
+        remedy = Remedy("import", "import the module that registers it, or load with opaque=True", tree[TAG])
+        message = f"unknown tag {show(tree[TAG])}{hint}"
+        raise ValidationError(message) if hint else advised(message, remedy)
 
     def _find(self, tag: str) -> Registration | None:
         if tag not in REGISTRY:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from marshmallow import ValidationError
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Remedy
 from confser.serial import everyday, omegaconf_nodes
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.containers import Entries, Items, Union, each
 from confser.serial.fields import ANY_CONFIG, BOOLEAN, BYTES, FLOAT, INTEGER, NULL, TEXT, Array, Field, Loader
-from confser.serial.problems import Unreadable, mismatch, outline, show, with_article
+from confser.serial.problems import Unreadable, advised, mismatch, outline, show, with_article
 from confser.serial.tree import encode, encode_mapping, is_tagged, unregistered, wrapper_tag
 from confser.serial.values import HEADERS, TAG, VERSION, Verbatim, is_config, is_record
 
@@ -69,7 +69,8 @@ class PlainData(Field):
         if tag == everyday.SECRET:
             return None
         if cls is None and "." in tag:
-            raise ValidationError(f"unknown type {show(tag)}; import the module that has or registers it")
+            remedy = Remedy("import", "import the module that has or registers it", tag)
+            raise advised(f"unknown type {show(tag)}", remedy)
         plain = EXACT_DATA.read(content, loader)
         if tag in ("tuple", "list") and isinstance(plain, list):
             value = tuple(plain) if tag == "tuple" else plain
@@ -132,7 +133,8 @@ class Document(Field):
                 isinstance(item, Mapping | list | Unreadable) or is_record(item) for item in value.values()
             ):
                 return dict(Entries(PLAIN_DATA, self).read(value, loader))
-            raise ValidationError(f'{outline(value)} has no "{TAG}" key; add one, or pass the class to load')
+            remedy = Remedy("cls", "add one, or pass the class to load")
+            raise advised(f'{outline(value)} has no "{TAG}" key', remedy)
         return ANY_CONFIG.read(value, loader)
 
     def write(self, value: Any) -> Any:

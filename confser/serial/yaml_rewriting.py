@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Remedy
 from confser.serial.retyping import renamed_keys, same
 from confser.serial.texts import text_of
 from confser.serial.values import children
@@ -29,7 +29,8 @@ def rewrite_yaml(data: str | bytes, tree: Any) -> str:
     lost = Counter(_comments(lines)) - Counter(_comments(new))
     new += "".join(f"{comment}\n" for comment in lost.elements())
     if not same(parse_yaml(new), tree):
-        raise ConfigError("this YAML cannot be rewritten with its comments; write it anew with write_config")
+        remedy = Remedy("write_config", "write it anew with write_config")
+        raise ConfigError("this YAML cannot be rewritten with its comments", remedy=remedy)
     return new.replace("\n", "\r\n") if "\r\n" in text else new
 
 

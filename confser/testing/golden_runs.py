@@ -46,7 +46,8 @@ def check_restore(path: Path, tree: Any) -> list[MigrationStep]:
         try:
             checkpoint.restore(expected, tree)
         except CheckpointError as error:
-            if "read-only" in str(error) or "cannot be changed in place" in str(error):
+            remedies = (error.remedy, *(problem.remedy for problem in error.problems))
+            if any(remedy and remedy.name == "mutable target" for remedy in remedies):
                 return []
             raise AssertionError(
                 f"the example cannot be restored from its own checkpoint: {error}"

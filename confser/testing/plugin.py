@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import pytest
+from confser.errors import needing_extra
+
+with needing_extra("testing", __name__):
+    import pytest
 
 if TYPE_CHECKING:
     from confser.testing.golden import Golden

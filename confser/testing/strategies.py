@@ -1,4 +1,4 @@
-"""Hypothesis strategies derived from a config's annotations. Needs the hypothesis package."""
+"""Hypothesis strategies derived from a config's annotations."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,18 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
-from hypothesis import reject
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 from marshmallow import ValidationError
 from marshmallow.validate import Length, OneOf, Range
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, needing_extra
 from confser.serial import adopted, containers, fields, registered_classes, replace, to_dict, untyped
 from confser.serial.config import schema_of
 from confser.serial.problems import reporting
+
+with needing_extra("testing", __name__):
+    from hypothesis import reject
+    from hypothesis import strategies as st
+    from hypothesis.extra import numpy as arrays
 
 # Configs nested deeper than this are plain, so that recursion ends.
 MAX_NESTING = 2

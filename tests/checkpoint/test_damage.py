@@ -137,7 +137,7 @@ def test_arrays_before_a_cut_can_be_read(tmp_path):
     save(path, {"a": np.ones(9000), "b": np.ones(9000)})
     os.truncate(path, path.stat().st_size - 50_000)
     for only in (None, "b"):
-        with pytest.raises(DamageError, match=r"cut short.*Arrays hit: 'b'\."):
+        with pytest.raises(DamageError, match=r"cut short.*Arrays hit: 'b';"):
             load(path, only=only)
     assert load(path, only="a")["a"].all()
 

@@ -173,5 +173,5 @@ def test_an_object_sees_every_old_ranks_state_on_another_world_size(tmp_path):
     assert on_threads(3, restored) == [(1, 0), (10, 1), (100, 2)]
     assert on_threads(2, lambda ranks: restored(ranks, rank=2)) == [(101, 2), (10, 2)]
     assert restored(None, only="a") == (111, None)
-    with pytest.raises(cs.CheckpointMismatchError, match=r"its own 'b'\. Pass rank=0"):
+    with pytest.raises(cs.CheckpointMismatchError, match=r"its own 'b'; pass rank=0"):
         restored(None)

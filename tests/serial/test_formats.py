@@ -150,7 +150,7 @@ def test_messages_are_short_and_hold_no_control_characters():
     with pytest.raises(ConfigError) as caught:
         from_dict({"@class": "zoo.Flat", **{f"\x1b[2J{n}" + "x" * 1000: 1 for n in range(500)}})
     assert "\x1b" not in str(caught.value)
-    assert str(caught.value).endswith("and 450 more")
+    assert str(caught.value).startswith("500 problems, of which these are the first 50:")
     assert len(str(caught.value)) < 10_000
 
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
-from confser import errors
-from confser.errors import ConfserError
+from confser.errors import ConfserError, from_rank, portable
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class Ranks(ABC):
                 return None, function()
             except Exception as error:
                 errors_here.append(error)
-                return (self.rank, *_portable(error)), None
+                return (self.rank, *portable(error)), None
 
         def answer_all(attempts: list[Any]) -> list[Any]:
             failure = next((failure for failure, _ in attempts if failure), None)
@@ -58,8 +57,7 @@ class Ranks(ABC):
         if errors_here:
             raise errors_here.pop()
         if failure:
-            rank, kind, message = failure
-            raise getattr(errors, kind)(f"on rank {rank}: {message}")
+            raise from_rank(*failure)
         return reply
 
     def together(self, doing: str, work: Callable[[], T]) -> list[T]:
@@ -99,14 +97,6 @@ def require_same_topic(topics: Sequence[str], own: int) -> None:
                 f"rank {own} is {topics[own]}, but rank {rank} is {topic}; "
                 "every rank must make the same calls"
             )
-
-
-def _portable(error: Exception) -> tuple[str, str]:
-    if not isinstance(error, ConfserError):
-        return ConfserError.__name__, f"{type(error).__name__}: {error}"
-    return next(base.__name__ for base in type(error).__mro__ if base.__module__ == errors.__name__), str(
-        error
-    )
 
 
 _finders: list[Callable[[], Ranks | None]] = []

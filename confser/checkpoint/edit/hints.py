@@ -14,7 +14,7 @@ from confser.checkpoint.edit.versions import is_module, versions_of
 from confser.checkpoint.edit.walking import parts_and_models
 from confser.checkpoint.tree.kinds import TreePeers
 from confser.checkpoint.tree.nodes import Node, join
-from confser.errors import CheckpointMismatchError
+from confser.errors import CheckpointMismatchError, Remedy
 
 Shapes = dict[Parts, Shape]
 
@@ -26,8 +26,8 @@ class _Call(NamedTuple):
     names: tuple[Parts, ...]
 
 
-def hints(saved: Node, target: Any) -> str:
-    """Code for a message, or nothing if all names and shapes fit."""
+def suggested_edit(saved: Node, target: Any, *, is_one_model: bool = False) -> Remedy | None:
+    """Code for a message, or None if all names and shapes fit. With one model, `edit` takes no path."""
     peers, root = TreePeers(target), Found("", saved, target)
     models = [each for each in parts_and_models(root, peers) if isinstance(each, SavedModel)]
     blocks: dict[str, dict[str, None]] = {}
@@ -37,13 +37,13 @@ def hints(saved: Node, target: Any) -> str:
         except CheckpointMismatchError:  # No edit could name its weights.
             continue
         for call in calls:
-            heading, line = _written(model, call)
+            heading, line = _written(model, call, is_one_model)
             blocks.setdefault(heading, {})[line] = None
     text = ""
     for heading, lines in blocks.items():
         shown = [*list(lines)[:_MOST_LINES], *(["..."] if len(lines) > _MOST_LINES else [])]
         text += f"\n{heading}" + "".join(f"\n        {line}" for line in shown)
-    return text
+    return Remedy("edit", text.lstrip()) if text else None
 
 
 def _unmatched(model: SavedModel) -> tuple[Shapes, Shapes]:
@@ -130,15 +130,16 @@ def _adding_up(names: list[Parts], shapes: Mapping[Parts, Shape], whole: Shape, 
     return []
 
 
-def _written(model: SavedModel, call: _Call) -> tuple[str, str]:
+def _written(model: SavedModel, call: _Call, is_one_model: bool) -> tuple[str, str]:
     """In the innermost class of the user's own that holds all the names, or else as an edit."""
     depth = min(min(common_length(call.names[0], name), len(name) - 1) for name in call.names)
     holders = [call.names[0][:length] for length in range(depth, -1, -1)]
     holder = next((at for at in holders if _is_the_users(model.classes.get(at))), None)
     if holder is None:
-        holder = call.names[0][: min(depth, 1)] if isinstance(model, NestedModel) else ()
+        holder = call.names[0][: min(depth, 1)] if isinstance(model, NestedModel) and not is_one_model else ()
         path = join(model.found.path, "/".join(holder)).rstrip("/")
-        heading = f"This would probably do, passed as edit={{{path!r}: edit}}:\n    def edit(weights):"
+        edit = "edit" if is_one_model else f"{{{path!r}: edit}}"
+        heading = f"This would probably do, passed as edit={edit}:\n    def edit(weights):"
     else:
         cls = model.classes[holder]
         own = next((each for each in versions_of(cls) if each.cls is cls), None)

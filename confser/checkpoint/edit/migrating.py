@@ -22,6 +22,7 @@ from confser.errors import (
     ConfserError,
     ConfserWarning,
     CorruptCheckpointError,
+    Remedy,
     listing,
 )
 from confser.serial import MigrationStep
@@ -64,23 +65,28 @@ class Migrator:
     def __call__(self, root: Node, selection: Selection | None = None) -> Node:
         """The tree as today's code would have saved it. What is not selected may stay as it was."""
         is_wanted = selection.reaches if selection else lambda path: True
-        has_edits = self.edits or is_any_versioned()
-        if has_edits or not self.builds_objects:
+        if self.edits or is_any_versioned() or not self.builds_objects:
             # An object's own migrations are the older: a module's first version is what they gave.
             root = with_objects_upgraded(root, self.source_name, self.steps, is_wanted)
-        if not has_edits:
+        return self.with_weights_edited(root, is_wanted)
+
+    def with_weights_edited(self, root: Node, is_wanted: Callable[[str], bool] = lambda path: True) -> Node:
+        """The same, for a tree whose objects have had their state migrations."""
+        if not (self.edits or is_any_versioned()):
             return root
         parts = list(parts_and_models(Found("", root, self.target), self.peers))
         others = [each for each in parts if isinstance(each, Found) and is_wanted(each.path)]
         edits, replaced = dict(self.edits), dict[Node, Node]()
         models = [each for each in parts if isinstance(each, SavedModel)]
-        rivals = sorted(models, key=lambda model: not _is_due(model))
+        due = {id(model): _is_due(model) for model in models}
+        rivals = sorted(models, key=lambda model: not due[id(model)])
         for model in models:
             model.rivals = rivals
             path = model.found.path
             own = {at: edits.pop(at) for at in list(edits) if f"{at}/".startswith(join(path, ""))}
-            if model.found.node not in replaced and (own or _is_due(model)):
-                self._with_followers(model, own, others, replaced, is_wanted(path))
+            if model.found.node not in replaced and (own or due[id(model)]):
+                copies = model.copies(others) if due[id(model)] else []
+                self._with_followers(model, own, copies, model.followers(others), replaced, is_wanted(path))
         root = rebuilt(root, replaced.get) if replaced else root
         apart = {each.found.path for each in models}
         for own in ({}, edits) if edits else ({},):
@@ -101,18 +107,18 @@ class Migrator:
         self,
         model: SavedModel,
         edits: Edits,
-        others: list[Found],
+        copies: list[Found],
+        followers: list[Found],
         replaced: dict[Node, Node],
         is_wanted: bool,
     ) -> None:
-        def carry(followers: list[Found]) -> None:
-            for path, node, live in followers:
+        def carry(found: list[Found]) -> None:
+            for path, node, live in found:
                 replaced[node] = self._naming(
                     path, model.carried, Found(path, replaced.get(node, node), live)
                 )
                 self.changed.append(path)
 
-        copies, followers = model.copies(others) if _is_due(model) else [], model.followers(others)
         if is_wanted or copies or followers:
             self._migrate(model, model.top, (), dict(self.versions))
             carry(copies)
@@ -172,12 +178,14 @@ class Migrator:
         if (stated := ours.saved_version(self.versions)) is not None or ours.version == 1:
             return stated or 1
         where = f"{self.source_name}, at {place(join(model.found.path, '.'.join(parts)).rstrip('/'))}"
-        remedy = f"say which version they are, as in versions={{{ours.tag!r}: {ours.version}}}"
+        current = {ours.tag: ours.version}
+        remedy = Remedy("versions", f"say which version they are, as in versions={current}", current)
         own = [name for each in versions_of(model.classes[parts]) for name in each.names]
         if others := [name for name in record if name not in own and not name.startswith(UNTAGGED)]:
             raise CheckpointMismatchError(
                 f"{where}: the weights are of {others[0]}, and the target is of {ours.tag}. If that is the "
-                f"same class, give it aliases={others[:1]}; otherwise {remedy}"
+                f"same class, give it aliases={others[:1]}",
+                remedy=remedy._replace(text=f"otherwise {remedy.text}"),
             )
         if not model.is_bare(top):
             return 1
@@ -186,7 +194,8 @@ class Migrator:
             if len(fitting) > 1:
                 raise CheckpointMismatchError(
                     f"{where}: the weights do not say which version of {ours.tag} they are, and their names "
-                    f"and shapes fit {' and '.join(map(str, fitting))}; {remedy}"
+                    f"and shapes fit {' and '.join(map(str, fitting))}",
+                    remedy=remedy,
                 )
             versions[ours.tag] = fitting[0]
         return versions[ours.tag]
@@ -205,7 +214,7 @@ class Migrator:
             return function(*arguments)
         except CheckpointMismatchError as error:
             where = f", at {place(path)}" if path else ""
-            raise CheckpointMismatchError(f"{self.source_name}{where}: {error}") from error
+            raise error.at(f"{self.source_name}{where}") from error
 
 
 class _Migrating(Selection):

@@ -9,7 +9,7 @@ from confser.checkpoint.arrays.ranks import Alone, Ranks
 from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Check, Entry, name_of
 from confser.checkpoint.folder.retention import Best
 from confser.checkpoint.read.reader import Reader
-from confser.errors import CheckpointError, CorruptCheckpointError
+from confser.errors import CheckpointError, CorruptCheckpointError, Problem
 
 T = TypeVar("T")
 
@@ -54,13 +54,13 @@ def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check
             if has_changed:
                 damage, steps = {}, list(_as_rank_0_finds(ranks, catalog.steps))
             elif isinstance(error, UNSOUND):
-                damage[name] = str(error)
+                damage[name] = error.worded(lambda remedy: "")
             else:
                 raise
     if damage:
-        lines = "".join(f"\n  {message}" for message in damage.values())
         raise CorruptCheckpointError(
-            f"no checkpoint in {catalog.folder} is sound; to start afresh, move them:{lines}"
+            f"no checkpoint in {catalog.folder} is sound; to start afresh, move them",
+            problems=tuple(Problem(message, name) for name, message in damage.items()),
         )
     return None
 
@@ -116,5 +116,5 @@ def _damage_in(catalog: Catalog, name: str, entry: Entry | None, ranks: Ranks, c
     except CheckpointError as error:
         if not isinstance(error, UNSOUND) and not _has_changed(catalog, name, entry):
             raise
-        return str(error)
+        return error.worded(lambda remedy: "")
     return None

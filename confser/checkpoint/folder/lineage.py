@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from confser.checkpoint.folder.catalog import Catalog, Entry, name_of
 from confser.checkpoint.format.header import FORMAT_VERSION
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, Remedy
 
 
 class Lineage:
@@ -87,9 +87,12 @@ class Lineage:
             if not catalog.is_sound(listed.name):
                 continue
             if listed.step > step:
+                advice = (
+                    "restore that first, save to another folder, or pass rewind=True to delete the later "
+                    "checkpoints"
+                )
                 raise CheckpointError(
-                    f"step {step} is below {entry.saved.path}. Restore that first, save to another folder, "
-                    "or pass rewind=True to delete the later checkpoints"
+                    f"step {step} is below {entry.saved.path}", remedy=Remedy("rewind", advice, True)
                 )
             raise CheckpointError(
                 f"another run is saving in {catalog.folder}: it wrote {listed.name}, which this store "
@@ -106,10 +109,8 @@ class Lineage:
             what = "holds other content, which this store neither saved nor restored"
         else:
             return
-        raise CheckpointError(
-            f"{self._catalog.folder / name} {what}. Restore the folder's run first, save to another folder, "
-            "or pass rewind=True to replace it"
-        )
+        advice = "restore the folder's run first, save to another folder, or pass rewind=True to replace it"
+        raise CheckpointError(f"{self._catalog.folder / name} {what}", remedy=Remedy("rewind", advice, True))
 
     def _is_another_runs(self, entry: Entry) -> bool:
         # A forked child is like a new store: its siblings may have saved before it.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from confser.errors import CheckpointError, CorruptCheckpointError
+from confser.errors import CheckpointError, CorruptCheckpointError, Remedy
 
 FORMAT_VERSION = 2
 HEADER_BYTES = 4096
@@ -15,16 +15,20 @@ DIGEST_BYTES = 16
 _MAGIC = b"\x89CONFSER"
 _FIELDS = struct.Struct("<8s6Q16s16s")
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_TORCH, _DL4J, _JSON = "it is a torch file", "it is a DL4J zip", "it looks like a JSON config"
+_READERS = {
+    _TORCH: "confser.interop.torch.read_checkpoint",
+    _DL4J: "confser.interop.dl4j.load",
+    _JSON: "confser.read_config",
+}
 
 
 class DamageError(CorruptCheckpointError):
-    """Damage to a file. `arrays` has the paths of those that are known to be hit."""
+    """Damage to a file."""
 
     chunks: Sequence[int] | None = None
-
-    def __init__(self, message: str, arrays: tuple[str, ...] = ()) -> None:
-        super().__init__(message)
-        self.arrays = arrays
+    cause: str = ""
+    """The message without the arrays that are hit, where it names some."""
 
 
 class EditedError(DamageError):
@@ -64,7 +68,11 @@ def unpack_header(data: bytes, name: str) -> Header:
     body, stored_digest = data[:-DIGEST_BYTES], data[-DIGEST_BYTES:]
     sound_after_magic = digest([_MAGIC, body[len(_MAGIC) :]]) == stored_digest
     if not (_MAGIC.startswith(data[: len(_MAGIC)]) or sound_after_magic):
-        raise ForeignFileError(f"{name} is not a confser checkpoint: {_identify(data)}")
+        kind = _identify(data)
+        remedy = (
+            Remedy("reader", f"read it with {reader}", reader) if (reader := _READERS.get(kind)) else None
+        )
+        raise ForeignFileError(f"{name} is not a confser checkpoint: {kind}", remedy=remedy)
     if len(data) < HEADER_BYTES:
         raise DamageError(f"{name} is damaged: it is cut short, to {len(data)} bytes")
     if not (data.startswith(_MAGIC) and sound_after_magic):
@@ -81,9 +89,9 @@ def unpack_header(data: bytes, name: str) -> Header:
 def _identify(start: bytes) -> str:
     if start.startswith(b"PK"):
         if b"data.pkl" in start:
-            return "it is a torch file; read it with torch.load"
+            return _TORCH
         if b"configuration.json" in start or b"coefficients.bin" in start:
-            return "it is a DL4J zip; read it with confser.interop.dl4j.load"
+            return _DL4J
         return "it is a numpy .npz file" if b".npy" in start[:300] else "it is a zip file"
     if any(start.startswith(_HDF5_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
         return "it is an HDF5 file that another program wrote"
@@ -96,5 +104,5 @@ def _identify(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
     if b'"@class"' in start:
-        return "it looks like a JSON config; read it with confser.from_json"
+        return _JSON
     return "it is a file of another kind, or its first bytes were overwritten"

@@ -9,7 +9,7 @@ from confser.checkpoint.format.header import ForeignFileError
 from confser.checkpoint.read.views import names_in
 from confser.checkpoint.tree.kinds import is_spanned
 from confser.checkpoint.tree.nodes import place
-from confser.errors import CheckpointMismatchError, CorruptCheckpointError
+from confser.errors import CheckpointMismatchError, CorruptCheckpointError, from_rank, portable
 
 _RESTORING = "restoring"
 _MAX_NAMED = 12
@@ -48,10 +48,10 @@ class Agreement:
         if not (self._is_open and isinstance(error, Exception)):
             return
 
-        def report() -> tuple[str, tuple[str, ...]]:
+        def report() -> tuple[Any, tuple[str, ...]]:
             # Damage makes a folder go back a step, which ranks may do only if none has another error.
             if isinstance(error, CorruptCheckpointError | ForeignFileError):
-                return str(error), ()
+                return portable(error.as_a(CorruptCheckpointError)), ()
             raise error
 
         try:
@@ -60,9 +60,9 @@ class Agreement:
             return  # Its own error says more.
 
     def _answer(self, reports: list[Any]) -> list[None]:
-        for damage, _ in reports:
+        for rank, (damage, _) in enumerate(reports):
             if damage:
-                raise CorruptCheckpointError(damage)
+                raise from_rank(rank, *damage)
         if unwanted := sorted(set(reports[0][1]).intersection(*(left for _, left in reports[1:]))):
             raise CheckpointMismatchError(
                 "the checkpoint does not fit the targets, which are unchanged: no rank has "

@@ -76,7 +76,14 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.checkpoint.tree.protocol import Stateful
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import CheckpointMismatchError, ConfigError, ConfserError, CorruptCheckpointError
+from confser.errors import (
+    CheckpointMismatchError,
+    ConfigError,
+    ConfserError,
+    CorruptCheckpointError,
+    Problem,
+    Remedy,
+)
 from confser.serial import diff, is_config, to_dict
 
 _SEQUENCES = (ListNode, TupleNode, Values, Selected)
@@ -176,7 +183,7 @@ class Matcher:
                 saved, self.plan.source_name, self.plan.migrations, self.devices, like, self.peers
             ).like(saved, like, path)
         except CheckpointMismatchError as error:
-            self.plan.problems.append(str(error))
+            self.plan.problems.append(Problem(str(error), path))
             return like
 
     def keep(self, target: Any, path: str) -> Step:
@@ -232,7 +239,7 @@ class Matcher:
             theirs, ours = (f"{array.dtype} of shape {array.shape}" for array in (saved, sink))
             return self.problem(path, f"the checkpoint has {theirs}, the target {ours}")
         if not (isinstance(sink, ArraySink) and sink.writeable):
-            return self.problem(path, "the target is read-only")
+            return self.problem(path, "the target is read-only", Remedy("mutable target", "pass a copy"))
         if sink.nbytes:
             self.plan.fills.append(Fill(path, saved, sink))
             self.devices[saved.device] = sink.device
@@ -371,8 +378,8 @@ class Matcher:
             path, f"the checkpoint has {noun(saved)}, the target a value of type {type(target).__name__}"
         )
 
-    def problem(self, path: str, text: str) -> Step:
-        self.plan.problems.append(f"{place(path)}: {text}")
+    def problem(self, path: str, text: str, remedy: Remedy | None = None) -> Step:
+        self.plan.problems.append(Problem(f"{place(path)}: {text}", path, remedy=remedy))
         return None
 
 

@@ -130,7 +130,7 @@ class CheckpointFile:
             root = self.current(path.partition("/")[0]) if self._may_be_old else self.nodes
             return node_at(self._reader.root if "@rank" in path else root, path)
         except MissingPathError as error:
-            raise MissingPathError(f"{self._reader.name}: {error}") from None
+            raise error.at(self._reader.name, file=self._reader.name) from None
 
 
 class StoredArray(ArraySource):

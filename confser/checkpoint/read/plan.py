@@ -16,7 +16,7 @@ from confser.checkpoint.arrays.strided import Strided, by_space, in_host
 from confser.checkpoint.read.steps import Fill, Restoration, Step, Walker
 from confser.checkpoint.tree.adapters import Peers
 from confser.checkpoint.tree.nodes import place
-from confser.errors import CheckpointError, CheckpointMismatchError, CorruptCheckpointError
+from confser.errors import CheckpointError, CheckpointMismatchError, CorruptCheckpointError, Problem
 from confser.serial import MigrationStep
 from confser.signals import Uninterrupted
 
@@ -35,15 +35,13 @@ class Plan:
     """Those that begin before all others, and finish after every step."""
     nested: list[tuple[Step, Any]] = field(default_factory=list)
     """The steps of objects that are reached only through a restoration, each with its object."""
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     migrations: list[MigrationStep] = field(default_factory=list)
 
     def require_no_problems(self) -> None:
         if self.problems:
-            lines = "".join(f"\n  {problem}" for problem in self.problems)
-            raise CheckpointMismatchError(
-                f"{self.source_name} does not fit the target, which is unchanged:{lines}"
-            )
+            message = f"{self.source_name} does not fit the target, which is unchanged"
+            raise CheckpointMismatchError(message, problems=tuple(self.problems))
 
     def preview(self, step: Step, target: Any) -> Any:
         return Walker(self.peers, applying=False).take(step, target)
@@ -106,18 +104,16 @@ class Plan:
         for indices, arrays in by_space(sinks).values():
             clashes += _crossing([fills[indices[at]] for at in overlapping(arrays)])
         for fill, other in clashes:
-            self.problems.append(
-                f"{place(fill.path)} shares memory with {place(other.path)}, but not its saved values"
-            )
+            message = f"{place(fill.path)} shares memory with {place(other.path)}, but not its saved values"
+            self.problems.append(Problem(message, fill.path))
         for fill in fills:
             if (
                 isinstance(fill.sink, Strided)
                 and 0 in (fill.sink.strides or ())
                 and not _repeats_like_its_sink(fill)
             ):
-                self.problems.append(
-                    f"{place(fill.path)} repeats its elements in the target, but not in the checkpoint"
-                )
+                message = f"{place(fill.path)} repeats its elements in the target, but not in the checkpoint"
+                self.problems.append(Problem(message, fill.path))
         return fills
 
 

@@ -41,7 +41,7 @@ from confser.checkpoint.storage.locating import File, Location, locate
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.storage.store import FolderStore
 from confser.checkpoint.tree.nodes import Leaf, Node, arrays_in, by_path, children_of, place
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, ConfserError, Remedy
 from confser.threads import run_tasks
 
 _MAX_NAMED = 20
@@ -72,8 +72,8 @@ class Reader(Space):
             self._download = location.store.open(location.name)
         try:
             self._read_index()
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.__exit__(None, error, None)
             raise
 
     def close(self) -> None:
@@ -87,8 +87,10 @@ class Reader(Space):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
+        if isinstance(error, ConfserError):
+            error.file = error.file or self.name
 
     @property
     def root(self) -> Node:
@@ -335,8 +337,9 @@ class Reader(Space):
         ]
         hit = ", ".join(map(place, paths[:_MAX_NAMED])) or "none"
         more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
-        advice = "Sound arrays can still be read with load(..., only=...)"
-        return DamageError(f"{message}. Arrays hit: {hit}{more}. {advice}", tuple(paths))
+        remedy = Remedy("only", "sound arrays can still be read with load(..., only=...)")
+        text = f"{message}. Arrays hit: {hit}{more}"
+        return DamageError(text, cause=message, arrays=tuple(paths), remedy=remedy)
 
     def hits(self, chunks: Column, array: Strided) -> bool:
         starts, sizes = spans([array])
@@ -438,14 +441,17 @@ class Pack(_OtherFile):
                 raise
             pack, chunks = self._reader, None if error.chunks is None else np.unique(error.chunks)
             raise self._owner.naming_arrays(
-                f"{self._main} is damaged: {str(error).partition('. Arrays hit')[0]}",
+                f"{self._main} is damaged: {error.cause or error}",
                 lambda piece: (
                     piece.space is self and (not pack or chunks is None or pack.hits(chunks, piece))
                 ),
             ) from None
 
     def _unusable(self, problem: str | None) -> DamageError:
-        advice = "is missing; copy its whole folder, or use confser.consolidate there to make it one file"
+        advice = (
+            "is missing; copy its whole folder, or make it one file there, with confser.consolidate or "
+            "`confser convert`"
+        )
         return DamageError(f"it was saved incrementally, and its pack {self.location()} {problem or advice}")
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from confser.checkpoint.arrays.ranks import Ranks, current_ranks
-from confser.checkpoint.edit.hints import hints
+from confser.checkpoint.edit.hints import suggested_edit
 from confser.checkpoint.edit.migrating import Edits, Migrator
 from confser.checkpoint.read.agreement import Agreement, restoring_ranks
 from confser.checkpoint.read.matching import Settings, plan_restore
@@ -19,7 +19,7 @@ from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import Node, Selected
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import CheckpointError, CheckpointMismatchError
+from confser.errors import CheckpointError, CheckpointMismatchError, Remedy
 from confser.remote import StorageOptions, with_options
 from confser.serial import MigrationStep
 from confser.serial.everyday import is_refillable
@@ -114,14 +114,13 @@ def _restore(
         plan = plan_restore(saved, target, migrator.peers, migrator.source_name, selection, settings)
         plan.require_no_problems()
         if not isinstance(target, MutableMapping | list) and not _changes_in_place(plan, target):
-            raise CheckpointError(
-                f"a {type(target).__name__} cannot be changed in place; save and restore it inside a dict"
-            )
+            remedy: Remedy | None = Remedy("mutable target", "save and restore it inside a dict")
+            raise CheckpointError(f"a {type(target).__name__} cannot be changed in place", remedy=remedy)
         plan.run(target, partial(agree, plan))
     except CheckpointMismatchError as error:
-        if type(saved) is not Selected:
-            error.args = (f"{error}{hints(saved, target)}",)
-        raise
+        if type(saved) is Selected or error.remedy or not (remedy := suggested_edit(saved, target)):
+            raise
+        raise error.at("", remedy=remedy).with_traceback(error.__traceback__) from error.__cause__
     migrator.steps += plan.migrations
 
 

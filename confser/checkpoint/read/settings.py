@@ -25,6 +25,7 @@ from confser.checkpoint.read.matching import Matcher
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree import nodes
 from confser.checkpoint.tree.describing import Description
+from confser.errors import Remedy
 from confser.serial import to_plain
 
 _TILE_BYTES = 4 << 20
@@ -183,8 +184,8 @@ class Judge:
             first = f", which began as {_shown(self.changed[name])}" if name in self.changed else ""
             self.matcher.problem(
                 self._path,
-                f"{name!r} is {_shown(saved)} in the checkpoint{first}, but the script sets {_shown(now)}; "
-                'choose with settings="saved" or settings="new"',
+                f"{name!r} is {_shown(saved)} in the checkpoint{first}, but the script sets {_shown(now)}",
+                Remedy("settings", 'choose with settings="saved" or settings="new"'),
             )
         restores = verdict is Verdict.RESTORE or settings == "saved"
         self.has_kept |= not restores

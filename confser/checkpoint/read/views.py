@@ -47,7 +47,13 @@ from confser.checkpoint.tree.nodes import (
     walk,
 )
 from confser.checkpoint.tree.selection import Selection
-from confser.errors import CheckpointError, CheckpointMismatchError, ConfserError, CorruptCheckpointError
+from confser.errors import (
+    CheckpointError,
+    CheckpointMismatchError,
+    ConfserError,
+    CorruptCheckpointError,
+    Remedy,
+)
 
 _MAX_NAMED = 12
 
@@ -165,8 +171,8 @@ class View:
         return CheckpointMismatchError(
             f"{self._reader.name} was saved by {self._reader.ranks} ranks, but is read by "
             f"{self._ranks.size} in another layout, and each had its own "
-            f"{', '.join(map(place, paths[:_MAX_NAMED]))}. Pass rank=0 to take that rank's, or leave them "
-            "out with only="
+            f"{', '.join(map(place, paths[:_MAX_NAMED]))}",
+            remedy=Remedy("rank", "pass rank=0 to take that rank's, or leave them out with only=", 0),
         )
 
     def _visit(self, node: Node, path: str, target: Any, joins: bool, lists: frozenset[str]) -> Node:
@@ -318,7 +324,7 @@ class View:
         except CorruptCheckpointError:
             raise
         except ConfserError as error:
-            raise CheckpointMismatchError(f"{self._reader.name}: {place(path)}: {error}") from error
+            raise error.as_a(CheckpointMismatchError, f"{self._reader.name}: {place(path)}") from error
 
 
 def _with_other_work(own: Node, target: Any) -> Adapter | None:

@@ -29,7 +29,7 @@ from confser.checkpoint.tree.nodes import (
     place,
 )
 from confser.checkpoint.tree.protocol import Blueprint, State
-from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, ConfserError
+from confser.errors import CheckpointError, CheckpointMismatchError, ConfigError, ConfserError, Remedy
 from confser.serial import MigrationStep, from_dict, from_plain, upgrade_state
 
 BLUEPRINT_KEY = "@blueprint"
@@ -154,10 +154,9 @@ class Builder(RawBuilder):
         try:
             return adapter.revived(value, self._restore)
         except CheckpointMismatchError as error:
-            raise CheckpointMismatchError(
-                f"{self._source_name}: the module at {place(path)} is not as its class builds it from its "
-                f"config. Build it and restore into it, or load with raw=True. {error}"
-            ) from error
+            remedy = Remedy("raw", "build it and restore into it, or load with raw=True", True)
+            where = f"{self._source_name}: the module at {place(path)}"
+            raise error.at(f"{where} is not as its class builds it from its config", remedy=remedy) from error
 
     def _adapt(self, name: str, state: Any) -> Any:
         adapter = self._adapter_named(name)
@@ -181,10 +180,8 @@ def read_config(
     try:
         config = from_dict(unpack(packed, lists=True), steps=steps)
     except ConfigError as error:
-        raise ConfigError(
-            f"{source_name}, at {place(path)}: {error}\n"
-            "load(..., raw=True) reads the file without its classes"
-        ) from error
+        remedy = Remedy("raw", "load(..., raw=True) reads the file without its classes", True)
+        raise error.at(f"{source_name}, at {place(path)}", file=source_name, remedy=remedy) from error
     if all_steps is not None:
         all_steps += steps
     return config, steps

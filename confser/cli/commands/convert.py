@@ -13,9 +13,9 @@ from confser.checkpoint import Checkpoints
 from confser.cli.inputs import dl4j_files, sources
 from confser.cli.inputs.config_files import ConfigFile, read_trainer_config
 from confser.cli.inputs.sources import CHECKPOINT_SUFFIXES, Kind
-from confser.cli.output.messages import naming, tell
+from confser.cli.output.messages import tell
 from confser.cli.output.printing import Tables, counted, print_json, say
-from confser.errors import CheckpointError, listing
+from confser.errors import CheckpointError, listing, naming, needing_extra
 from confser.interop import weights
 from confser.interop.weights import files
 from confser.serial.secrets import secrets_in
@@ -98,10 +98,8 @@ def _is_torchs(path: Path) -> bool:
 
 
 def _convert_torchs(source: Path, target: Path, part: str | None) -> str:
-    try:
+    with needing_extra("torch", f"reading {source}"):
         from confser.interop.torch import read_checkpoint
-    except ModuleNotFoundError as error:
-        raise CheckpointError(f"reading {source} needs one more package: pip install torch") from error
     tree = read_checkpoint(source)
     if target.suffix.lower() in CHECKPOINT_SUFFIXES:
         checkpoint.save(target, tree)

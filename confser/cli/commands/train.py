@@ -14,9 +14,9 @@ from confser.checkpoint import Alone, Checkpoints
 from confser.cli.inputs import sources
 from confser.cli.inputs.config_files import read_trainer_config
 from confser.cli.inputs.overrides import overridden
-from confser.cli.output.messages import naming, tell
+from confser.cli.output.messages import tell
 from confser.cli.output.printing import print_json, say, show_metrics
-from confser.errors import CheckpointError, ConfigError
+from confser.errors import CheckpointError, ConfigError, naming
 from confser.remote import Url
 from confser.training import Logging, ProgressBar, Trainer, TrainerConfig
 from confser.training.compute.mpi import launched

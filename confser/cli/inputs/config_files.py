@@ -6,8 +6,7 @@ from typing import Any
 import confser as cs
 from confser import serial
 from confser.cli.inputs.sources import TRAINER_TAG, kind_of
-from confser.cli.output.messages import naming
-from confser.errors import ConfigError
+from confser.errors import ConfigError, naming
 from confser.serial.files import PARSERS
 from confser.serial.formats import Steps, load_tree
 from confser.serial.problems import with_article

@@ -9,9 +9,8 @@ from click import BadParameter
 
 import confser as cs
 from confser import serial
-from confser.cli.output.messages import explain, naming
 from confser.cli.output.printing import Tables
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, naming
 from confser.serial.changes import parse_value
 from confser.serial.values import children
 
@@ -64,7 +63,8 @@ def _arguments(options: Mapping[str, str]) -> dict[str, Any]:
             if name == "encoding":  # Some are spelt as numbers, such as 1252.
                 arguments[name] = text
                 continue
-            value = text.split(",") if name == "ignore_keys" else parse_value(text)
+            is_list = name == "ignore_keys" and not text.startswith("[")
+            value = text.split(",") if is_list else parse_value(text)
             arguments[name] = serial.from_dict(value) if name == "input_types" else value
     return arguments
 
@@ -73,7 +73,7 @@ def findings(config: "cs.TrainingConfig") -> dict[str, list[str]] | None:
     """The report of the import that a run stems from, if it does."""
     if (report := _dl4j().report(config)) is None:
         return None
-    return {name: list(map(explain, lines)) for name, lines in children(report) if name in _TITLES}
+    return {name: list(lines) for name, lines in children(report) if name in _TITLES}
 
 
 def show(found: Mapping[str, list[str]], tables: Tables) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from confser import serial
-from confser.cli.output.messages import naming
+from confser.errors import naming
 from confser.serial.problems import close_matches
 from confser.serial.values import children
 from confser.training import TrainerConfig, cpus

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, Literal
 
-from confser.errors import CheckpointError, ConfigError, CorruptCheckpointError
+from confser.errors import CheckpointError, ConfigError, CorruptCheckpointError, Remedy
 from confser.interop.dl4j.streams import JAVA_OBJECTS, MODES, NORMALIZER, Header, Normalizers, Stream
 from confser.preprocessors.workspace import Array
 from confser.remote import as_path
@@ -112,7 +112,8 @@ def _parsed(file: IO[bytes], size: int, name: str, encoding: str | None) -> dict
     except (UnicodeError, LookupError) as error:
         raise ConfigError(
             f"{name} cannot be decoded: {error}; DL4J writes names in the character set of the machine "
-            'that it runs on, so pass that one, as in encoding="cp1252" or encoding="gbk"'
+            "that it runs on",
+            remedy=Remedy("encoding", 'pass that one, as in encoding="cp1252" or encoding="gbk"'),
         ) from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{name} is not JSON: {error}") from None
@@ -194,7 +195,8 @@ def open_model(file: File) -> Iterator[ModelFile]:
     kind = kind_of(file)
     with _opened(file) as (opened, size, name):
         if kind in ("array", "normalizer"):
-            raise CheckpointError(f"{name} holds an ND4J {kind}, not a model; open it with read_{kind}")
+            remedy = Remedy("reader", f"open it with read_{kind}", f"confser.interop.dl4j.read_{kind}")
+            raise CheckpointError(f"{name} holds an ND4J {kind}, not a model", remedy=remedy)
         if kind is None:
             raise CheckpointError(
                 f"{name} is no DL4J model: it is neither a zip with a {CONFIGURATION} nor such a file itself"

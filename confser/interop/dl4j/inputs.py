@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from confser import preprocessors as pp
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Remedy
 from confser.interop.dl4j.java import blaming
 from confser.interop.dl4j.layers import RANKS, takes_channels_last, wrappers_and_core
 from confser.interop.dl4j.topology import Entry, Topology
@@ -24,9 +24,9 @@ _KEEP_FEATURES = (
 def input_type(name: str, topology: Topology) -> pp.InputType:
     if kind := _wanted(name, topology) or _left_by_merge(name, topology):
         return kind
+    advice = f"pass it as input_types={{{name!r}: cs.FeedForward(size)}}, or as another input type"
     raise ConfigError(
-        f"the file does not show the size of the input {name!r}; "
-        f"pass it as input_types={{{name!r}: cs.FeedForward(size)}}, or as another input type"
+        f"the file does not show the size of the input {name!r}", remedy=Remedy("input_types", advice, name)
     )
 
 

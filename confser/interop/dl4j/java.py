@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Problem, Remedy
 from confser.interop.dl4j.reports import Findings
 from confser.preprocessors import InputType
 
@@ -33,12 +33,10 @@ _WITHOUT_EFFECT = {
 class PlacedError(ConfigError):
     """An error that already says where in the JSON it arose."""
 
-    def __init__(self, path: str, cause: str) -> None:
-        super().__init__(path, cause)
-        self.path, self.cause = path, cause
+    cause: str
 
-    def __str__(self) -> str:
-        return f"{self.path}: {self.cause}"
+    def __init__(self, path: str, cause: str, remedy: Remedy | None = None) -> None:
+        super().__init__(problems=(Problem(f"{path}: {cause}", path, remedy=remedy),), cause=cause)
 
 
 @contextmanager
@@ -49,7 +47,7 @@ def blaming(path: str) -> Iterator[None]:
     except PlacedError:
         raise
     except ConfigError as error:
-        raise PlacedError(path, str(error)) from None
+        raise PlacedError(path, str(error.at("", remedy=None)), error.remedy) from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise PlacedError(path, f"this is not as DL4J writes it ({error!r})") from error
 
@@ -158,8 +156,8 @@ class JavaObject:
         translation = self.lookup(REGISTERED, BUILT_IN)
         if translation is None:
             raise self.error(
-                f"confser has no translation for the class {self.java_class!r}; "
-                f"add one with dl4j.register({self.name!r})"
+                f"confser has no translation for the class {self.java_class!r}",
+                Remedy("dl4j.register", f"add one with dl4j.register({self.name!r})", self.name),
             )
         with blaming(self.path):
             result = translation(self)
@@ -174,13 +172,14 @@ class JavaObject:
             in_file.setdefault(key, self.path)
         if unknown and not self.context.surveying:
             keys = (repr(key) if key in unknown else f"{key!r} (in {path})" for key, path in in_file.items())
+            ignored = [*self.context.ignore_keys, *in_file]
             raise self.error(
-                f"confser does not know what {', '.join(keys)} would change; "
-                f"if nothing, pass ignore_keys={[*self.context.ignore_keys, *in_file]!r}"
+                f"confser does not know what {', '.join(keys)} would change",
+                Remedy("ignore_keys", f"if nothing, pass ignore_keys={ignored!r}", ignored),
             )
 
-    def error(self, cause: str) -> PlacedError:
-        return PlacedError(self.path, cause)
+    def error(self, cause: str, remedy: Remedy | None = None) -> PlacedError:
+        return PlacedError(self.path, cause, remedy)
 
     def caveat(self, text: str) -> None:
         """Report that training will differ from DL4J's."""

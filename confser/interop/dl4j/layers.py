@@ -93,7 +93,10 @@ def _autoencoder(java: JavaObject) -> nn.Layer:
 def _variational_encoder(java: JavaObject) -> list[nn.Layer]:
     java.ignore("decoderLayerSizes", "outputDistribution", "numSamples")
     java.ignore("lossFunction", "customLossFunction", "preTrainIterations")
-    java.caveat("a variational autoencoder is only its encoder here; read_weights gives the other weights")
+    java.caveat(
+        "a variational autoencoder is only its encoder here; read_weights, or converting the zip to .npz, "
+        "gives the other weights"
+    )
     sizes = enumerate(java["encoderLayerSizes"])
     hidden = [nn.Dense(units, _activation(java), name=f"encoder{index}") for index, units in sizes]
     return [*hidden, nn.Dense(java["nout"], java.part("pzxActivationFn", nn.Identity()))]

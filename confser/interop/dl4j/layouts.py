@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from confser.errors import Remedy
 from confser.interop.dl4j.java import REGISTERED_LAYOUTS, JavaObject, Translation, blaming
 from confser.preprocessors.workspace import Array
 
@@ -115,7 +116,11 @@ def _convolution_1d(java: JavaObject) -> list[Block]:
     elif context.conv1d_release is None:
         raise java.error(
             "DL4J changed the order of these weights after 1.0.0-beta7, and the file does not show which it "
-            'has; pass conv1d_release="beta7", or conv1d_release="M1" if 1.0.0-M1 or later wrote it'
+            "has",
+            Remedy(
+                "conv1d_release",
+                'pass conv1d_release="beta7", or conv1d_release="M1" if 1.0.0-M1 or later wrote it',
+            ),
         )
     else:
         newer = context.conv1d_release == "M1"

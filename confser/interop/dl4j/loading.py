@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from confser.errors import CheckpointError, ConfigError, ConfserWarning, CorruptCheckpointError
+from confser.errors import CheckpointError, ConfigError, ConfserWarning, CorruptCheckpointError, Remedy
 from confser.interop.dl4j import files, state, training
 from confser.interop.dl4j.files import COEFFICIENTS, STATE, File, ModelFile, open_model
 from confser.interop.dl4j.java import BUILT_IN, REGISTERED, Context, PlacedError
@@ -175,7 +175,7 @@ def _translate_once(model: ModelFile, context: Context, input_types: Mapping[str
         if not context.has_weights:
             raise
         hint = "dl4j.read_weights gives the weights of a model that cannot run"
-        raise PlacedError(error.path, f"{error.cause}; {hint}") from error.__cause__
+        raise error.at("", remedy=Remedy("dl4j.read_weights", hint)) from error.__cause__
     parameters = stored_parameters(topology)
     if context.has_weights:
         model.require_length(COEFFICIENTS, sum(stored.block.size for stored in parameters))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from marshmallow.validate import Range
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Remedy
 from confser.nn import Loss
 from confser.optim import Schedule
 from confser.optim.scalars import Finite
@@ -21,9 +21,8 @@ class UnknownSchedule(Schedule):
     reason: str
 
     def __call__(self, iteration: int, epoch: int = 0) -> float:
-        raise ConfigError(
-            f"this run cannot be trained yet: {self.reason}; or replace the setting with run.reconfigure(...)"
-        )
+        remedy = Remedy("reconfigure", "or replace the setting with run.reconfigure(...)")
+        raise ConfigError(f"this run cannot be trained yet: {self.reason}", remedy=remedy)
 
 
 @register("confser.UnknownLoss")
@@ -35,7 +34,8 @@ class UnknownLoss(Loss):
     _takes_indices = True
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
-        raise ConfigError(f"this run has no loss yet: {self.reason}; set one with run.reconfigure(loss=...)")
+        remedy = Remedy("loss", "set one with run.reconfigure(loss=...)")
+        raise ConfigError(f"this run has no loss yet: {self.reason}", remedy=remedy)
 
 
 @register("confser.AlongFirstAxis")

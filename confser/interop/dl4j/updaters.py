@@ -15,7 +15,7 @@ Number = float | Schedule
 
 NEEDS_BATCH_SIZE = (
     "DL4J up to 1.0.0-beta2 gave its updaters the sum of a batch's gradients, and the file does not say how "
-    "large its batches were; open it with dl4j.load(path, batch_size=...)"
+    "large its batches were; open the zip with batch_size=N, which for a command is --dl4j batch_size=N"
 )
 # The power of the gradient that each slot holds.
 _SLOT_POWERS = {"velocity": 1, "m": 1, "peak": 1, "v": 2, "v_max": 2, "delta": 2}

@@ -4,8 +4,11 @@ from functools import wraps
 from inspect import signature
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.plugins.io import TorchCheckpointIO
+from confser.errors import needing_extra
+
+with needing_extra("lightning", __name__):
+    import lightning.pytorch as pl
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from confser.interop.lightning import files
 from confser.interop.lightning.run import Run

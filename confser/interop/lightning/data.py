@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, Remedy
 from confser.interop.lightning import internals
 from confser.interop.lightning.loaders import Steered
 from confser.interop.torch.data.edits import Edits
@@ -88,7 +88,12 @@ class Data:
         if fingerprint(module, trainer.optimizers) != before:
             raise CheckpointError(
                 f"on_train_epoch_start must run again to make {made}, but it also changes the weights or an "
-                "optimizer. Move that to on_train_epoch_end, or resume with ignore_data_skip"
+                "optimizer",
+                remedy=Remedy(
+                    "ignore_data_skip",
+                    "move that to on_train_epoch_end, or resume with ignore_data_skip",
+                    True,
+                ),
             )
         for buffer, old in buffers:
             buffer.copy_(old)

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from confser import checkpoint
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, Remedy
 from confser.interop.lightning import files, internals
 from confser.interop.lightning.data import Data
 from confser.interop.lightning.loaders import ForTraining, ForValidation, Steered
@@ -64,7 +64,12 @@ class Run(Callback):
         if own.get("point") == "hook" and not trainer.accept_inexact:
             raise CheckpointError(
                 f"{trainer.ckpt_path} was saved in the midst of a step that never ended, and cannot "
-                "repeat exactly. Resume from an earlier checkpoint, or set trainer.accept_inexact = True"
+                "repeat exactly",
+                remedy=Remedy(
+                    "accept_inexact",
+                    "resume from an earlier checkpoint, or set trainer.accept_inexact = True",
+                    True,
+                ),
             )
         self._resumed = own if "ranks" in own else None
         if self._resumed:

@@ -1,5 +1,10 @@
 """Exact resume for PyTorch loops, and confser's updaters behind the `torch.optim` interface."""
 
+from confser.errors import needing_extra
+
+with needing_extra("torch", __name__):
+    import torch  # noqa: F401
+
 from confser.checkpoint import register_adapter
 from confser.interop.torch.data.adapters import (
     AcceleratorAdapter,

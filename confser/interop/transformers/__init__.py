@@ -2,7 +2,12 @@
 
 from typing import Any, TypeVar, cast
 
-import transformers
+from confser.errors import needing_extra
+
+with needing_extra("transformers", __name__):
+    import accelerate  # noqa: F401
+    import torch  # noqa: F401
+    import transformers
 
 from confser.interop.transformers.folders import choose
 from confser.interop.transformers.run import Run

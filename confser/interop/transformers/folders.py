@@ -21,9 +21,7 @@ def choose(resume: Any, args: Any) -> Path | None:
         try:
             outcome = _chosen(Path(args.output_dir if resume is True else resume), resume is True)
         except (CheckpointError, OSError) as error:
-            if args.world_size == 1:
-                raise
-            outcome = CheckpointError(str(error))
+            outcome = error
     outcome = gather_object([outcome])[0]
     if isinstance(outcome, Exception):
         raise outcome

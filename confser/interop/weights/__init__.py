@@ -22,11 +22,12 @@ from confser.checkpoint import (
     join,
     nodes,
     parts_of,
+    suggested_edit,
 )
-from confser.errors import CheckpointError, CheckpointMismatchError, listing
+from confser.errors import CheckpointError, CheckpointMismatchError, Problem, listing
+from confser.interop.saved_modules import RUNTIME, TENSOR_ADAPTER
 from confser.interop.weights.files import (
     SUFFIXES,
-    FilePath,
     Weights,
     read_weights,
     read_weights_and_notes,
@@ -34,13 +35,12 @@ from confser.interop.weights.files import (
 )
 from confser.interop.weights.models import added_in, by_name, model_in, notes_of, submodule, with_notes
 from confser.interop.weights.values import converted, require_numbers
+from confser.remote import FilePath
 
 __all__ = ["load_weights", "read_weights", "save_weights", "weights_of"]
 
 T = TypeVar("T")
 Node = nodes.Node
-
-_TENSOR = "torch.Tensor"
 
 
 def weights_of(source: Any, *, part: str | None = None) -> Weights:
@@ -81,6 +81,7 @@ def load_weights(
     A dtype is converted if that changes no value, or with `cast`. Without `strict`, names may be missing on
     either side. Returns the names in the target that got no value.
     """
+    target = _unwrapped(target)
     places = by_name(_places(_entries(target), ""))
     leaves = {name: parent[key] for name, (parent, key) in places.items()}
     ours = _arrays(describe(leaves)) if leaves else {}
@@ -94,21 +95,23 @@ def load_weights(
         if (strict and (lacking or unused)) or not given:
             raise CheckpointMismatchError(
                 f"the target is unchanged, as the weights lack {listing(lacking) or 'nothing'}, "
-                f"and it has no place for {listing(unused) or 'nothing'}{_hints(model, target)}"
+                f"and it has no place for {listing(unused) or 'nothing'}",
+                remedy=suggested_edit(model, target, is_one_model=True),
             )
         values = {
             name: _as(name, weights[name], ours[name].dtype, cast) for name in leaves if name in weights
         }
-        replaced = [name for name in values if ours[name].adapter not in (None, _TENSOR)]
+        replaced = [name for name in values if ours[name].adapter not in (None, TENSOR_ADAPTER)]
         if not all(isinstance(places[name][0], MutableMapping | list) for name in replaced):
             raise CheckpointError("arrays that cannot change must lie in dicts or lists, which can")
         filled = {name: leaves[name] for name in values}
-        if misfits := [name for name in values if values[name].shape != ours[name].shape]:
-            shapes = (
-                f"\n  {name!r} has shape {values[name].shape}, the target's {ours[name].shape}"
-                for name in misfits
-            )
-            raise CheckpointMismatchError(f"the target is unchanged:{''.join(shapes)}{_hints(model, target)}")
+        if misfits := tuple(
+            Problem(f"{name!r} has shape {each.shape}, the target's {ours[name].shape}", name)
+            for name, each in values.items()
+            if each.shape != ours[name].shape
+        ):
+            remedy = suggested_edit(model, target, is_one_model=True)
+            raise CheckpointMismatchError("the target is unchanged", problems=misfits, remedy=remedy)
         checkpoint.restore(values, filled)
     for name, leaf in filled.items():
         if leaf is not leaves[name]:
@@ -142,14 +145,8 @@ def _model(
         root = checkpoint.with_objects_upgraded(root, name, [], lambda path: True)
         model, inner = model_in(root, part)
         if inner:  # The names within a model are today's.
-            model = submodule(Migrator(name)(model), inner)
-        live = _unwrapped(target)
-        yield Migrator(name, live, {"": edit} if edit else {}, versions or {})(model)
-
-
-def _hints(model: Node, target: Any) -> str:
-    text = checkpoint.hints(model, _unwrapped(target))
-    return text.replace("edit={'': edit}", "edit=edit")
+            model = submodule(Migrator(name).with_weights_edited(model), inner)
+        yield Migrator(name, target, {"": edit} if edit else {}, versions or {}).with_weights_edited(model)
 
 
 def _values(arrays: list[ArraySource]) -> list[Any]:
@@ -171,7 +168,7 @@ def _arrays(root: Node) -> dict[str, ArraySource]:
             # An adapter's marks, which are no part of a name.
             if isinstance(node, nodes.Adapted) and key == "@weak":
                 yield from visit(nodes.adapted(node.adapter, child), name)
-            elif key != nodes.NOTES and (not isinstance(node, nodes.Adapted) or key != "@runtime"):
+            elif key != nodes.NOTES and (not isinstance(node, nodes.Adapted) or key != RUNTIME):
                 yield from visit(child, join(name, key))
 
     if not (found := by_name(visit(root, ""))):
@@ -185,7 +182,7 @@ def _with_ties(
     """One object for names that are tied, and separate ones for all others."""
 
     def identity(name: str, array: ArraySource) -> Any:
-        if array.adapter not in (None, _TENSOR) or not array.nbytes:
+        if array.adapter not in (None, TENSOR_ADAPTER) or not array.nbytes:
             return name  # JAX's arrays never change, so sharing one ties nothing.
         if isinstance(array, Strided) and isinstance(array.owner, np.ndarray):
             return id(array.owner)
@@ -206,7 +203,6 @@ def _unwrapped(target: Any) -> Any:
 
 
 def _entries(target: Any) -> Any:
-    target = _unwrapped(target)
     if (torch := sys.modules.get("torch")) and isinstance(target, torch.nn.Module):
         from confser.interop.torch.state.module_table import table_of
 

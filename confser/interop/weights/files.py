@@ -15,14 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint import dtype_name, dtype_named, replacing
-from confser.errors import CheckpointError, CorruptCheckpointError, listing
+from confser.errors import CheckpointError, CorruptCheckpointError, listing, needing_extra
 from confser.interop.weights import values
 from confser.interop.weights.values import FLOAT4, FLOAT4_PAIRS, Sliceable, pieces, value_shape
-from confser.remote import as_path
+from confser.remote import FilePath, as_path
 
 Weights = dict[str, NDArray[Any]]
 Notes = dict[str, Any]
-FilePath = str | os.PathLike[str]
 
 SUFFIXES = (".safetensors", ".npz")
 _SAFETENSORS_DTYPES = {
@@ -215,12 +214,8 @@ def _safetensors_bytes(array: Sliceable, code: str) -> Iterator[NDArray[np.uint8
 
 
 def _read_safetensors(file: IO[bytes]) -> tuple[Weights, Notes]:
-    try:
+    with needing_extra("safetensors", f"reading {file.name}"):
         import safetensors
-    except ImportError as error:
-        raise CheckpointError(
-            "this format needs one more package: pip install safetensors ml_dtypes"
-        ) from error
     try:
         entries = safetensors.deserialize(file.read())  # type: ignore[no-untyped-call]
         weights = {name: _safetensors_array(name, entry, file) for name, entry in entries}

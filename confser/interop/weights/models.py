@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from confser.checkpoint import UNTAGGED, Parts, describe, is_within, join, nodes, outline, parts_of
-from confser.errors import CheckpointError, listing
+from confser.errors import CheckpointError, Remedy, listing
+from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, is_bare
 from confser.interop.weights.files import Notes
 
 T = TypeVar("T")
 Node = nodes.Node
-
-_MODULE, _RUNTIME, _ADDED = "torch.Module", "@runtime", "added"
 
 
 def model_in(root: Node, part: str | None) -> tuple[Node, str]:
@@ -27,7 +26,8 @@ def model_in(root: Node, part: str | None) -> tuple[Node, str]:
         return model_in(root, None)[0], part
     models = by_name(_models(root, ""))
     if len(models) > 1:
-        raise CheckpointError(f"there are several models; choose one of {listing(models)} with `part`")
+        remedy = Remedy("part", "choose one with part=", next(iter(models)))
+        raise CheckpointError(f"there are several models: {listing(models)}", remedy=remedy)
     return next(iter(models.values()), root), ""
 
 
@@ -40,18 +40,21 @@ def submodule(model: Node, name: str) -> Node:
         return {path: str(path)[len(name) + 1 :] for path in found}
 
     if not (entries := {new: children[old] for old, new in inside(children).items() if new}):
-        tops = dict.fromkeys(str(key).partition(".")[0] for key in children if key != _RUNTIME)
+        tops = dict.fromkeys(str(key).partition(".")[0] for key in children if key != RUNTIME)
         raise CheckpointError(f"there is no part {name!r} among {listing(tops)}")
-    if _RUNTIME not in children:
+    if RUNTIME not in children:
         return (
-            nodes.Adapted(_MODULE, nodes.DictNode(entries)) if _is_module(model) else nodes.DictNode(entries)
+            nodes.Adapted(MODULE_ADAPTER, nodes.DictNode(entries))
+            if _is_module(model)
+            else nodes.DictNode(entries)
         )
     notes = _notes(model)
     records = (notes.get(nodes.VERSIONS) or {}).items()
     versions = {tag: {at: list(inside(paths).values()) for at, paths in own.items()} for tag, own in records}
-    is_bare = notes.get(nodes.VERSIONS, {}) is None
-    added = list(inside(notes.get(_ADDED, ())).values())
-    return with_notes(nodes.DictNode(entries), {nodes.VERSIONS: None if is_bare else versions, _ADDED: added})
+    added = list(inside(notes.get(ADDED, ())).values())
+    return with_notes(
+        nodes.DictNode(entries), {nodes.VERSIONS: None if is_bare(notes) else versions, ADDED: added}
+    )
 
 
 def with_notes(entries: Node, notes: Notes) -> Node:
@@ -59,7 +62,8 @@ def with_notes(entries: Node, notes: Notes) -> Node:
     if not notes:
         return entries
     return nodes.Adapted(
-        _MODULE, nodes.DictNode({**nodes.children_of(entries), _RUNTIME: describe({nodes.NOTES: notes})})
+        MODULE_ADAPTER,
+        nodes.DictNode({**nodes.children_of(entries), RUNTIME: describe({nodes.NOTES: notes})}),
     )
 
 
@@ -69,7 +73,7 @@ def notes_of(model: Node) -> Notes:
     versions = {
         tag: own for tag, own in (notes.get(nodes.VERSIONS) or {}).items() if not tag.startswith(UNTAGGED)
     }
-    return {nodes.VERSIONS: versions, _ADDED: notes.get(_ADDED, [])} if versions else {}
+    return {nodes.VERSIONS: versions, ADDED: notes.get(ADDED, [])} if versions else {}
 
 
 def added_in(model: Node) -> list[Parts]:
@@ -82,7 +86,7 @@ def added_in(model: Node) -> list[Parts]:
             for key, child in state.children.items():
                 yield from visit(child, join(path, key))
 
-    return list(map(parts_of, _notes(model).get(_ADDED, ()) if _is_module(model) else visit(model, "")))
+    return list(map(parts_of, _notes(model).get(ADDED, ()) if _is_module(model) else visit(model, "")))
 
 
 def by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
@@ -96,11 +100,11 @@ def by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
 
 
 def _is_module(node: Node) -> bool:
-    return isinstance(node, nodes.Adapted) and node.adapter == _MODULE
+    return isinstance(node, nodes.Adapted) and node.adapter == MODULE_ADAPTER
 
 
 def _notes(model: Node) -> Mapping[str, Any]:
-    runtime = nodes.children_of(model).get(_RUNTIME) if _is_module(model) else None
+    runtime = nodes.children_of(model).get(RUNTIME) if _is_module(model) else None
     notes = nodes.children_of(runtime).get(nodes.NOTES) if runtime else None
     return outline(notes) if notes else {}
 

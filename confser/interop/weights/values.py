@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint import dtype_name, dtype_named
-from confser.errors import CheckpointError, CheckpointMismatchError
+from confser.errors import CheckpointMismatchError, Remedy, missing_extra
 
 FLOAT4 = "float4_e2m1fn"
 FLOAT4_PAIRS = "float4_e2m1fn_x2"
@@ -129,16 +129,17 @@ def converted(
                 return result.view(dtype)
     elif np.can_cast(values.dtype, dtype, "equiv"):
         return values.astype(dtype)
+    remedy = Remedy("cast", "to round it to a float dtype, pass cast=True", True)
     raise CheckpointMismatchError(
-        f"{name!r} is {array.dtype}, and would lose precision as {dtype}; "
-        + ("convert it after read_weights" if rounding else "to round it to a float dtype, pass cast=True")
+        f"{name!r} is {array.dtype}, and would lose precision as {dtype}",
+        remedy=Remedy("read_weights", "convert it after read_weights") if rounding else remedy,
     )
 
 
 def _numeric(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Without ml_dtypes an extension is a record of its bits, which numpy would convert as an integer."""
     if dtype.names and (dtype := dtype_named(dtype.names[0])).names:
-        raise CheckpointError(f"converting {dtype.names[0]} needs one more package: pip install ml_dtypes")
+        raise missing_extra("safetensors", "ml_dtypes", f"converting {dtype.names[0]}")
     return dtype
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 from confser.checkpoint import FlatViews, State
-from confser.errors import ConfigError, ConfserWarning, DivergenceError, listing
+from confser.errors import ConfigError, ConfserWarning, DivergenceError, Remedy, listing
 from confser.nn.graph.network import Network
 from confser.optim import Optimizer
 from confser.preprocessors import Workspace
@@ -89,9 +89,10 @@ class Learner:
         if self.ranks.rank == 0 and self.ranks.size > (devices := len(self.config.devices)):
             message = (
                 f"only {devices} of the {self.ranks.size} ranks compute gradients, since the config has that "
-                f"many devices; set devices=cpus({self.ranks.size})"
+                f"many devices"
             )
-            warnings.warn(message, ConfserWarning, stacklevel=3)
+            remedy = Remedy("devices", f"set devices=cpus({self.ranks.size})", self.ranks.size)
+            warnings.warn(ConfserWarning(message, remedy=remedy), stacklevel=3)
 
     def piece_starts(self, batch: Batch) -> range:
         """The first time step of each piece in which a batch is learnt."""
@@ -182,5 +183,6 @@ def require_finite(loss: float, optimizer: Optimizer) -> None:
         return
     raise DivergenceError(
         f"after {optimizer.iteration} steps {cause}, so no update was made; "
-        "look for NaN in the data, or lower the learning rate"
+        "look for NaN in the data, or lower the learning rate",
+        step=optimizer.iteration,
     )

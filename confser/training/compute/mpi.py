@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from confser.checkpoint import register_ranks
-from confser.errors import ConfigError
+from confser.errors import ConfigError, installing, needing_extra
 from confser.optim.sharding import ArrayRanks
 from confser.training.data.batch import Array
 
@@ -72,12 +72,10 @@ def _launched_size() -> int:
 @cache
 def _library() -> Any:
     try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise ConfigError(
-            f"training with MPI needs mpi4py and an MPI library, as from `pip install mpi4py mpich` "
-            f"({error}); for separate runs under mpiexec, pass executor=ThreadPoolExecutor()"
-        ) from error
+        with needing_extra("mpi", "training with MPI"):
+            from mpi4py import MPI
+    except RuntimeError as error:
+        raise ConfigError(f"mpi4py finds no MPI library: {error}", remedy=installing("mpich")) from error
     return MPI
 
 

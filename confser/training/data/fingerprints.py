@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from confser.errors import DataError
+from confser.errors import DataError, Remedy
 from confser.training.data.batch import Array, Batch
 from confser.training.data.datasets import Dataset
+
+NEW_DATA = Remedy("new_data", "if that is meant, pass new_data=True", True)
 
 Fingerprint = dict[str, str]
 
@@ -44,10 +46,7 @@ class Identity:
             found = _example_digests(batch)
             if (changed := _changed(digests[rows], found)).any():
                 row = np.arange(len(digests))[rows][changed.argmax()]
-                raise DataError(
-                    f"{use} example {row} is not the one that the run has had; "
-                    "if that is meant, pass new_data=True"
-                )
+                raise DataError(f"{use} example {row} is not the one that the run has had", remedy=NEW_DATA)
             digests[rows] = found
 
         self.data.on_read = check

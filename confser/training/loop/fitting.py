@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from confser.checkpoint import Preemption, State
-from confser.errors import ConfigError, DataError
+from confser.errors import ConfigError, DataError, Problem
 from confser.signals import Uninterrupted
 from confser.training.compute.inference import Inference
 from confser.training.compute.learner import Learner
@@ -18,7 +18,7 @@ from confser.training.compute.parts import Carry
 from confser.training.config import TrainingConfig
 from confser.training.data.batch import Array
 from confser.training.data.datasets import Dataset
-from confser.training.data.fingerprints import Fingerprint, Identity
+from confser.training.data.fingerprints import NEW_DATA, Fingerprint, Identity
 from confser.training.data.randomness import generator, shuffled
 from confser.training.evaluation.metrics import metrics_of, numbers_in, start_totals
 from confser.training.listeners.base import Event, Listening, Notifier, Operation
@@ -52,10 +52,8 @@ class Progress:
             if known.get(name) != given.get(name)
         }
         if changes and not new:
-            lines = "".join(f"\n  {change}" for change in changes)
-            raise DataError(
-                f"this is not the data that the run has had; if that is meant, pass new_data=True:{lines}"
-            )
+            problems = tuple(map(Problem, changes))
+            raise DataError("this is not the data that the run has had", problems=problems, remedy=NEW_DATA)
         changed = set(changes.values())
         # Whether to start afresh must be known now, so here it takes reading them all.
         unsure = (sets.keys() & self.examples.keys()) - changed if new else ()

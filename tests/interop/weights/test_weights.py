@@ -322,7 +322,7 @@ def test_bits_are_never_taken_for_numbers_without_ml_dtypes(tmp_path):
         save_weights("w.npz", {"a": np.array([0x3F80], "<u2").view([("bfloat16", "<u2")])})
     """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert "CheckpointError: converting bfloat16 needs one more package" in result.stderr
+    assert "MissingExtraError: converting bfloat16 needs ml_dtypes" in result.stderr
 
 
 def test_an_npz_whose_shape_is_damaged_is_refused(tmp_path):

@@ -164,7 +164,7 @@ def test_a_damaged_later_file_does_not_undo_a_reconfigured_run(tmp_path):
 def test_one_changed_label_is_shown_and_can_be_taken_on_purpose():
     run, data = trained(dense(), until_step=2), dense()[2]
     data["y"][17] = 2 - data["y"][17] // 2
-    with pytest.raises(cs.DataError, match=r"new_data=True:\s+training labels was int64\(44,\)"):
+    with pytest.raises(cs.DataError, match=r"(?s)training labels was int64\(44,\).*new_data=True"):
         run.fit(**data, epochs=1)
     assert run.fit(**data, epochs=1, new_data=True).step == 2 + 6
 

@@ -11,9 +11,9 @@ from confser.cli.commands.inspect.summary import Report
 from confser.cli.inputs import dl4j_files, sources, trainer_folders
 from confser.cli.inputs.config_files import ConfigFile
 from confser.cli.inputs.sources import Kind
-from confser.cli.output.messages import explain, naming
+from confser.cli.output.messages import explain
 from confser.cli.output.printing import Tables, counted, print_json, show_metrics, show_shape
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, naming
 from confser.serial import MigrationStep
 
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from click import BadParameter
 from confser.checkpoint import CheckpointIndex, replacing
 from confser.cli.inputs import sources
 from confser.cli.output.messages import harmless, tell
-from confser.errors import ConfserError
+from confser.errors import ConfserError, needing_extra
 
 # By title and then by label, the steps and values of each curve.
 Panels = dict[str, dict[str, tuple[Sequence[int], Sequence[float]]]]
@@ -30,8 +30,8 @@ _LOGARITHMIC_FROM_RATIO = 100
 def check_target(target: Path, force: bool) -> None:
     if target.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BadParameter("it must end in .png, .svg or .pdf", param_hint="--plot")
-    if find_spec("matplotlib") is None:
-        raise ConfserError("--plot needs matplotlib: pip install matplotlib")
+    with needing_extra("plot", "--plot"):
+        import_module("matplotlib")
     sources.require_free(target, force)
 
 

@@ -19,9 +19,9 @@ from confser.cli.commands.migrate.upgrading import rewritten, upgraded_tree
 from confser.cli.inputs import dl4j_files, sources
 from confser.cli.inputs.config_files import ConfigFile
 from confser.cli.inputs.sources import Kind
-from confser.cli.output.messages import explain, naming, tell
+from confser.cli.output.messages import explain, tell
 from confser.cli.output.printing import counted, print_json, say
-from confser.errors import CheckpointError, ConfigError, ConfserError
+from confser.errors import CheckpointError, ConfigError, ConfserError, naming
 from confser.remote import Url
 from confser.serial import MigrationStep
 from confser.serial.registry import REGISTRY

@@ -18,7 +18,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from confser.checkpoint import nodes
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, Remedy
 from confser.interop.torch.data.loader import ResumableLoader
 from confser.interop.torch.state.attributes import is_plain
 
@@ -89,8 +89,12 @@ class Edits:
         for path, (own, name) in self._found(self._awaited).items():
             if self._description(own.get(name)) != self._awaited[path]:
                 raise CheckpointError(
-                    f"a hook of the run replaced {path}, which a checkpoint cannot hold. Set it in the hook "
-                    "that starts each epoch, or resume with ignore_data_skip"
+                    f"a hook of the run replaced {path}, which a checkpoint cannot hold",
+                    remedy=Remedy(
+                        "ignore_data_skip",
+                        "set it in the hook that starts each epoch, or resume with ignore_data_skip",
+                        True,
+                    ),
                 )
         self._objects, self._awaited = self._awaited | self._objects, {}
 

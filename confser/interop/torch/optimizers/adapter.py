@@ -24,6 +24,7 @@ from confser.checkpoint import (
     outline,
 )
 from confser.errors import CheckpointError
+from confser.interop.saved_modules import ADDED
 from confser.interop.torch import internals
 from confser.interop.torch.optimizers.flat_optimizer import FlatOptimizer
 from confser.interop.torch.optimizers.options import NO_OPTIONS, OptionJudge, SetOptions, options_of
@@ -32,7 +33,7 @@ from confser.interop.torch.state.attributes import Attributes
 from confser.interop.torch.state.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.state.gradients import gradients_of, plan_gradients
 from confser.interop.torch.state.hooks import LoadAfterFills
-from confser.interop.torch.state.module_notes import ADDED, under
+from confser.interop.torch.state.module_notes import under
 from confser.interop.torch.state.optimizer_names import (
     ADDED_KEYS,
     GRADIENTS,

@@ -24,7 +24,8 @@ from confser.checkpoint import (
     outline,
     same,
 )
-from confser.errors import CheckpointError
+from confser.errors import CheckpointError, Remedy
+from confser.interop.saved_modules import RUNTIME
 from confser.interop.torch import internals
 from confser.interop.torch.optimizers.functions import constants_of, is_function
 from confser.interop.torch.optimizers.options import kept_options_key
@@ -39,7 +40,7 @@ from confser.interop.torch.optimizers.replaying import (
 from confser.interop.torch.state.attributes import Attributes, holds
 from confser.interop.torch.state.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.state.hooks import LoadAfterFills
-from confser.interop.torch.state.module_notes import RUNTIME, state_dict_notes
+from confser.interop.torch.state.module_notes import state_dict_notes
 from confser.interop.torch.state.optimizer_names import KIND, kind_of, require_kind
 from confser.interop.torch.state.parts import CompletingAdapter
 
@@ -186,7 +187,8 @@ def _has_new_function(schedule: Schedule, judge: Judge, matcher: Matcher) -> boo
         matcher.problem(
             path,
             f"the rates are {rates} in the checkpoint, but the script's function gives {new} at that step"
-            f'{causes}; {choice} settings="new"',
+            f"{causes}",
+            Remedy("settings", f'{choice} settings="new"', "new"),
         )
     return True
 

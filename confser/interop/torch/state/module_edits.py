@@ -27,17 +27,9 @@ from confser.checkpoint import (
     parts_of,
 )
 from confser.errors import CheckpointMismatchError
+from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, TENSOR_ADAPTER, is_bare
 from confser.interop.torch import internals
-from confser.interop.torch.state.module_notes import (
-    ADDED,
-    CONFIG,
-    RUNTIME,
-    by_tag,
-    is_bare,
-    plainly_named,
-    records_in,
-    under,
-)
+from confser.interop.torch.state.module_notes import CONFIG, by_tag, plainly_named, records_in, under
 from confser.interop.torch.state.module_table import ModuleTable, table_of
 from confser.interop.torch.state.optimizer_edits import (
     carried_optimizer,
@@ -58,7 +50,7 @@ _WRAPPERS = re.compile(rf"(?:(?:module|{internals.COMPILED})\.)*")
 class SavedModule(SavedModel):
     @cached_property
     def editing(self) -> Editing:
-        return Editing(".", "torch.Tensor", has_only_weights=nodes.ATTRIBUTES not in self._runtime)
+        return Editing(".", TENSOR_ADAPTER, has_only_weights=nodes.ATTRIBUTES not in self._runtime)
 
     @cached_property
     def records(self) -> Mapping[Parts, Mapping[str, int]]:
@@ -160,7 +152,7 @@ class SavedModule(SavedModel):
         # A state dict is only a copy, so it is given its own values for what is new.
         own = self._state_dict
         entries |= {name: describe(own[name]) for name in under(own, self.added) if name not in entries}
-        return nodes.Adapted("torch.Module", nodes.DictNode({**entries, RUNTIME: nodes.DictNode(runtime)}))  # type: ignore[dict-item]
+        return nodes.Adapted(MODULE_ADAPTER, nodes.DictNode({**entries, RUNTIME: nodes.DictNode(runtime)}))  # type: ignore[dict-item]
 
     def followers(self, others: list[Found]) -> list[Found]:
         return [each for each in others if follows(self, each) or self._are_its_gradients(each)]

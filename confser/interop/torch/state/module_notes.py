@@ -9,9 +9,6 @@ from confser.interop.torch.state.module_table import ModuleTable
 
 T = TypeVar("T")
 
-RUNTIME = "@runtime"
-ADDED = "added"
-"""The paths of the weights and submodules that an edit has declared new."""
 CONFIG = "config"
 
 
@@ -38,11 +35,6 @@ def records_in(notes: Mapping[str, Any]) -> dict[str, dict[str, int]]:
             for path in paths:
                 records.setdefault(path, {})[tag] = int(version)
     return records
-
-
-def is_bare(notes: Mapping[str, Any]) -> bool:
-    """Of a state dict that another program saved. A checkpoint of release 0.1 has no notes at all."""
-    return notes.get(nodes.VERSIONS, {}) is None
 
 
 def state_dict_notes(state_dict: Any) -> dict[str, Any]:

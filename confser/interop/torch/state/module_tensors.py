@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from torch.nn.parameter import is_lazy
 
 from confser.checkpoint import ArraySource, Fill, Matcher, Restoration, Snapshot, Strided, nodes
-from confser.errors import CheckpointMismatchError
+from confser.errors import CheckpointMismatchError, Remedy
 from confser.interop.torch import internals
 from confser.interop.torch.ranks.dtensors import is_dtensor, local_of
 from confser.interop.torch.state.attributes_restoring import Assignments
@@ -159,8 +159,13 @@ def _plan_ties(table: ModuleTable, saved: Saved, prefix: str, matcher: Matcher) 
             if first is not parameter and not _share_memory(first, parameter) and matcher.settings != "new":
                 matcher.problem(
                     prefix + name,
-                    f"it was tied to {first_name!r}, and is not in the target; tie them before the restore "
-                    '(to_empty unties them), or pass settings="new" to give each a copy',
+                    f"it was tied to {first_name!r}, and is not in the target",
+                    Remedy(
+                        "settings",
+                        'tie them before the restore (to_empty unties them), or pass settings="new" to give '
+                        "each a copy",
+                        "new",
+                    ),
                 )
 
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from confser.checkpoint import Found, Origin, Saved, describe, load_arrays, nodes, outline, parts_of
 from confser.errors import CheckpointMismatchError
-from confser.interop.torch.state.module_notes import ADDED
+from confser.interop.saved_modules import ADDED
 from confser.interop.torch.state.optimizer_names import KIND, MODULE, SHAPES, kind_of, names_of
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ from typing import IO, Any
 import torch
 
 from confser.checkpoint import nodes
-from confser.errors import CheckpointError, CorruptCheckpointError
+from confser.errors import CheckpointError, CorruptCheckpointError, Remedy, installing
 from confser.interop.torch import internals
 from confser.interop.torch.state.module_notes import state_dict_notes
 from confser.interop.torch.state.state_dicts import StateDict
 from confser.interop.torch.state.tensors import to_tensor
-from confser.interop.weights.files import FilePath, read_weights_and_notes
-from confser.remote import as_path
+from confser.interop.weights.files import read_weights_and_notes
+from confser.remote import FilePath, as_path
 
 # Before it, a crafted file could corrupt memory in spite of weights_only (CVE-2026-24747).
 _SAFE_SINCE = "2.10"
@@ -105,9 +105,8 @@ def _read_json(path: Path) -> Any:
 
 def _unpickle(path: Path) -> Any:
     if torch.__version__ < _SAFE_SINCE:
-        raise CheckpointError(
-            f"torch {torch.__version__} cannot read {path} safely; pip install 'torch>={_SAFE_SINCE}'"
-        )
+        remedy = installing(f"torch>={_SAFE_SINCE}")
+        raise CheckpointError(f"torch {torch.__version__} cannot read {path} safely", remedy=remedy)
     try:
         file = path.open("rb")
     except OSError as error:
@@ -122,9 +121,12 @@ def _unpickle(path: Path) -> Any:
             if isinstance(error, pickle.UnpicklingError) and (
                 found := re.search(r"GLOBAL ([\w.]+)", str(error))
             ):
+                advice = (
+                    "if you trust the file, allow that class with torch.serialization.add_safe_globals first"
+                )
                 raise CheckpointError(
-                    f"{path} holds a {found[1]}, which only unpickling could build. If you trust the file, "
-                    "allow that class with torch.serialization.add_safe_globals first"
+                    f"{path} holds a {found[1]}, which only unpickling could build",
+                    remedy=Remedy("safe_globals", advice, found[1]),
                 ) from None
             raise CorruptCheckpointError(f"{path} is no sound file of torch.save: {error!r:.300}") from error
 

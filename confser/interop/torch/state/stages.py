@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from confser.checkpoint import NamedParts, Peers, nodes, outline
+from confser.interop.saved_modules import RUNTIME
 from confser.interop.torch import internals
-from confser.interop.torch.state.module_notes import RUNTIME
 from confser.interop.torch.state.module_table import table_of
 from confser.interop.torch.state.optimizer_names import GRADIENTS, names_of
 

@@ -18,15 +18,10 @@ from confser.checkpoint import (
     class_to_build,
     nodes,
 )
+from confser.interop.saved_modules import MODULE_ADAPTER, RUNTIME
 from confser.interop.torch import internals
 from confser.interop.torch.state.module_edits import SavedModule
-from confser.interop.torch.state.module_notes import (
-    CONFIG,
-    RUNTIME,
-    records_in,
-    state_dict_notes,
-    with_parents,
-)
+from confser.interop.torch.state.module_notes import CONFIG, records_in, state_dict_notes, with_parents
 from confser.interop.torch.state.module_table import table_of
 
 
@@ -45,7 +40,7 @@ class StateDict(OrderedDict[str, Any]):
 class SavedAsModule(Adapter):
     """What the adapters share whose objects are saved as modules are."""
 
-    name = "torch.Module"
+    name = MODULE_ADAPTER
 
     def build(self, state: Any) -> Any:
         return _filled(StateDict(), state)

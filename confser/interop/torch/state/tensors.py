@@ -37,6 +37,7 @@ from confser.checkpoint import (
     outline,
 )
 from confser.errors import CheckpointError
+from confser.interop.saved_modules import TENSOR_ADAPTER
 from confser.interop.torch.internals import sparse_parts
 from confser.interop.torch.ranks.distributed import TorchRanks
 from confser.interop.torch.ranks.dtensors import (
@@ -284,7 +285,7 @@ def with_memory(tensor: torch.Tensor, saved: nodes.Node, matcher: Matcher) -> to
 
 
 class TensorAdapter(PlanningAdapter):
-    name = "torch.Tensor"
+    name = TENSOR_ADAPTER
     types = (torch.Tensor,)
 
     def handles(self, value: Any) -> bool:
