@@ -33,7 +33,7 @@ from confser.optim.normalization import GradientNormalization
 from confser.optim.plan import Rule, Settings, resolve
 from confser.optim.regularization import Regularization
 from confser.optim.selectors import Parameter, usual_role_and_layer
-from confser.optim.sharding import ArrayRanks, Share
+from confser.optim.sharding import ArrayRanks, Shard
 from confser.optim.stepper import Adjust, Stepper
 from confser.optim.transfer import StateReport
 from confser.optim.updater import Updater
@@ -390,7 +390,7 @@ class Optimizer(Stateful):
             self.__dict__.pop(derived, None)
         self._config, self._plan, self._params, self._state = config, plan, params, state
         self._passed, self._superseded = None, None
-        self._share = Share(plan, params, state) if isinstance(state, ShardedViews) else None
+        self._shard = Shard(plan, params, state) if isinstance(state, ShardedViews) else None
         self._steppers: dict[tuple[frozenset[str], bool, frozenset[str]], Stepper] = {}
 
     def _write(self, update: Callable[[], None], skipped: frozenset[str]) -> None:
@@ -427,7 +427,7 @@ class Optimizer(Stateful):
             places = self._given.places if gathered else self._places(elsewhere)
             moving = [parameter for parameter in self.parameters if parameter.name not in idle]
             self._steppers[key] = Stepper(
-                moving, self._plan, self._params, self._state, places, self._lags, self._share
+                moving, self._plan, self._params, self._state, places, self._lags, self._shard
             )
         return self._steppers[key]
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, get_args
 
 from marshmallow.validate import Range
 
+from confser.optim.engine.numbers import each_step
+
 Finite = Annotated[float, Range(min=-math.inf, max=math.inf, min_inclusive=False, max_inclusive=False)]
 NotNegative = Annotated[float, Range(min=0, max=math.inf, max_inclusive=False)]
 Positive = Annotated[float, Range(min=0, max=math.inf, min_inclusive=False, max_inclusive=False)]
@@ -32,6 +34,10 @@ def bounds_of(cls: type[Any], name: str) -> Bounds:
     return low, high
 
 
+square_root = each_step(math.sqrt)
+
+
+@each_step
 def power(base: float, exponent: float) -> float:
     """`base ** exponent`. A whole exponent goes by squaring, which gives the same bits on every platform."""
     remaining = int(exponent)

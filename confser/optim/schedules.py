@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from marshmallow.validate import Range
 
 from confser.errors import ConfigError
+from confser.optim.engine.numbers import each_step
 from confser.optim.scalars import ANY_FINITE, Bounds, Count, Finite, NotNegative, Positive, bounds_of, power
 from confser.serial import Config, register
 
@@ -37,6 +38,7 @@ def field_at(config: Config, name: str, iteration: int, epoch: int) -> float:
     return _evaluate(setting, iteration, epoch, bounds_of(owner, name), name)
 
 
+@each_step
 def _evaluate(schedule: Schedule, iteration: int, epoch: int, bounds: Bounds, name: str) -> float:
     try:
         value = float(schedule(iteration, epoch))
@@ -218,8 +220,8 @@ class RampSchedule(_Counted):
     steps: Count
 
     def __call__(self, iteration: int, epoch: int = 0) -> float:
-        share = min(1.0, (self._count(iteration, epoch) + 1) / self.steps)
-        return value_at(self.base, iteration, epoch) * share
+        fraction = min(1.0, (self._count(iteration, epoch) + 1) / self.steps)
+        return value_at(self.base, iteration, epoch) * fraction
 
 
 @register("confser.WarmupSchedule")

@@ -23,7 +23,7 @@ class ArrayRanks(Ranks):
         """Copy `flat[bounds[r] : bounds[r + 1]]` from each rank r to all others. It follows a `share`."""
 
 
-class Share:
+class Shard:
     """What this rank updates. It makes `state` hold the slots of that, and all masters, which like the
     parameters that they stand behind are needed whole."""
 

@@ -11,24 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint import FlatViews, ShardedViews
-from confser.optim import engine
+from confser.optim import engine, regularization, updaters
 from confser.optim.engine import Elementwise
 from confser.optim.engine.blocked import PIECE
 from confser.optim.engine.norms import total
+from confser.optim.engine.numbers import Arithmetic
 from confser.optim.gradients import Places, Sources
 from confser.optim.layout import MASTER, locations, slots_of, working_dtype
 from confser.optim.plan import Settings
 from confser.optim.scaling import Scaling, multipliers
 from confser.optim.schedules import field_at
 from confser.optim.selectors import Parameter
-from confser.optim.sharding import Share
+from confser.optim.sharding import Shard
 from confser.optim.updater import regularized_update
 
 Adjust = Callable[[Settings], Settings]
 
 
 class _Kind(NamedTuple):
-    """What blocks must have in common to share one recording of the step."""
+    """What blocks must have in common to use one recording of the step."""
 
     settings_id: int
     dtype: np.dtype[Any]
@@ -57,6 +58,36 @@ class _Block(NamedTuple):
     in_fortran_order: list[tuple[slice, tuple[int, ...]]]  # the places and shapes of those that are
 
 
+class _Recording:
+    """The step for some settings. It is recorded once, unless a user's code gets numbers that change."""
+
+    def __init__(self, settings: Settings, scales: int, arrays: int, dtype: np.dtype[Any]) -> None:
+        self.settings = settings
+        self._scales, self._arrays, self._dtype = scales, arrays, dtype
+        self._program = None
+        updater = settings.updater
+        penalties = (*settings.regularization, *updater.own_regularization())
+        if all(map(_is_built_in, (updater, *penalties))) or (updater.is_steady and not penalties):
+            arithmetic = Arithmetic(inputs=3)
+            self._program, constants = self._record(*arithmetic.inputs)
+            self._constants = arithmetic.function_for(constants)
+
+    def at(self, iteration: int, epoch: int, t: int) -> engine.Recording:
+        if self._program is None:
+            return self._record(iteration, epoch, t)
+        return self._program, self._constants(iteration, epoch, t)
+
+    def _record(self, *counters: Any) -> engine.Recording:
+        return engine.record(
+            partial(_step, self.settings, self._scales, *counters), self._arrays, self._dtype
+        )
+
+
+def _is_built_in(config: object) -> bool:
+    """These never branch on a counter or a scheduled number, as a user's may."""
+    return type(config).__module__ in (updaters.__name__, regularization.__name__)
+
+
 class Stepper:
     """Steps the given parameters. It holds views and no values, so it can be made again at any time."""
 
@@ -68,9 +99,9 @@ class Stepper:
         state: FlatViews | ShardedViews,
         places: Places,
         lags: Mapping[str, int],
-        share: Share | None,
+        shard: Shard | None,
     ) -> None:
-        self._share = share
+        self._shard = shard
         parameters = [p for p in parameters if prod(p.shape)]
         self._scaling = Scaling(parameters, plan, places)
         self._kinds: dict[_Kind, tuple[Settings, list[_Block]]] = {}
@@ -83,7 +114,7 @@ class Stepper:
                 self._halves += [
                     (half[at : at + PIECE], values[at : at + PIECE]) for at in range(0, run.size, PIECE)
                 ]
-            own = share.within(buffer, offset, run.size) if share else slice(0, run.size)
+            own = shard.within(buffer, offset, run.size) if shard else slice(0, run.size)
             arrays = [values[own], *(_part(state, *slot, own) for slot in slots)]
             sizes = tuple(prod(p.shape) for p in run.members)
             in_fortran_order = [
@@ -94,13 +125,7 @@ class Stepper:
             span = slice(start + own.start, start + own.stop)
             block = _Block(run.group, source, span, arrays, values, sizes, in_fortran_order)
             self._kinds.setdefault(run.kind, (run.settings, []))[1].append(block)
-        # Recordings that hold for every step, by how many factors they take.
-        self._steady: dict[_Kind, dict[int, engine.Recording]] = {
-            kind: {}
-            for kind, (settings, _) in self._kinds.items()
-            if settings.updater.is_steady
-            and not (settings.regularization or settings.updater.own_regularization())
-        }
+        self._recordings: dict[tuple[_Kind, int], _Recording] = {}  # also by how many factors they take
         self._constraints = [
             (constraint, _master(state, p) if p.dtype.itemsize == 2 else params[p.name])
             for p in parameters
@@ -116,24 +141,28 @@ class Stepper:
         for kind, (settings, blocks) in self._kinds.items():
             _, dtype, lag = kind
             current, t = adjust(settings) if adjust else settings, max(1, iteration + 1 - lag)
-            recordings = self._steady.get(kind, {}) if current is settings else {}
+            recordings: dict[int, engine.Recording] = {}
             for group, source, span, arrays, _, _, _ in blocks:
                 scale = () if group is None else multipliers(factors[group], dtype)
                 count = len(scale)
                 if count not in recordings:
-                    function = partial(_step, current, count, iteration, epoch, t)
-                    recordings[count] = engine.record(function, len(arrays) + 1, dtype)
+                    known = self._recordings.get((kind, count))
+                    if known is None or known.settings is not current:
+                        known = self._recordings[kind, count] = _Recording(
+                            current, count, len(arrays) + 1, dtype
+                        )
+                    recordings[count] = known.at(iteration, epoch, t)
                 program, constants = recordings[count]
                 if span.start < span.stop:
                     jobs.append((program, [*arrays, sources[source][span]], scale + constants[count:]))
         update = engine.prepare(jobs)
-        return partial(self._write, update) if self._halves or self._share or self._constraints else update
+        return partial(self._write, update) if self._halves or self._shard or self._constraints else update
 
     def _write(self, update: Callable[[], None]) -> None:
         self._take_edits()
         update()
-        if self._share:
-            self._share.complete()
+        if self._shard:
+            self._shard.complete()
         for constraint, values in self._constraints:
             constraint.apply(values)
         for half, master in self._halves:

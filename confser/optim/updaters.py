@@ -3,7 +3,6 @@
 Defaults and arithmetic agree with `torch.optim` or, for AdaBelief and Lion, with optax.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY
 from decimal import Context, Decimal
@@ -13,8 +12,9 @@ from typing import Literal
 import numpy as np
 
 from confser.optim.engine import Elementwise
+from confser.optim.engine.numbers import each_step
 from confser.optim.regularization import Regularization, WeightDecay
-from confser.optim.scalars import Decay, NotNegative, power
+from confser.optim.scalars import Decay, NotNegative, power, square_root
 from confser.optim.schedules import Schedule
 from confser.optim.updater import Updater
 from confser.serial import register
@@ -36,7 +36,7 @@ class NoOp(Updater):
 
 @register("confser.Frozen")
 class Frozen(Updater):
-    """u = 0. An optimizer also leaves out the parameter's penalties, constraints and share of any norm."""
+    """u = 0. An optimizer also leaves out the parameter's penalties, constraints and part in any norm."""
 
     def rule(self, g: Elementwise) -> Elementwise:
         return 0.0
@@ -190,7 +190,7 @@ class _AdamLike(_Moments):
 
     def _corrected(self, m: Elementwise, v: Elementwise, rate: float, beta1: float, t: int) -> Elementwise:
         # Both corrections are folded into numbers, which leaves one root and one division for each value.
-        root = math.sqrt(1 - power(self.beta2, t))
+        root = square_root(1 - power(self.beta2, t))
         epsilon = self.epsilon if self.epsilon_before_correction else self.epsilon * root
         return rate * root / (1 - power(beta1, t)) * m / (np.sqrt(v) + epsilon)
 
@@ -297,7 +297,7 @@ class Nadam(_Moments):
         if self.variant == "uncorrected":
             rate = learning_rate / (1 - power(self.beta1, t))
             return rate * _average(m, g, self.beta1) / (np.sqrt(v) + self.epsilon), m, v
-        root = math.sqrt(1 - power(self.beta2, t))
+        root = square_root(1 - power(self.beta2, t))
         of_m = learning_rate * root * self._momentum(t + 1) / (1 - self._product(t + 1))
         of_g = learning_rate * root * (1 - self._momentum(t)) / (1 - self._product(t))
         return (of_m * m + of_g * g) / (np.sqrt(v) + self.epsilon * root), m, v
@@ -305,6 +305,7 @@ class Nadam(_Moments):
     def _momentum(self, t: int) -> float:
         return self.beta1 * (1 - power(self._decay_per_step, t) / 2)
 
+    @each_step
     def _product(self, t: int) -> float:
         products = self._products
         # Computed as far as needed, and no further than 1 − Π can show.

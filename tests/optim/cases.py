@@ -1,5 +1,7 @@
 """Updaters and problems that several tests share."""
 
+import operator
+
 import numpy as np
 
 import confser as cs
@@ -66,3 +68,27 @@ def bits(optimizer):
         (name, slot): a.tobytes() for name, slots in optimizer.state.items() for slot, a in slots.items()
     }
     return {name: p.tobytes() for name, p in optimizer.params.items()}, state, optimizer.iteration
+
+
+OPERATIONS = [
+    operator.add,
+    operator.sub,
+    operator.mul,
+    lambda a, b: 0.5 - a,
+    lambda a, b: -abs(b),
+    lambda a, b: np.tanh(a) / 3,
+    lambda a, b: np.where((a > b) & ~(a >= 1), a, 2.0),
+    lambda a, b: np.clip(a, -1, b),
+]
+
+
+def chained(steps, picks):
+    """A function in which each step combines two earlier values, and which returns the `picks`."""
+
+    def function(*values):
+        values = list(values)
+        for operation, a, b in steps:
+            values.append(operation(values[a % len(values)], values[b % len(values)]))
+        return [values[-1 - pick % len(values)] for pick in picks]
+
+    return function

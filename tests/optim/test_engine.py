@@ -1,5 +1,4 @@
 import multiprocessing
-import operator
 import os
 import subprocess
 import sys
@@ -11,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import confser as cs
-from confser.optim import engine
+from confser.optim import engine, stepper
 from confser.optim.engine import compiled, norms
-from tests.optim.cases import UPDATERS, TextbookAdam, arrays, bits, train
+from tests.optim.cases import OPERATIONS, UPDATERS, TextbookAdam, arrays, bits, chained, train
 
 # Large enough for several pieces and threads, and odd enough to leave tails.
 LARGE = {"a/weight": (1201, 1013), "a/bias": (1013,), "b/weight": (7, 3)}
@@ -79,34 +78,42 @@ def test_a_rule_gives_the_bits_of_plain_numpy():
     assert (g.tobytes(), state.tobytes()) == (update.tobytes(), new_m.tobytes() + new_v.tobytes())
 
 
-OPERATIONS = [
-    operator.add,
-    operator.sub,
-    operator.mul,
-    lambda a, b: 0.5 - a,
-    lambda a, b: -abs(b),
-    lambda a, b: np.tanh(a) / 3,
-    lambda a, b: np.where((a > b) & ~(a >= 1), a, 2.0),
-    lambda a, b: np.clip(a, -1, b),
-]
-
-
 @given(
     st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 99), st.integers(0, 99)), max_size=12),
     st.lists(st.integers(0, 99), min_size=1, max_size=4),
 )
 def test_any_function_runs_in_place_as_it_would_on_copies(steps, picks):
-    def function(*values):
-        values = list(values)
-        for operation, a, b in steps:
-            values.append(operation(values[a % len(values)], values[b % len(values)]))
-        return [values[-1 - pick % len(values)] for pick in picks]
-
+    function = chained(steps, picks)
     inputs = arrays(0, {"x": (4, 50)})["x"]
     expected = [*function(*inputs.copy()), *inputs.copy()[len(picks) :]]
     program, constants = engine.record(function, 4, inputs.dtype)
     program.plain(*inputs, constants)
     np.testing.assert_array_equal(inputs, expected)
+
+
+@pytest.mark.parametrize("updater", UPDATERS.values(), ids=UPDATERS)
+def test_a_built_in_rule_is_recorded_once_and_gives_the_bits_of_a_recording_at_each_step(
+    updater, monkeypatch
+):
+    settings = {**EVERYTHING, "regularization": [cs.L2(1e-3), cs.WeightDecay(cs.CosineSchedule(0.1, 9))]}
+    record, recordings = engine.record, []
+    monkeypatch.setattr(engine, "record", lambda *arguments: recordings.append(1) or record(*arguments))
+    once = bits(train(cs.Optimizer(arrays(0), updater, **settings), 5))
+    assert len(recordings) <= 1
+    monkeypatch.setattr(stepper, "_is_built_in", lambda config: False)
+    assert bits(train(cs.Optimizer(arrays(0), updater, **settings), 5)) == once
+
+
+def test_a_subclass_of_a_built_in_updater_may_branch_on_its_counters():
+    @cs.register("tests.optim.EveryOther")
+    class EveryOther(cs.Sgd):
+        def rule(self, g, *, learning_rate, t):
+            return learning_rate * g if t % 2 else 0.0
+
+    optimizer = cs.Optimizer({"w": np.zeros(1)}, EveryOther(1.0))
+    for _ in range(5):
+        optimizer.step({"w": np.ones(1)})
+    assert optimizer.params["w"] == -3
 
 
 def test_a_kernel_that_differs_from_numpy_is_not_used(numba, monkeypatch):

@@ -11,10 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.optim.engine.blocked import PIECE, NumpyKernel
-from confser.optim.engine.compiled import Kernel, Upgradable, fuse
-from confser.optim.engine.norms import WORTH_SHARING
-from confser.optim.engine.tracing import INPUT, Operation, trace
+from confser.optim.engine.compiled import DTYPES, Kernel, Upgradable, bits_of, fuse, probe_values
+from confser.optim.engine.formulas import Formula
+from confser.optim.engine.norms import WORTH_A_THREAD
+from confser.optim.engine.tracing import INPUT, Operation, Traced, as_one_operation, trace
 from confser.threads import Task, run_tasks, thread_count
+
+__all__ = [
+    "DTYPES",
+    "Elementwise",
+    "Formula",
+    "Job",
+    "Recording",
+    "Traced",
+    "as_one_operation",
+    "prepare",
+    "record",
+]
 
 # What a rule computes with: an array, or the stand-in that records what is done to it.
 Elementwise: TypeAlias = Any
@@ -22,15 +35,13 @@ Elementwise: TypeAlias = Any
 # A program, its flat arrays of one length, and its constants.
 Job = tuple[Upgradable, Sequence[NDArray[Any]], tuple[float, ...]]
 
-Recording = tuple[Upgradable, tuple[float, ...]]
-
-DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
+Recording = tuple[Upgradable, tuple[Any, ...]]
 
 
 def record(function: Callable[..., Sequence[Elementwise]], inputs: int, dtype: np.dtype[Any]) -> Recording:
     """A program that replaces the function's first arrays by its results, and the constants that it met."""
     operations, results, constants = trace(function, inputs)
-    return _program(operations, results, len(constants), dtype), tuple(constants)
+    return _program(operations, results, len(constants), dtype), constants
 
 
 def prepare(jobs: Sequence[Job]) -> Callable[[], None]:
@@ -46,7 +57,7 @@ def prepare(jobs: Sequence[Job]) -> Callable[[], None]:
         work[program] = work.get(program, 0) + len(arrays[0])
         total += len(arrays[0])
     kernels = {program: program.choose(size) for program, size in work.items()}
-    threads = thread_count() if total >= max(WORTH_SHARING, len(jobs) * PIECE // 16) else 1
+    threads = thread_count() if total >= max(WORTH_A_THREAD, len(jobs) * PIECE // 16) else 1
     tasks: list[Task] = []
     for program, arrays, constants in jobs:
         kernel, size = kernels[program], len(arrays[0])
@@ -64,15 +75,9 @@ def _program(
     operations: tuple[Operation, ...], results: tuple[int, ...], constants: int, dtype: np.dtype[Any]
 ) -> Upgradable:
     def probe(kernel: Kernel) -> bytes:
-        rng = np.random.default_rng(0)
-        shape = (operations.count(INPUT), 4099)
-        values = rng.standard_normal(shape) * 10.0 ** rng.integers(-6, 3, shape)
-        values[:, :1024] = abs(values[:, :1024])
-        values[:, -1024:] = rng.choice([0.0, -0.0, 1.0, -1.0, 1e-42, np.inf, np.nan], (shape[0], 1024))
-        arrays = values.astype(dtype)
-        kernel(*arrays, tuple(rng.uniform(0.1, 0.9, constants).tolist()))
-        # Which NaN comes out is up to the processor.
-        return np.where(np.isnan(arrays), np.nan, arrays).tobytes()
+        arrays = probe_values(operations.count(INPUT), dtype)
+        kernel(*arrays, tuple(np.random.default_rng(0).uniform(0.1, 0.9, constants).tolist()))
+        return bits_of(arrays)
 
     plain = NumpyKernel(operations, results, dtype)
     return Upgradable(plain, lambda: fuse(operations, results, constants, dtype), probe)

@@ -1,7 +1,8 @@
 """Runs recorded operations with numpy, over pieces that stay in the cache, without allocating."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,34 +37,59 @@ def scratch(dtype: np.dtype[Any], count: int) -> list[NDArray[Any]]:
     return buffers[:count]
 
 
-class NumpyKernel:
-    """Stores result i in array i, by ufunc calls that write to registers: the arrays, then scratch."""
+def define(name: str, lines: Sequence[str], names: dict[str, Any]) -> Callable[..., Any]:
+    """The function whose source, after its name, is `lines`, and which sees `names` as its globals."""
+    namespace = {**names, "__name__": __name__}
+    # numba files its cache under the function's name, beside the file that the code claims to be from.
+    exec(compile(f"def {name}" + "\n".join(lines), __file__, "exec"), namespace)
+    function: Callable[..., Any] = namespace[name]
+    return function
 
-    def __init__(self, operations: Sequence[Operation], results: Sequence[int], dtype: np.dtype[Any]) -> None:
+
+@lru_cache(maxsize=1024)
+def ufunc_calls(
+    operations: tuple[Operation, ...], results: tuple[int, ...]
+) -> tuple[Callable[..., None], int]:
+    """A function of the arrays, some spare arrays and the constants, which stores result i in array i; and
+    how many spare arrays it takes."""
+    calls, spare = _allocate(operations, results)
+    registers = ", ".join(f"r{index}" for index in range(operations.count(INPUT) + spare))
+    lines = [f"({registers}, *c):"]
+    for index, (_, operands, target) in enumerate(calls):
+        names = ", ".join(f"r{operand}" if operand >= 0 else f"c[{~operand}]" for operand in operands)
+        lines.append(f"    f{index}({names}, out=r{target})")
+    return define("calls", lines, {f"f{index}": call[0] for index, call in enumerate(calls)}), spare
+
+
+# numba is silent too, and a warning turned into an error would leave half a step.
+silently = np.errstate(all="ignore")
+
+
+class NumpyKernel:
+    """Stores result i in array i, for flat arrays of at most one piece."""
+
+    def __init__(
+        self, operations: tuple[Operation, ...], results: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
         self._dtype = dtype
         self._local = threading.local()
-        self._calls, self._spare = _allocate(operations, results)
+        self._calls, self._spare = ufunc_calls(operations, results)
 
+    @silently
     def __call__(self, *arguments: Any) -> None:
         *arrays, constants = arguments
-        if getattr(self._local, "size", None) != len(arrays[0]):
+        local = self._local
+        if getattr(local, "size", None) != len(arrays[0]):
             self._prepare(len(arrays[0]), len(constants))
-        registers = arrays + self._local.registers
-        # numba is silent too, and a warning turned into an error would leave half a step.
-        with np.errstate(all="ignore"):
-            self._local.numbers[:] = constants
-            for function, operands, target in self._calls:
-                if len(operands) == 2:
-                    function(registers[operands[0]], registers[operands[1]], out=registers[target])
-                else:
-                    function(*map(registers.__getitem__, operands), out=registers[target])
+        local.numbers[:] = constants
+        self._calls(*arrays, *local.others)
 
     def _prepare(self, size: int, constants: int) -> None:
-        """The registers after the arrays, which this thread keeps while the size stays the same."""
+        """The arguments after the arrays, which this thread keeps while the size stays the same."""
         numbers = np.empty(constants, self._dtype)
         spare = [buffer[:size] for buffer in scratch(self._dtype, self._spare)]
-        # Constant k is operand ~k. ufuncs take 0-d arrays faster than Python's numbers.
-        self._local.registers = spare + [numbers[k, ...] for k in reversed(range(constants))]
+        # ufuncs take 0-d arrays faster than Python's numbers.
+        self._local.others = spare + [numbers[k, ...] for k in range(constants)]
         self._local.numbers, self._local.size = numbers, size
 
 

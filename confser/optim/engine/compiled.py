@@ -9,12 +9,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, missing_extra
+from confser.optim.engine.blocked import define
 from confser.optim.engine.tracing import INPUT, Operation, where
 from confser.signals import Uninterrupted
 
 Kernel = Callable[..., Any]
+
+DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 # Importing numba and compiling take about a second. A model that has come this far will earn that back.
 _WORTH_COMPILING = 1 << 24
@@ -75,9 +79,10 @@ class Upgradable:
             if engine != "numba" and self._work < _WORTH_COMPILING:
                 return self.plain
             with Uninterrupted(patience=math.inf), _compiling:
-                kernel = self._build()
-                agrees = kernel is not None and self._probe(kernel) == self._probe(self.plain)
-                self._compiled = kernel if agrees else self.plain
+                if self._compiled is None:
+                    kernel = self._build() if _has_numba() else None
+                    agrees = kernel is not None and self._probe(kernel) == self._probe(self.plain)
+                    self._compiled = kernel if agrees else self.plain
         return self._compiled or self.plain
 
 
@@ -86,7 +91,7 @@ def _chosen_engine() -> str:
     if engine not in ("auto", "numpy", "numba"):
         raise ConfigError(f"CONFSER_ENGINE is {engine!r}, but it must be auto, numpy or numba")
     if engine == "numba" and not _has_numba():
-        raise ConfigError("CONFSER_ENGINE is 'numba', but numba cannot be imported: install the `fast` extra")
+        raise missing_extra("fast", "numba", "CONFSER_ENGINE=numba")
     return engine
 
 
@@ -101,10 +106,8 @@ def _has_numba() -> bool:
     return True
 
 
-def jit(function: Kernel, signature: Callable[[Any], tuple[Any, ...]]) -> Kernel | None:
+def jit(function: Kernel, signature: Callable[[Any], tuple[Any, ...]]) -> Kernel:
     """Compile for the argument types `signature(numba)`, through numba's cache on disk if that is usable."""
-    if not _has_numba():
-        return None
     import numba
 
     options = {"nogil": True, "error_model": "numpy"}
@@ -121,30 +124,56 @@ def vector(numba: Any, dtype: Any, readonly: bool) -> Any:
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), 1, "C", readonly=readonly)
 
 
+def is_fusable(operation: Operation) -> bool:
+    return operation[0] in _EXPRESSIONS
+
+
+def statements(operations: Sequence[Operation]) -> list[str]:
+    """Source that computes v0, v1 and so on, given those of the inputs and the constants c0, c1..."""
+    return [
+        f"v{index} = "
+        + _EXPRESSIONS[function].format(*(f"v{at}" if at >= 0 else f"c{~at}" for at in operands))
+        for index, (function, *operands) in enumerate(operations)
+        if function is not None
+    ]
+
+
+def jit_source(
+    lines: Sequence[str], dtype: np.dtype[Any], signature: Callable[[Any], tuple[Any, ...]], **names: Any
+) -> Kernel:
+    digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:24]
+    return jit(define(f"fused_{dtype.name}_{digest}", lines, {"np": np, "T": dtype.type, **names}), signature)
+
+
 def fuse(
     operations: Sequence[Operation], results: Sequence[int], constants: int, dtype: np.dtype[Any]
 ) -> Kernel | None:
     """One loop that stores result i in array i; None where an operation may round in its own way."""
     inputs = operations.count(INPUT)
-    if any(function not in _EXPRESSIONS for function, *_ in operations[inputs:]):
+    if not all(map(is_fusable, operations[inputs:])):
         return None
+    body = [f"v{index} = a{index}[i]" for index in range(inputs)] + statements(operations)
+    body += [f"a{home}[i] = v{result}" for home, result in enumerate(results)]
     lines = [f"({', '.join(f'a{i}' for i in range(inputs))}, constants):"]
     lines += [f"    c{k} = T(constants[{k}])" for k in range(constants)]
-    lines += ["    for i in range(len(a0)):"]
-    for index, (function, *operands) in enumerate(operations):
-        names = [f"v{operand}" if operand >= 0 else f"c{~operand}" for operand in operands]
-        value = f"a{index}[i]" if index < inputs else _EXPRESSIONS[function].format(*names)
-        lines.append(f"        v{index} = {value}")
-    lines += [f"        a{home}[i] = v{result}" for home, result in enumerate(results)]
-    source = "\n".join(lines)
-
-    # numba files its cache under the function's name, beside the file that the code claims to be from.
-    name = f"fused_{dtype.name}_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
-    namespace: dict[str, Any] = {"np": np, "T": dtype.type, "__name__": __name__}
-    exec(compile(f"def {name}{source}", __file__, "exec"), namespace)
+    lines += ["    for i in range(len(a0)):", *(f"        {line}" for line in body)]
 
     def signature(numba: Any) -> tuple[Any, ...]:
         arrays = [vector(numba, dtype, readonly=index >= len(results)) for index in range(inputs)]
         return *arrays, numba.types.Tuple([numba.float64] * constants)
 
-    return jit(namespace[name], signature)
+    return jit_source(lines, dtype, signature)
+
+
+def probe_values(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Rows of values of many sizes, special ones among them."""
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((count, 4099)) * 10.0 ** rng.integers(-6, 3, (count, 4099))
+    values[:, :1024] = abs(values[:, :1024])
+    values[:, -1024:] = rng.choice([0.0, -0.0, 1.0, -1.0, 1e-42, np.inf, np.nan], (count, 1024))
+    return values.astype(dtype)
+
+
+def bits_of(values: NDArray[Any]) -> bytes:
+    # Which NaN comes out is up to the processor.
+    return np.where(np.isnan(values), np.nan, values).tobytes()

@@ -18,8 +18,8 @@ from confser.optim.engine import compiled
 from confser.optim.engine.blocked import PIECE, scratch
 from confser.threads import Task, run_tasks, thread_count
 
-# Waking a thread costs as much as updating about 100,000 values.
-WORTH_SHARING = 300_000
+# Waking a thread costs as much as updating about 50,000 values.
+WORTH_A_THREAD = 200_000
 
 _LANES = 256
 CHUNK = 1 << 16
@@ -34,7 +34,7 @@ def chunk_bounds(start: int, size: int) -> list[tuple[int, int]]:
 
 def fill_sums(jobs: Sequence[Chunks], size: int) -> None:
     """Compute the sum of squares of every chunk. The chunks hold `size` values in all."""
-    threads = thread_count() if size >= 2 * WORTH_SHARING else 1
+    threads = thread_count() if size >= 2 * WORTH_A_THREAD else 1
     kernels = {dtype: _kernel(dtype).choose(size) for dtype in {values.dtype for values, *_ in jobs}}
     tasks: list[Task] = []
     for values, starts, stops, sums in jobs:

@@ -1,17 +1,16 @@
 """Records what an elementwise function does to its arrays.
 
-The function is called with stand-ins for the arrays and with real numbers for everything else. So it may
-branch on its settings and counters, and each number meets the arrays as a constant of their dtype.
+The function is called with stand-ins for the arrays. Each number meets them as a constant of their dtype.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from confser.errors import ConfigError
+from confser.optim.engine.numbers import Number
 
 # A function and its operands. Operand i >= 0 is the result of operation i, where the inputs come first;
 # operand ~k is constant k.
@@ -20,49 +19,25 @@ INPUT: Operation = (None,)
 
 
 def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Traced", Any], "Traced"]:
-    # This runs a dozen times in every step, so it does not call `_emit`.
-    def method(self: "Traced", other: Any) -> "Traced":
-        tape = self.tape
-        if type(other) is Traced:
-            operand = other.index
-        else:
-            operand = ~len(tape.constants)
-            tape.constants.append(other if type(other) is float else _number(other))
-        tape.operations.append((ufunc, operand, self.index) if reflected else (ufunc, self.index, operand))
-        return next(tape.unused)
-
-    return method
+    if reflected:
+        return lambda self, other: self._emit(ufunc, other, self)
+    return lambda self, other: self._emit(ufunc, self, other)
 
 
-class _Tape:
-    """What is being recorded. Its stand-ins serve one recording after another, to spare making them."""
-
-    __slots__ = ("constants", "operations", "stand_ins", "unused")
-    operations: list[Operation]
-    constants: list[float]
-    unused: Iterator["Traced"]
-
-    def __init__(self) -> None:
-        self.stand_ins: list[Traced] = []
-
-    def __next__(self) -> "Traced":
-        self.stand_ins.append(Traced(self, len(self.stand_ins)))
-        return self.stand_ins[-1]
-
-    def __iter__(self) -> Iterator["Traced"]:
-        return self
-
-
-_idle_tapes: list[_Tape] = []
+class Recorded(NamedTuple):
+    operations: tuple[Operation, ...]
+    results: tuple[int, ...]  # the operation that gives each
+    constants: tuple[Any, ...]
 
 
 class Traced:
     """Stands in for an array."""
 
-    __slots__ = ("index", "tape")
+    __slots__ = ("constants", "index", "operations")
 
-    def __init__(self, tape: _Tape, index: int) -> None:
-        self.tape = tape
+    def __init__(self, operations: list[Operation], constants: list[Any], index: int) -> None:
+        self.operations = operations
+        self.constants = constants
         self.index = index
 
     __add__, __radd__ = _binary(np.add), _binary(np.add, reflected=True)
@@ -114,15 +89,20 @@ class Traced:
         _refuse(f"an array's `.{name}`")
 
     def _emit(self, function: Any, *values: Any) -> "Traced":
-        operation, tape = [function], self.tape
+        operation, operations, constants = [function], self.operations, self.constants
         for value in values:
             if type(value) is Traced:
                 operation.append(value.index)
             else:
-                operation.append(~len(tape.constants))
-                tape.constants.append(_number(value))
-        tape.operations.append(tuple(operation))
-        return next(tape.unused)
+                operation.append(~len(constants))
+                constants.append(value if type(value) is float else _number(value))
+        operations.append(tuple(operation))
+        return Traced(operations, constants, len(operations) - 1)
+
+
+def as_one_operation(function: Callable[..., Any], *operands: Traced) -> Traced:
+    """Record `function(*arrays, out=array)` without looking into it. It is never compiled."""
+    return operands[0]._emit(function, *operands)
 
 
 def where(condition: Any, yes: Any, no: Any, out: Any) -> None:
@@ -130,27 +110,22 @@ def where(condition: Any, yes: Any, no: Any, out: Any) -> None:
     out[...] = np.where(condition, yes, no)
 
 
-def trace(
-    function: Callable[..., Sequence[Any]], inputs: int
-) -> tuple[tuple[Operation, ...], tuple[int, ...], list[float]]:
-    """The function's operations, the one that gives each of its results, and the constants."""
-    try:
-        tape = _idle_tapes.pop()
-    except IndexError:
-        tape = _Tape()
-    tape.operations, tape.constants, tape.unused = [INPUT] * inputs, [], chain(tape.stand_ins, tape)
+def trace(function: Callable[..., Sequence[Any]], inputs: int) -> Recorded:
+    operations = [INPUT] * inputs
+    constants: list[Any] = []
+    arrays = [Traced(operations, constants, index) for index in range(inputs)]
     results: list[int] = []
-    for value in function(*islice(tape.unused, inputs)):
+    for value in function(*arrays):
         # Each result is stored in a place of its own, so it needs an operation of its own.
         if type(value) is not Traced or value.index < inputs or value.index in results:
-            value = tape.stand_ins[0]._emit(np.positive, value)
+            value = arrays[0]._emit(np.positive, value)
         results.append(value.index)
-    recording = tuple(tape.operations), tuple(results), tape.constants
-    _idle_tapes.append(tape)
-    return recording
+    return Recorded(tuple(operations), tuple(results), tuple(constants))
 
 
-def _number(value: Any) -> float:
+def _number(value: Any) -> float | Number:
+    if type(value) is Number:
+        return value
     if not isinstance(value, Real):
         raise ConfigError(
             f"a rule can combine its arrays only with numbers, not with {value!r}; "

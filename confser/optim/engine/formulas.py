@@ -1,0 +1,176 @@
+"""Elementwise functions of arrays of any layout, as layers need them, with the same bits on both engines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import repeat
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from confser.optim.engine.blocked import PIECE, scratch, silently, ufunc_calls
+from confser.optim.engine.compiled import DTYPES, Kernel
+from confser.optim.engine.stages import Stage, stages_of
+from confser.optim.engine.strided import plan_loops, strided_kernel, table_of
+from confser.optim.engine.tracing import Recorded, Traced, trace
+
+Array = NDArray[Any]
+Outputs = Array | Sequence[Array]
+# A function, and its arguments at each step.
+_Calls = tuple[Callable[..., None], list[Any]]
+
+# Below this, describing the arrays to a compiled loop takes longer than numpy's passes over them.
+WORTH_A_LOOP = 1 << 14
+# How many values numpy could have done in the time that it takes to start one step's calls.
+_LEAST_WORK_PER_STEP = 1 << 11
+
+
+class Formula:
+    """A function of arrays, written as an updater's rule is, that is called like a ufunc.
+
+    The inputs broadcast to the outputs' shape. An output may be one of the inputs, as the very same object,
+    and must not overlap them otherwise.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._programs: dict[tuple[Any, ...], _Program] = {}
+
+    def __call__(self, *inputs: Any, out: Outputs | None = None) -> Array:
+        """Returns the first output. Without `out` there is one, laid out as the first input."""
+        if type(inputs[0]) is Traced:
+            return cast(Array, self._function(*inputs))
+        if out is None:
+            out = np.empty_like(inputs[0])
+        program, arrays = self._bind(inputs, out)
+        program.run(arrays)
+        return arrays[0]
+
+    def by_step(self, *inputs: Array, out: Outputs) -> Callable[[int], None]:
+        """A function that computes one index of the first axis, whose inputs may be earlier steps' outputs.
+
+        An array whose first axis has length 1 serves every step, as an output too. Call it with numpy's
+        warnings turned off.
+        """
+        program, arrays = self._bind(inputs, out)
+        return program.by_step(arrays)
+
+    def _bind(self, inputs: Sequence[Array], out: Outputs) -> tuple["_Program", list[Array]]:
+        arrays = [out] if isinstance(out, np.ndarray) else list(out)
+        outputs, places = [id(array) for array in arrays], []
+        for array in inputs:
+            if id(array) in outputs:
+                places.append(outputs.index(id(array)))
+            else:
+                places.append(len(arrays))
+                arrays.append(array)
+        key = arrays[0].dtype, *places
+        if key not in self._programs:
+
+            def function(*values: Traced) -> Sequence[Any]:
+                results = self._function(*(values[place] for place in places))
+                return results if isinstance(results, tuple | list) else (results,)
+
+            self._programs[key] = _Program(trace(function, len(arrays)), arrays[0].dtype)
+        return self._programs[key], arrays
+
+
+class _Program:
+    """A recording that stores result i in array i."""
+
+    def __init__(self, recorded: Recorded, dtype: np.dtype[Any]) -> None:
+        self._recorded, self._dtype = recorded, dtype
+        self._calls, self._spare = ufunc_calls(recorded.operations, recorded.results)
+        self._constants = [np.array(number, dtype) for number in recorded.constants]
+
+    @silently
+    def run(self, arrays: list[Array]) -> None:
+        first = arrays[0]
+        if first.size < WORTH_A_LOOP:
+            self._calls(*arrays, *[np.empty_like(first) for _ in range(self._spare)], *self._constants)
+            return
+        if not all(
+            out.flags.writeable and out.shape == first.shape for out in arrays[: len(self._recorded.results)]
+        ):
+            raise ValueError("the outputs must be writable, and have one shape")
+        arrays = _broadcast(arrays, first.shape)
+        (stage, *others), _ = self._stages
+        # On this thread alone: between two matrix products, BLAS's threads spin on the other cores.
+        if not others and (loops := self._loops(stage, arrays, first.size, keeps_first=False)):
+            kernel, table = loops
+            kernel(table, 0, table[0])
+            return
+        order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
+        for piece in _pieces([array.transpose(order) for array in arrays]):
+            spare = [
+                flat[: piece[0].size].reshape(piece[0].shape) for flat in scratch(self._dtype, self._spare)
+            ]
+            self._calls(*piece, *spare, *self._constants)
+
+    def by_step(self, arrays: list[Array]) -> Callable[[int], None]:
+        steps, shape = max(map(len, arrays)), arrays[0].shape[1:]
+        work = steps * max(prod(shape), _LEAST_WORK_PER_STEP)
+        stages, extra = self._stages
+        arrays = [*arrays, *(np.empty((1, *shape), self._dtype) for _ in range(extra))]
+        all_loops = []
+        if work >= WORTH_A_LOOP:
+            whole = _broadcast(arrays, (steps, *shape))
+            all_loops = [self._loops(stage, whole, work, keeps_first=True) for stage in stages]
+
+        def with_numpy(recorded: Recorded, own: list[Array]) -> _Calls:
+            function, spare = ufunc_calls(recorded.operations, recorded.results)
+            fixed = [*(np.empty(shape, self._dtype) for _ in range(spare)), *self._constants]
+            rows = [array if len(array) > 1 else repeat(array[0], steps) for array in own]
+            return function, list(zip(*rows, *map(repeat, fixed), strict=False))
+
+        if any(all_loops):
+            calls = [
+                (loops[0], [(loops[1], t, t + 1) for t in range(steps)])
+                if loops
+                else with_numpy(stage.recorded, [arrays[place] for place in stage.places])
+                for stage, loops in zip(stages, all_loops, strict=True)
+            ]
+        else:
+            calls = [with_numpy(self._recorded, arrays[: len(arrays) - extra])]
+        return partial(_run_step, calls, arrays)
+
+    @cached_property
+    def _stages(self) -> tuple[list[Stage], int]:
+        return stages_of(self._recorded)
+
+    def _loops(
+        self, stage: Stage, arrays: list[Array], work: int, keeps_first: bool
+    ) -> tuple[Kernel, Array] | None:
+        """The stage's kernel and table, if it is compiled by now."""
+        own, dtype = [arrays[place] for place in stage.places], self._dtype
+        if (
+            not stage.is_fusable
+            or dtype not in DTYPES
+            or any(a.dtype != dtype or not a.flags.aligned for a in own)
+        ):
+            return None
+        layouts = tuple((array.shape, array.strides) for array in own)
+        nest, sizes, strides = plan_loops(layouts, dtype.itemsize, keeps_first)
+        kernels = strided_kernel(stage.recorded, dtype, nest)
+        kernel = kernels.choose(work)
+        return None if kernel is kernels.plain else (kernel, table_of(own, sizes, strides))
+
+
+def _run_step(calls: list[_Calls], kept_alive: list[Array], t: int) -> None:
+    for function, arguments in calls:
+        function(*arguments[t])
+
+
+def _broadcast(arrays: list[Array], shape: tuple[int, ...]) -> list[Array]:
+    return [array if array.shape == shape else np.broadcast_to(array, shape) for array in arrays]
+
+
+def _pieces(arrays: list[Array]) -> Iterator[list[Array]]:
+    """Arrays of one shape, cut along their first axes into pieces that fit the scratch buffers."""
+    if rows := PIECE // arrays[0][0].size:
+        for at in range(0, len(arrays[0]), rows):
+            yield [array[at : at + rows] for array in arrays]
+    else:
+        for row in zip(*arrays, strict=True):
+            yield from _pieces(list(row))
