@@ -8,6 +8,8 @@ from numpy.typing import DTypeLike
 
 from confser.errors import ConfigError
 from confser.nn.functions.activations import Activation, Identity
+from confser.nn.functions.recorded import formulas_of, is_recordable
+from confser.optim.engine.formulas import WORTH_A_LOOP
 from confser.preprocessors import InputType, Workspace
 from confser.preprocessors.workspace import Array as Array
 
@@ -112,7 +114,11 @@ class Call:
         if self.training and type(activation).in_training is not Activation.in_training:
             activation = activation.in_training(self.rng(), z)
         out = z if overwrite and not activation.needs_input else self.empty_like("activated", z)
-        a = activation.forward(z, axis, out)
+        a = (
+            formulas_of(activation)[0](z, out=out)
+            if _is_worth_fusing(activation, z)
+            else activation.forward(z, axis, out)
+        )
         self._activated = (activation, z, a, axis)
         return a
 
@@ -121,7 +127,10 @@ class Call:
         if self._activated is None:
             return gradient
         activation, z, a, axis = self._activated
-        return activation.backward(z, a, gradient, axis, self.empty_like("activation gradient", a))
+        out = self.empty_like("activation gradient", a)
+        if _is_worth_fusing(activation, a):
+            return formulas_of(activation)[1](a, gradient, out=out)
+        return activation.backward(z, a, gradient, axis, out)
 
     def inner(self, prefix: str) -> "Call":
         """The call for a layer inside this one, which owns the parameters whose names start with `prefix`."""
@@ -131,6 +140,10 @@ class Call:
         call.needs_input_gradient = self.needs_input_gradient
         call.params = without_prefix(self.params, prefix)
         return call
+
+
+def _is_worth_fusing(activation: Activation, z: Array) -> bool:
+    return z.size >= WORTH_A_LOOP and is_recordable(activation)
 
 
 def without_prefix(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:

@@ -52,7 +52,9 @@ def other_axes(input: InputType) -> tuple[int, ...]:
 
 def per_feature(name: str, call: Call) -> Array:
     """A parameter with one value for each feature, shaped to broadcast against the input."""
-    return np.expand_dims(call.params[name], other_axes(call.input_type))
+    shape = [1] * (len(call.input_type.shape) + 1)
+    shape[call.input_type.feature_axis] = -1
+    return call.params[name].reshape(shape)
 
 
 def spatial_sizes(input: InputType) -> tuple[int | None, ...]:

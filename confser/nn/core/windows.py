@@ -1,6 +1,8 @@
 """The geometry of a window that slides over one to three axes, for convolution and pooling."""
 
 import itertools
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -91,6 +93,15 @@ def window_mask(window: Window, mask: Array, input: InputType, transposed: bool 
     return real
 
 
+class Overlap(NamedTuple):
+    """Where one cell of the kernel meets the planes."""
+
+    planes: tuple[slice, ...]
+    output: tuple[slice, ...]
+    margins: tuple[tuple[slice, ...], ...]
+    """The rest of the output, where it meets padding."""
+
+
 class Placement(NamedTuple):
     """A window on planes, of shape (channels, sizes..., batch), whose sizes are known."""
 
@@ -101,6 +112,8 @@ class Placement(NamedTuple):
     """Where the planes lie in the padded planes."""
     taps: tuple[tuple[slice, ...], ...]
     """For each cell of the kernel, all that it meets in the padded planes."""
+    overlaps: tuple["Overlap", ...]
+    """For each cell of the kernel, all that it meets in the planes themselves."""
 
     def padded_shape(self, like: Array) -> tuple[int, ...]:
         return (len(like), *self.padded_sizes, like.shape[-1])
@@ -118,18 +131,22 @@ class Placement(NamedTuple):
 
     def gather(self, key: str, planes: Array, call: Call) -> Array:
         """Every window's cells, as (channels, kernel cells, output sizes..., batch)."""
-        padded = self.pad(f"{key} padded", planes, call)
         columns = call.empty(key, (len(planes), len(self.taps), *self.output_sizes, planes.shape[-1]))
-        for cell, tap in enumerate(self.taps):
-            columns[:, cell] = padded[tap]
+        self.gather_into(columns, call.contiguous(f"{key} planes", planes))
         return columns
+
+    def gather_into(self, columns: Array, planes: Array) -> None:
+        for cell, overlap in zip(columns.swapaxes(0, 1), self.overlaps, strict=True):
+            cell[overlap.output] = planes[overlap.planes]
+            for margin in overlap.margins:
+                cell[margin] = 0
 
     def scatter(self, key: str, columns: Array, call: Call) -> Array:
         """The transpose of `gather`: adds each cell back to where it came from."""
-        padded = call.zeros(key, self.padded_shape(columns))
-        for cell, tap in enumerate(self.taps):
-            padded[tap] += columns[:, cell]
-        return padded[self.interior]
+        planes = call.zeros(key, (len(columns), *self.sizes, columns.shape[-1]))
+        for cell, overlap in zip(columns.swapaxes(0, 1), self.overlaps, strict=True):
+            planes[overlap.planes] += cell[overlap.output]
+        return planes
 
 
 @lru_cache(maxsize=1024)
@@ -147,4 +164,18 @@ def place(window: Window, sizes: tuple[int, ...]) -> Placement:
         cells.append([slice(start, start + (count - 1) * axis.stride + 1, axis.stride) for start in starts])
     channels = slice(None)
     taps = tuple((channels, *tap) for tap in itertools.product(*cells))
-    return Placement(sizes, tuple(padded), tuple(outputs), (channels, *interior), taps)
+    overlaps = tuple(_overlap(tap[1:], interior, outputs) for tap in taps)
+    return Placement(sizes, tuple(padded), tuple(outputs), (channels, *interior), taps, overlaps)
+
+
+def _overlap(tap: Sequence[slice], interior: Sequence[slice], counts: Sequence[int]) -> Overlap:
+    planes, output, margins = [slice(None)], [slice(None)], []
+    for cells, real, count in zip(tap, interior, counts, strict=True):
+        positions = range(cells.start - real.start, cells.stop - real.start, cells.step)
+        first, last = bisect_left(positions, 0), bisect_left(positions, real.stop - real.start)
+        margins += [(*output, slice(*ends)) for ends in ((0, first), (last, count)) if ends[0] < ends[1]]
+        planes.append(
+            slice(positions[first], positions[last - 1] + 1, cells.step) if first < last else slice(0)
+        )
+        output.append(slice(first, last))
+    return Overlap(tuple(planes), tuple(output), tuple(margins))

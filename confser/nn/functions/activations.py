@@ -107,7 +107,7 @@ class Sigmoid(Activation):
     needs_input: ClassVar[bool] = False
 
     def forward(self, z: Array, axis: int = -1, out: Array | None = None) -> Array:
-        return sigmoid(z, out)
+        return sigmoid(z, out=out)
 
     def slope(self, z: Array, a: Array) -> Array:
         slope = 1 - a
@@ -125,8 +125,7 @@ class Tanh(Activation):
         return np.tanh(z, out=out)
 
     def slope(self, z: Array, a: Array) -> Array:
-        squared = a * a
-        return np.subtract(1, squared, out=squared)
+        return 1 - a * a
 
 
 @register("confser.Softmax")
@@ -169,7 +168,7 @@ class ReLU(Activation):
             a = _store(np.where(z >= self.threshold, z, self.negative_slope * (z - self.threshold)), out)
         else:
             a = np.maximum(z, 0, out=out)
-        return a if self.max_value is None else np.minimum(a, self.max_value, out=a)
+        return a if self.max_value is None else np.minimum(a, self.max_value, out=out)
 
     def slope(self, z: Array, a: Array) -> Array:
         slope = np.where(a > 0, 1, self.negative_slope) if self.negative_slope else a > 0

@@ -5,19 +5,17 @@ from functools import cache
 
 import numpy as np
 
+from confser.optim.engine import Elementwise, Formula
 from confser.preprocessors.workspace import Array
 
 # Beyond this the normal distribution function is as good as 0 or 1. Its cube still fits float16.
 NORMAL_LIMIT = 36.0
 
 
-def sigmoid(z: Array, out: Array | None = None) -> Array:
-    result: Array = np.negative(z, out=out)
+@Formula
+def sigmoid(z: Elementwise) -> Elementwise:
     # An overflow to infinity gives 0, the right answer. The tanh form would lose all small values.
-    with np.errstate(over="ignore"):
-        np.exp(result, out=result)
-    result += 1
-    return np.divide(1, result, out=result)
+    return 1 / (np.exp(-z) + 1)
 
 
 def softplus(z: Array) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY
 import numpy as np
 
 from confser.errors import ConfigError
+from confser.nn.core.bands import Banded, suits_bands
 from confser.nn.core.call import Array, Call
 from confser.nn.core.layer import Count, Layer, ParameterSpec, weight_spec
 from confser.nn.core.shapes import (
@@ -18,6 +19,7 @@ from confser.nn.core.shapes import (
     to_planes,
     unflattening,
 )
+from confser.nn.core.sums import summed
 from confser.nn.core.windows import Padding, Placement, Window, output_sizes, place, window_mask, window_on
 from confser.nn.functions.activations import Activation, Identity
 from confser.preprocessors import InputPreProcessor, InputType
@@ -37,7 +39,9 @@ class Filtering(Layer):
     bias: bool = True
 
     def window(self, input: InputType) -> Window:
-        raise NotImplementedError
+        # Each subclass declares `kernel`, so that it comes in its place among their arguments.
+        kernel: Sizes = self.kernel  # type: ignore[attr-defined]
+        return window_on(input, kernel, self.stride, self.dilation, self.padding)
 
     def output_channels(self, channels: int) -> int:
         raise NotImplementedError
@@ -85,7 +89,7 @@ class Filtering(Layer):
         input = call.input_type
         dz = call.activation_gradient(call.contiguous("gradient", to_planes(gradient, input)))
         if self.bias:
-            np.add.reduce(dz.reshape(len(dz), -1), axis=1, out=call.grads["bias"])
+            call.grads["bias"][...] = summed(tuple(range(1, dz.ndim)), dz).ravel()
         dx = self.filter_backward(dz, call)
         return None if dx is None else masked(from_planes(dx, input), call.mask, input)
 
@@ -133,9 +137,6 @@ class Convolution(Filtering):
         if self.filters % self.groups:
             raise ConfigError(f"{self.filters} filters do not divide into {self.groups} groups")
 
-    def window(self, input: InputType) -> Window:
-        return window_on(input, self.kernel, self.stride, self.dilation, self.padding)
-
     def output_channels(self, channels: int) -> int:
         if channels % self.groups:
             raise ConfigError(f"{channels} channels do not divide into {self.groups} groups")
@@ -145,6 +146,18 @@ class Convolution(Filtering):
         shape = (self.filters, channels // self.groups, *kernel)
         return [_kernel_spec("weight", shape, self.groups, self.activation)]
 
+    def filter(self, planes: Array, call: Call) -> Array:
+        window = self.window(call.input_type)
+        if self.groups > 1 or not suits_bands(window, planes):
+            return super().filter(planes, call)
+        banded = call.saved = Banded(planes, call.params["weight"], window, call)
+        return banded.output
+
+    def filter_backward(self, gradient: Array, call: Call) -> Array | None:
+        if not isinstance(banded := call.saved, Banded):
+            return super().filter_backward(gradient, call)
+        return banded.backward(gradient, call.grads["weight"], call.needs_input_gradient)
+
 
 @register("confser.DepthwiseConvolution")
 class DepthwiseConvolution(Filtering):
@@ -153,9 +166,6 @@ class DepthwiseConvolution(Filtering):
     kernel: Sizes
     _: KW_ONLY
     multiplier: Count = 1
-
-    def window(self, input: InputType) -> Window:
-        return window_on(input, self.kernel, self.stride, self.dilation, self.padding)
 
     def output_channels(self, channels: int) -> int:
         return channels * self.multiplier
@@ -172,9 +182,6 @@ class SeparableConvolution(Filtering):
     kernel: Sizes
     _: KW_ONLY
     multiplier: Count = 1
-
-    def window(self, input: InputType) -> Window:
-        return window_on(input, self.kernel, self.stride, self.dilation, self.padding)
 
     def output_channels(self, channels: int) -> int:
         return self.filters
@@ -208,9 +215,6 @@ class TransposedConvolution(Filtering):
         if self.padding == "causal":
             raise ConfigError("padding: a transposed convolution has no causal padding")
 
-    def window(self, input: InputType) -> Window:
-        return window_on(input, self.kernel, self.stride, self.dilation, self.padding)
-
     def output_channels(self, channels: int) -> int:
         return self.filters
 
@@ -239,7 +243,7 @@ class TransposedConvolution(Filtering):
         call.saved = placement, x
         columns = call.empty("columns", (self.filters, len(placement.taps), *planes.shape[1:]))
         np.matmul(call.params["weight"].reshape(len(x), -1).T, x, out=columns.reshape(-1, x.shape[1]))
-        return call.contiguous("z", placement.scatter("padded z", columns, call))
+        return placement.scatter("z", columns, call)
 
     def filter_backward(self, gradient: Array, call: Call) -> Array | None:
         placement, x = call.saved

@@ -66,23 +66,24 @@ class Dense(Layer):
     def forward(self, x: Array, call: Call) -> Array:
         rows = to_rows("rows", x, call)
         z = np.matmul(rows, call.params["weight"], out=call.empty("z", (len(rows), self.units)))
-        standardized = None
+        standardized = values = None
         if self.layer_norm:
             standardized = Standardized(z, (1,), self.epsilon, call)
-            np.multiply(standardized.values, call.params["gain"], out=z)
+            values = standardized.values()
+            np.multiply(values, call.params["gain"], out=z)
         if self.bias:
             z += call.params["bias"]
-        call.saved = rows, standardized
+        call.saved = rows, standardized, values
         return from_rows(call.activate(self.activation, z), x, call)
 
     def backward(self, gradient: Array, call: Call) -> Array | None:
-        rows, standardized = call.saved
+        rows, standardized, values = call.saved
         dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
         if self.bias:
             np.add.reduce(dz, axis=0, out=call.grads["bias"])
         if self.layer_norm:
-            np.add.reduce(dz * standardized.values, axis=0, out=call.grads["gain"])
-            dz = standardized.backward(dz * call.params["gain"], call)
+            np.add.reduce(dz * values, axis=0, out=call.grads["gain"])
+            dz = standardized.backward(dz * call.params["gain"])
         np.matmul(rows.T, dz, out=call.grads["weight"])
         if not call.needs_input_gradient:
             return None

@@ -1,6 +1,7 @@
 """Long short-term memory."""
 
 from dataclasses import KW_ONLY
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,13 +9,15 @@ from confser.nn.core.call import Array, Call
 from confser.nn.core.layer import ParameterSpec
 from confser.nn.functions.activations import Activation, Sigmoid
 from confser.nn.functions.initializers import Initializer
-from confser.nn.layers.recurrent import Cell, RecurrentLayer
+from confser.nn.functions.recorded import activated, gradient_through
+from confser.nn.layers.recurrent import Cell, RecurrentLayer, Step
+from confser.optim.engine import Elementwise, Formula
 from confser.preprocessors import InputType
 from confser.serial import register
 
 __all__ = ["LSTM"]
 
-_INPUT, _FORGET, _OUTPUT, _CANDIDATE = range(4)
+_FORGET = 1  # its place among the gates
 
 
 class _GateBiasInit(Initializer):
@@ -58,57 +61,77 @@ class LSTM(RecurrentLayer):
             )
         return specs
 
-    def cell(self, sums: Array, states: Array, call: Call) -> Cell:
-        return _LSTMCell(self, sums, states, call)
+    def cell(self, states: Array, call: Call) -> Cell:
+        return _LSTMCell(self, states, call)
+
+
+@lru_cache(maxsize=64)
+def _formulas(gate: Activation, squash: Activation) -> tuple[Formula, Formula]:
+    """Of one step. The z's are the weighted sums of the gates i, f and o, and of the candidate g."""
+
+    def forward(old: Elementwise, *terms: Elementwise) -> Elementwise:
+        zi, zf, zo, zg = (a + b for a, b in zip(terms[:4], terms[4:8], strict=True))
+        if peepholes := terms[8:]:
+            zi, zf = zi + peepholes[0] * old, zf + peepholes[1] * old
+        i, f, g = activated(gate, zi), activated(gate, zf), activated(squash, zg)
+        new = f * old + i * g
+        if peepholes:
+            zo = zo + peepholes[2] * new
+        o, squashed = activated(gate, zo), activated(squash, new)
+        return (
+            o * squashed,
+            new,
+            squashed,
+            i,
+            f,
+            o,
+            g,
+            *([zi, zf, zo, zg] if _keeps_sums(gate, squash) else []),
+        )
+
+    def backward(
+        d_hidden: Elementwise, d_cell: Elementwise, dy: Elementwise, *saved: Elementwise
+    ) -> Elementwise:
+        old, new, squashed, i, f, o, g, zi, zf, zo, zg, *peepholes = saved
+        d_hidden = d_hidden + dy
+        dzo = gradient_through(gate, zo, o, d_hidden * squashed)
+        d_cell = d_cell + gradient_through(squash, new, squashed, d_hidden * o)
+        if peepholes:
+            d_cell = d_cell + peepholes[2] * dzo
+        dzi, dzf = gradient_through(gate, zi, i, d_cell * g), gradient_through(gate, zf, f, d_cell * old)
+        dzg = gradient_through(squash, zg, g, d_cell * i)
+        d_cell = d_cell * f
+        if peepholes:
+            d_cell = d_cell + (peepholes[0] * dzi + peepholes[1] * dzf)
+        return d_cell, dzi, dzf, dzo, dzg
+
+    return Formula(forward), Formula(backward)
+
+
+def _keeps_sums(gate: Activation, squash: Activation) -> bool:
+    return gate.needs_input or squash.needs_input
 
 
 class _LSTMCell(Cell):
-    def __init__(self, layer: LSTM, sums: Array, states: Array, call: Call) -> None:
-        self.call = call
-        self.gate, self.squash = layer.gate_activation, layer.activation
-        self.sums = sums
-        keeps_sums = self.gate.needs_input or self.squash.needs_input
-        self.gates = call.empty("gates", sums.shape) if keeps_sums else sums
-        self.hidden, self.cell = states
-        self.squashed = call.empty("squashed", self.cell[1:].shape)
-        self.d_gates = call.empty("gate gradients", sums.shape[1:])
-        self.scratch = call.empty("scratch", sums.shape[2:])
-        self.peepholes = call.params["peephole_weight"][:, None] if layer.peepholes else None
-        # The gates that are known before the new cell state, and so take one call together.
-        self.early = slice(_OUTPUT if layer.peepholes else _CANDIDATE)
+    def __init__(self, layer: LSTM, states: Array, call: Call) -> None:
+        activations = layer.gate_activation, layer.activation
+        self._call = call
+        self._forward, self._backward = _formulas(*activations)
+        self._hidden, self._old, self._new = states[0, 1:], states[1, :-1], states[1, 1:]
+        # The squashed cell state and the four gates; then, if the activations need them, the four sums.
+        self._saved = list(call.empty("gates", (9 if _keeps_sums(*activations) else 5, *self._new.shape)))
+        self._peepholes = list(call.params["peephole_weight"][:, None, None]) if layer.peepholes else []
 
-    def step(self, t: int) -> None:
-        sums, gates, old, new = self.sums[t], self.gates[t], self.cell[t], self.cell[t + 1]
-        if self.peepholes is not None:
-            sums[self.early] += self.peepholes[self.early] * old
-        self.gate.forward(sums[self.early], out=gates[self.early])
-        self.squash.forward(sums[_CANDIDATE], out=gates[_CANDIDATE])
-        np.multiply(gates[_FORGET], old, out=new)
-        new += np.multiply(gates[_INPUT], gates[_CANDIDATE], out=self.scratch)
-        if self.peepholes is not None:
-            sums[_OUTPUT] += self.peepholes[_OUTPUT] * new
-            self.gate.forward(sums[_OUTPUT], out=gates[_OUTPUT])
-        np.multiply(gates[_OUTPUT], self.squash.forward(new, out=self.squashed[t]), out=self.hidden[t + 1])
+    def forward(self, from_input: Array, from_hidden: Array) -> Step:
+        inputs = self._old, *from_input, *from_hidden, *self._peepholes
+        return self._forward.by_step(*inputs, out=(self._hidden, self._new, *self._saved))
 
-    def step_back(self, t: int, d_states: Array, d_sums: Array) -> None:
-        sums, gates, d_gates, early = self.sums[t], self.gates[t], self.d_gates, self.early
+    def backward(self, dy: Array, d_states: Array, d_sums: Array) -> Step:
         d_hidden, d_cell = d_states
-        np.multiply(d_hidden, self.squashed[t], out=d_gates[_OUTPUT])
-        d_hidden *= gates[_OUTPUT]
-        d_cell += self.squash.backward(self.cell[t + 1], self.squashed[t], d_hidden, out=self.scratch)
-        if self.peepholes is not None:
-            self.gate.backward(sums[_OUTPUT], gates[_OUTPUT], d_gates[_OUTPUT], out=d_sums[_OUTPUT])
-            d_cell += self.peepholes[_OUTPUT] * d_sums[_OUTPUT]
-        np.multiply(d_cell, gates[_CANDIDATE], out=d_gates[_INPUT])
-        np.multiply(d_cell, self.cell[t], out=d_gates[_FORGET])
-        np.multiply(d_cell, gates[_INPUT], out=d_gates[_CANDIDATE])
-        self.gate.backward(sums[early], gates[early], d_gates[early], out=d_sums[early])
-        self.squash.backward(sums[_CANDIDATE], gates[_CANDIDATE], d_gates[_CANDIDATE], out=d_sums[_CANDIDATE])
-        d_cell *= gates[_FORGET]
-        if self.peepholes is not None:
-            d_cell += (self.peepholes[early] * d_sums[early]).sum(axis=0)
+        saved = self._old, self._new, *self._saved[:5], *self._saved[-4:], *self._peepholes
+        return self._backward.by_step(d_hidden, d_cell, dy, *saved, out=(d_cell, *d_sums))
 
     def finish(self, d_sums: Array) -> None:
-        if self.peepholes is not None:
-            for gate, seen in enumerate((self.cell[:-1], self.cell[:-1], self.cell[1:])):
-                np.einsum("tbu,tbu->u", d_sums[:, gate], seen, out=self.call.grads["peephole_weight"][gate])
+        if self._peepholes:
+            for gate, seen in enumerate((self._old, self._old, self._new)):
+                np.einsum("tbu,tbu->u", d_sums[gate], seen, out=self._call.grads["peephole_weight"][gate])

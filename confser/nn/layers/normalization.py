@@ -11,17 +11,31 @@ from marshmallow.validate import Range
 from confser.nn.core.call import Array, Call, Sample
 from confser.nn.core.layer import Count, Layer, ParameterSpec
 from confser.nn.core.shapes import broadcast_mask, feature_count, other_axes, per_feature, unflattening
+from confser.nn.core.sums import summed
 from confser.nn.functions.initializers import ConstantInit
+from confser.optim.engine import Elementwise, Formula
 from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 
 __all__ = ["BatchNorm", "LayerNorm", "LocalResponseNorm"]
 
 
+_difference = Formula(lambda x, mean: x - mean)
+_product = Formula(lambda x, factor: x * factor)
+_affine = Formula(lambda x, factor, shift: x * factor + shift)
+
+
+@Formula
+def _through_moments(gradient: Elementwise, centered: Elementwise, *numbers: Elementwise) -> Elementwise:
+    slope, mean, factor, *real = numbers
+    correction = centered * slope + mean
+    return (gradient - (correction * real[0] if real else correction)) * factor
+
+
 class Standardized:
     """(x − mean) / √(variance + epsilon) over some axes, and the gradient through all of that.
 
-    Only positions where `real` is true count towards the moments. Given `moments` are constants.
+    Only positions where `real` is 1 count towards the moments. Given `moments` are constants.
     """
 
     def __init__(
@@ -33,38 +47,48 @@ class Standardized:
         real: Array | None = None,
         moments: tuple[Array, Array] | None = None,
     ) -> None:
-        self._axes = axes
-        self._real = real
+        self._axes, self._call = axes, call
+        self._real = [] if real is None else [real]
         self._constant = moments is not None
-        self.count = math.prod(x.shape[axis] for axis in axes) if real is None else int(real.sum())
-        self._scratch = call.empty_like("scratch", x)
-        self.mean = self._average(x) if moments is None else moments[0]
-        self.values = np.subtract(x, self.mean, out=call.empty_like("standardized", x))
-        if moments is None:
-            self.variance = self._average(np.square(self.values, out=self._scratch))
-        else:
-            self.variance = moments[1]
+        self.count = (
+            math.prod(x.shape[axis] for axis in axes) if real is None else int(np.count_nonzero(real))
+        )
+        self.mean = summed(axes, x, real) / self.count if moments is None else moments[0]
+        counted = self._centered = _difference(x, self.mean, out=call.empty_like("centered", x))
+        if real is not None:
+            counted = _product(self._centered, real, out=call.empty_like("counted", x))
+        self.variance = summed(axes, counted, self._centered) / self.count if moments is None else moments[1]
         std = np.sqrt(self.variance + epsilon)
         # Without an epsilon, a constant row (padding, for one) must give zeros, not NaN.
         self._inverse_std = np.divide(1, std, out=np.zeros_like(std), where=std != 0)
-        self.values *= self._inverse_std
 
-    def _average(self, x: Array) -> Array:
-        counted = x if self._real is None else np.multiply(x, self._real, out=self._scratch)
-        average: Array = counted.sum(axis=self._axes, keepdims=True) / self.count
-        return average
+    def values(self) -> Array:
+        return _product(
+            self._centered, self._inverse_std, out=self._call.empty_like("standardized", self._centered)
+        )
 
-    def backward(self, gradient: Array, call: Call) -> Array:
-        dx = call.empty_like("standardized gradient", self.values)
-        if not self._constant:
-            along_values = np.multiply(gradient, self.values, out=dx).sum(axis=self._axes, keepdims=True)
-            np.multiply(self.values, along_values / self.count, out=dx)
-            dx += gradient.sum(axis=self._axes, keepdims=True) / self.count
-            if self._real is not None:
-                dx *= self._real
-            gradient = np.subtract(gradient, dx, out=dx)
-        np.multiply(gradient, self._inverse_std, out=dx)
-        return dx
+    def transformed(self, gain: Array, shift: Array) -> Array:
+        """values·gain + shift in one pass, for a gain that is constant along the axes."""
+        y = self._call.empty_like("y", self._centered)
+        return _affine(self._centered, self._inverse_std * gain, shift, out=y)
+
+    def sums(self, gradient: Array) -> tuple[Array, Array]:
+        """Over the axes: that of the gradient, and that of its product with the values."""
+        return summed(self._axes, gradient), summed(self._axes, gradient, self._centered) * self._inverse_std
+
+    def backward(
+        self, gradient: Array, sums: tuple[Array, Array] | None = None, gain: Array | None = None
+    ) -> Array:
+        """The gradient of x, given that of the values or, with a `gain`, that of `transformed`."""
+        dx = self._call.empty_like("standardized gradient", self._centered)
+        factor = self._inverse_std if gain is None else self._inverse_std * gain
+        if self._constant:
+            return _product(gradient, factor, out=dx)
+        total, along_values = sums or self.sums(gradient)
+        slope = along_values / self.count * self._inverse_std
+        return _through_moments(
+            gradient, self._centered, slope, total / self.count, factor, *self._real, out=dx
+        )
 
 
 class Normalization(Layer):
@@ -74,31 +98,10 @@ class Normalization(Layer):
     epsilon: Annotated[float, Range(min=0)] = 1e-5
     affine: bool = True
 
-    def standardize(self, x: Array, call: Call) -> Standardized:
-        raise NotImplementedError
-
     def parameters(self, input: InputType) -> list[ParameterSpec]:
         shape = (feature_count(input),)
         gain = ParameterSpec("gain", shape, "gain", ConstantInit(1.0))
         return [gain, ParameterSpec("shift", shape, "shift")] if self.affine else []
-
-    def forward(self, x: Array, call: Call) -> Array:
-        standardized = call.saved = self.standardize(x, call)
-        y: Array = standardized.values
-        if self.affine:
-            y = np.multiply(y, per_feature("gain", call), out=call.empty_like("y", x))
-            y += per_feature("shift", call)
-        return y
-
-    def backward(self, gradient: Array, call: Call) -> Array | None:
-        standardized: Standardized = call.saved
-        if self.affine:
-            axes = other_axes(call.input_type)
-            product = call.empty_like("product", standardized.values)
-            gradient.sum(axis=axes, out=call.grads["shift"])
-            np.multiply(gradient, standardized.values, out=product).sum(axis=axes, out=call.grads["gain"])
-            gradient = np.multiply(gradient, per_feature("gain", call), out=product)
-        return standardized.backward(gradient, call) if call.needs_input_gradient else None
 
 
 @register("confser.BatchNorm")
@@ -123,7 +126,21 @@ class BatchNorm(Normalization):
             ParameterSpec("variance", shape, "statistic", ConstantInit(1.0)),
         ]
 
-    def standardize(self, x: Array, call: Call) -> Standardized:
+    def forward(self, x: Array, call: Call) -> Array:
+        standardized = call.saved = self._standardize(x, call)
+        if not self.affine:
+            return standardized.values()
+        return standardized.transformed(per_feature("gain", call), per_feature("shift", call))
+
+    def backward(self, gradient: Array, call: Call) -> Array | None:
+        standardized: Standardized = call.saved
+        sums, gain = None, None
+        if self.affine:
+            sums, gain = standardized.sums(gradient), per_feature("gain", call)
+            call.grads["shift"][...], call.grads["gain"][...] = sums[0].ravel(), sums[1].ravel()
+        return standardized.backward(gradient, sums, gain) if call.needs_input_gradient else None
+
+    def _standardize(self, x: Array, call: Call) -> Standardized:
         axes = other_axes(call.input_type)
         if not call.training or (call.mask is not None and not call.mask.any()):
             running = per_feature("mean", call), per_feature("variance", call)
@@ -131,7 +148,7 @@ class BatchNorm(Normalization):
         real = None
         if call.mask is not None:
             positions = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
-            real = np.broadcast_to(broadcast_mask(call.mask, call.input_type), positions)
+            real = np.broadcast_to(broadcast_mask(call.mask, call.input_type).astype(x.dtype), positions)
         batch = Standardized(x, axes, self.epsilon, call, real)
         call.statistics = {
             name: self.decay * call.params[name] + (1 - self.decay) * values.ravel()
@@ -150,8 +167,24 @@ class BatchNorm(Normalization):
 class LayerNorm(Normalization):
     """Standardizes over the features or channels, at each step or position of each example."""
 
-    def standardize(self, x: Array, call: Call) -> Standardized:
-        return Standardized(x, (call.input_type.feature_axis,), self.epsilon, call)
+    def forward(self, x: Array, call: Call) -> Array:
+        standardized = Standardized(x, (call.input_type.feature_axis,), self.epsilon, call)
+        values = standardized.values()
+        call.saved = standardized, values
+        if not self.affine:
+            return values
+        return _affine(
+            values, per_feature("gain", call), per_feature("shift", call), out=call.empty_like("y", x)
+        )
+
+    def backward(self, gradient: Array, call: Call) -> Array | None:
+        standardized, values = call.saved
+        if self.affine:
+            axes = other_axes(call.input_type)
+            call.grads["shift"][...] = summed(axes, gradient).ravel()
+            call.grads["gain"][...] = summed(axes, gradient, values).ravel()
+            gradient = _product(gradient, per_feature("gain", call), out=call.empty_like("product", values))
+        return standardized.backward(gradient) if call.needs_input_gradient else None
 
 
 def _sum_neighbours(x: Array, axis: int, before: int, after: int) -> Array:

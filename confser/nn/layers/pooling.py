@@ -1,6 +1,7 @@
 """Pooling over windows, and over whole sequences, images and volumes."""
 
 from dataclasses import KW_ONLY
+from functools import reduce
 from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ from confser.nn.core.shapes import (
     unflattening,
 )
 from confser.nn.core.windows import Padding, Placement, Window, output_sizes, place, window_mask, window_on
+from confser.optim.engine import Elementwise, Formula
 from confser.preprocessors import FeedForward, InputPreProcessor, InputType, Recurrent
 from confser.serial import register
 
@@ -50,11 +52,37 @@ class Reduction(Layer):
         return slope
 
 
-def _reduce(operation: np.ufunc, padded: Array, placement: Placement, out: Array) -> Array:
-    first, *others = placement.taps
-    out[...] = padded[first]
-    for tap in others:
-        operation(out, padded[tap], out=out)
+# A formula for many more cells would take long to compile, and gain little.
+_CELLS_AT_ONCE = 9
+
+_maximum = Formula(lambda *cells: reduce(np.maximum, cells))
+_sum = Formula(lambda *cells: reduce(np.add, cells))
+
+
+@Formula
+def _to_first_maximum(gradient: Elementwise, maximum: Elementwise, *cells: Elementwise) -> Elementwise:
+    """The gradient of each cell."""
+    parts = [gradient * (cells[0] == maximum)]
+    for cell in cells[1:]:
+        gradient = gradient - parts[-1]
+        parts.append(gradient * (cell == maximum))
+    return parts
+
+
+@Formula
+def _add_if_maximum(
+    gradient: Elementwise, maximum: Elementwise, cell: Elementwise, dx: Elementwise
+) -> Elementwise:
+    """The cell's gradient so far, and what is left for later cells."""
+    (part,) = _to_first_maximum(gradient, maximum, cell)
+    return dx + part, gradient - part
+
+
+def _reduce(operation: Formula, padded: Array, placement: Placement, out: Array) -> Array:
+    cells = [padded[tap] for tap in placement.taps]
+    operation(*cells[:_CELLS_AT_ONCE], out=out)
+    for at in range(_CELLS_AT_ONCE, len(cells), _CELLS_AT_ONCE - 1):
+        operation(out, *cells[at : at + _CELLS_AT_ONCE - 1], out=out)
     return out
 
 
@@ -92,14 +120,14 @@ class Pooling(Reduction):
         y = call.empty("y", placement.output_shape(planes))
         divisor: Array | int = 1
         if self.kind == "max":
-            _reduce(np.maximum, padded, placement, y)
+            _reduce(_maximum, padded, placement, y)
             if (counts := self._real_cells(placement, call)) is not None and not counts.all():
                 np.copyto(y, 0, where=counts == 0)
         elif self.kind == "norm":
-            _reduce(np.add, np.abs(padded) ** self.p, placement, y)
+            _reduce(_sum, np.abs(padded) ** self.p, placement, y)
             y **= 1 / self.p
         else:
-            _reduce(np.add, padded, placement, y)
+            _reduce(_sum, padded, placement, y)
             if self.kind == "average":
                 counts = None if self.count_padding else self._real_cells(placement, call)
                 divisor = len(placement.taps) if counts is None else np.maximum(counts, 1)
@@ -115,30 +143,25 @@ class Pooling(Reduction):
         if call.mask is not None:
             real = real * to_planes(broadcast_mask(call.mask, call.input_type), call.input_type)
         counts = call.empty("counts", placement.output_shape(real))
-        return _reduce(np.add, placement.pad("real", real, call), placement, counts)
+        return _reduce(_sum, placement.pad("real", real, call), placement, counts)
 
     def backward(self, gradient: Array, call: Call) -> Array:
         placement, padded, y, divisor = call.saved
-        share = call.empty("share", y.shape)
-        share[...] = to_planes(gradient, call.input_type)
-        # Where the windows tile the planes, each cell is written once, and nothing needs adding up.
-        tiled = len(placement.taps) * y.size == padded.size and all(
-            axis.stride == axis.kernel and axis.dilation == 1 for axis in self.window(call.input_type)
-        )
-        dx = (call.empty if tiled and self.kind == "max" else call.zeros)("dx", padded.shape)
-        if self.kind == "max":
-            is_maximum, part = call.empty("is maximum", y.shape, np.bool_), call.empty("part", y.shape)
-            for tap in placement.taps:
-                np.multiply(share, np.equal(padded[tap], y, out=is_maximum), out=part)
-                if tiled:
-                    dx[tap] = part
-                else:
-                    dx[tap] += part
-                share -= part
+        dy, taps = call.empty("dy", y.shape), placement.taps
+        dy[...] = to_planes(gradient, call.input_type)
+        apart = all(axis.stride >= axis.span for axis in self.window(call.input_type))
+        at_once = self.kind == "max" and apart and len(taps) <= _CELLS_AT_ONCE
+        # Where the windows tile the planes, each cell is written once.
+        dx = (call.empty if at_once and len(taps) * y.size == padded.size else call.zeros)("dx", padded.shape)
+        if at_once:
+            _to_first_maximum(dy, y, *(padded[tap] for tap in taps), out=[dx[tap] for tap in taps])
+        elif self.kind == "max":
+            for tap in taps:
+                _add_if_maximum(dy, y, padded[tap], cell := dx[tap], out=(cell, dy))
         else:
-            share *= self._slope_at_norms(y) if self.kind == "norm" else 1 / divisor
-            for tap in placement.taps:
-                dx[tap] += share
+            dy *= self._slope_at_norms(y) if self.kind == "norm" else 1 / divisor
+            for tap in taps:
+                dx[tap] += dy
             if self.kind == "norm":
                 dx *= self._slope_at_cells(padded)
         return masked(from_planes(dx[placement.interior], call.input_type), call.mask, call.input_type)
@@ -178,13 +201,13 @@ class GlobalPooling(Reduction):
 
     def backward(self, gradient: Array, call: Call) -> Array:
         shape, cells, y, divisor = call.saved
-        share = (gradient.T / divisor)[:, None]
+        dy = (gradient.T / divisor)[:, None]
         dx = call.empty("dx", cells.shape)
         if self.kind == "max":
             dx.fill(0)
-            np.put_along_axis(dx, cells.argmax(axis=1, keepdims=True), share, axis=1)
+            np.put_along_axis(dx, cells.argmax(axis=1, keepdims=True), dy, axis=1)
         elif self.kind == "norm":
-            np.multiply(self._slope_at_cells(cells), share * self._slope_at_norms(y)[:, None], out=dx)
+            np.multiply(self._slope_at_cells(cells), dy * self._slope_at_norms(y)[:, None], out=dx)
         else:
-            dx[...] = share
+            dx[...] = dy
         return masked(from_planes(dx.reshape(shape), call.input_type), call.mask, call.input_type)

@@ -1,6 +1,8 @@
 """The loop over time that recurrent layers share, and the simplest of them."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -11,29 +13,37 @@ from confser.nn.core.layer import Count, Layer, ParameterSpec
 from confser.nn.core.shapes import feature_count, from_steps, require_sequence, resized, sequencing, to_steps
 from confser.nn.functions.activations import Activation, Tanh
 from confser.nn.functions.initializers import XavierInit
+from confser.nn.functions.recorded import activated, gradient_through
+from confser.optim.engine import Elementwise, Formula
 from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 
 __all__ = ["RecurrentLayer", "SimpleRNN"]
 
 
-class Cell:
-    """The elementwise part of a recurrent layer, for one pass.
+Step = Callable[[int], None]
 
-    `sums` is (steps, gates, batch, units): each gate's weighted input, filled in before each step.
-    `states` is (states, steps + 1, batch, units), the hidden state first.
+# BLAS multiplies a little faster by a matrix that is not transposed. This many steps pay for the copy.
+_WORTH_TRANSPOSING = 32
+
+
+class Cell:
+    """The elementwise part of a recurrent layer, for one pass. Its arrays end in (steps, batch, units).
+
+    One that has a single step in place of all is overwritten at each. `states` starts with the hidden state,
+    and holds the values from before the first step too.
     """
 
-    def step(self, t: int) -> None:
-        """Compute `states[:, t + 1]`."""
+    def forward(self, from_input: Array, from_hidden: Array) -> Step:
+        """What computes the states after a step, given the two terms of each gate's weighted sum."""
         raise NotImplementedError
 
-    def step_back(self, t: int, d_states: Array, d_sums: Array) -> None:
-        """Write `d_sums`, and take the gradients in `d_states[1:]` back to before the step."""
+    def backward(self, dy: Array, d_states: Array, d_sums: Array) -> Step:
+        """What writes a step's `d_sums`, and takes the gradients in `d_states[1:]` back to before it."""
         raise NotImplementedError
 
     def finish(self, d_sums: Array) -> None:
-        """Write the gradients of the cell's own parameters, given `d_sums` for all steps."""
+        """Write the gradients of the cell's own parameters."""
 
 
 class RecurrentLayer(Layer):
@@ -52,7 +62,7 @@ class RecurrentLayer(Layer):
     gates: ClassVar[int] = 1
     state_names: ClassVar[tuple[str, ...]] = ("hidden",)
 
-    def cell(self, sums: Array, states: Array, call: Call) -> Cell:
+    def cell(self, states: Array, call: Call) -> Cell:
         raise NotImplementedError
 
     def preprocessor(self, input: InputType) -> InputPreProcessor | None:
@@ -71,8 +81,8 @@ class RecurrentLayer(Layer):
         return [*specs, ParameterSpec("bias", (width,), "bias")] if self.bias else specs
 
     def _by_gate(self, columns: Array) -> Array:
-        """View (..., batch, gates·units) as (..., gates, batch, units)."""
-        return columns.reshape(*columns.shape[:-1], self.gates, self.units).swapaxes(-2, -3)
+        """View (steps, batch, gates·units) as (gates, steps, batch, units)."""
+        return columns.reshape(*columns.shape[:2], self.gates, self.units).transpose(2, 0, 1, 3)
 
     def _start(self, states: Array, call: Call) -> None:
         for name, state in zip(self.state_names, states, strict=True):
@@ -90,21 +100,21 @@ class RecurrentLayer(Layer):
         projected = np.matmul(rows, call.params["weight"], out=call.empty("wide", (len(rows), width)))
         if self.bias:
             projected += call.params["bias"]
-        from_input = self._by_gate(projected.reshape(steps, batch, width))
         recurrent = call.empty("recurrent", (batch, width))
-        from_hidden = self._by_gate(recurrent)
-        sums = call.empty("sums", from_input.shape)
         states = call.empty("states", (len(self.state_names), steps + 1, batch, self.units))
         self._start(states[:, 0], call)
-        cell = self.cell(sums, states, call)
+        cell = self.cell(states, call)
+        step = cell.forward(
+            self._by_gate(projected.reshape(steps, batch, width)), self._by_gate(recurrent[None])
+        )
         hidden, weight = states[0], call.params["recurrent_weight"]
         skipped = _skipped_rows(call.mask, steps)
-        for t in range(steps):
-            np.matmul(hidden[t], weight, out=recurrent)
-            np.add(from_input[t], from_hidden, out=sums[t])
-            cell.step(t)
-            if (rest := skipped[t]) is not None:
-                states[:, t + 1, rest] = states[:, t, rest]
+        with np.errstate(all="ignore"):
+            for t, rest in enumerate(skipped):
+                np.matmul(hidden[t], weight, recurrent)
+                step(t)
+                if rest is not None:
+                    states[:, t + 1, rest] = states[:, t, rest]
         call.saved = rows, hidden, cell, skipped
         call.next_carry = {
             name: state[-1].copy() for name, state in zip(self.state_names, states, strict=True)
@@ -119,26 +129,28 @@ class RecurrentLayer(Layer):
         dy = to_steps(gradient, call.input_type)
         if call.mask is not None:
             dy = np.multiply(dy, call.mask.T[..., None], out=call.empty("dy", dy.shape))
+        dy = call.contiguous("dy", dy)
         steps, batch, units = dy.shape
         # The projected inputs are no longer needed, so their buffer takes the gradients.
         dz = call.empty("wide", (len(rows), self.gates * units))
         dz_by_step = dz.reshape(steps, batch, -1)
-        dz_by_gate = self._by_gate(dz_by_step)
-        d_sums = call.empty("sum gradients", dz_by_gate.shape[1:])
+        d_sums = self._by_gate(dz_by_step)
         d_states = call.zeros("state gradients", (len(self.state_names), batch, units))
+        step_back = cell.backward(dy, d_states[:, None], d_sums)
         d_hidden, weight = d_states[0], call.params["recurrent_weight"].T
-        for t in reversed(range(steps)):
-            d_hidden += dy[t]
-            if (rest := skipped[t]) is not None:
-                passing = d_states[:, rest]
-                d_states[:, rest] = 0
-            cell.step_back(t, d_states, d_sums)
-            dz_by_gate[t] = d_sums
-            if t:
-                np.matmul(dz_by_step[t], weight, out=d_hidden)
-            if rest is not None:
-                d_states[:, rest] = passing
-        cell.finish(dz_by_gate)
+        if steps >= _WORTH_TRANSPOSING:
+            weight = call.contiguous("transposed weight", weight)
+        with np.errstate(all="ignore"):
+            for t in reversed(range(steps)):
+                if (rest := skipped[t]) is not None:
+                    passing = d_states[:, rest]
+                    d_states[:, rest] = 0
+                step_back(t)
+                if t:
+                    np.matmul(dz_by_step[t], weight, d_hidden)
+                if rest is not None:
+                    d_states[:, rest] = passing
+        cell.finish(d_sums)
         np.matmul(rows.T, dz, out=call.grads["weight"])
         np.matmul(hidden[:-1].reshape(-1, units).T, dz, out=call.grads["recurrent_weight"])
         if self.bias:
@@ -156,22 +168,34 @@ def _skipped_rows(mask: Array | None, steps: int) -> list[Array | None]:
     return [None if real.all() else np.flatnonzero(~real) for real in mask.T]
 
 
+@lru_cache(maxsize=64)
+def _simple_formulas(activation: Activation) -> tuple[Formula, Formula]:
+    def forward(from_input: Elementwise, from_hidden: Elementwise) -> Elementwise:
+        z = from_input + from_hidden
+        return z, activated(activation, z)
+
+    def backward(z: Elementwise, hidden: Elementwise, d_hidden: Elementwise, dy: Elementwise) -> Elementwise:
+        return gradient_through(activation, z, hidden, d_hidden + dy)
+
+    return Formula(forward), Formula(backward)
+
+
 class _SimpleCell(Cell):
-    def __init__(self, activation: Activation, sums: Array, states: Array) -> None:
-        self.activation = activation
-        self.sums = sums[:, 0]
-        self.hidden = states[0, 1:]
+    def __init__(self, activation: Activation, states: Array, call: Call) -> None:
+        self._forward, self._backward = _simple_formulas(activation)
+        self._hidden = states[0, 1:]
+        self._sums = call.empty("sums", self._hidden.shape)
 
-    def step(self, t: int) -> None:
-        self.activation.forward(self.sums[t], out=self.hidden[t])
+    def forward(self, from_input: Array, from_hidden: Array) -> Step:
+        return self._forward.by_step(*from_input, *from_hidden, out=(self._sums, self._hidden))
 
-    def step_back(self, t: int, d_states: Array, d_sums: Array) -> None:
-        self.activation.backward(self.sums[t], self.hidden[t], d_states[0], out=d_sums[0])
+    def backward(self, dy: Array, d_states: Array, d_sums: Array) -> Step:
+        return self._backward.by_step(self._sums, self._hidden, *d_states, dy, out=d_sums[0])
 
 
 @register("confser.SimpleRNN")
 class SimpleRNN(RecurrentLayer):
     """h ← activation(x·weight + h·recurrent_weight + bias)."""
 
-    def cell(self, sums: Array, states: Array, call: Call) -> Cell:
-        return _SimpleCell(self.activation, sums, states)
+    def cell(self, states: Array, call: Call) -> Cell:
+        return _SimpleCell(self.activation, states, call)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import confser as cs
-from tests.nn.support import Probe, batch_shape, build, gradients, normal
+from confser.nn.core import bands
+from tests.nn.support import Probe, SoiledWorkspace, batch_shape, build, gradients, normal
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -16,7 +17,7 @@ def compare(layer, input, reference):
     """`reference` takes a channels-first batch and the layer's parameters by name."""
     network, params = build(cs.Sequential([Probe(name="probe"), cs.replace(layer, name="it")], input))
     x = normal(batch_shape(input))
-    trace = network.forward(params, x, training=True)
+    trace = network.forward(params, x, training=True, workspace=SoiledWorkspace())
     weights = normal(trace.outputs[0].shape, 5)
     grads = gradients(network, params, trace, weights)
 
@@ -155,3 +156,32 @@ def test_max_pooling_breaks_ties_as_torch_does():
     x = torch.tensor(params["layer0/offset"], requires_grad=True)
     F.max_pool2d(x, 3, 2).backward(torch.tensor(weights))
     np.testing.assert_allclose(gradients(network, params, trace, weights)["layer0/offset"], x.grad)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("input", "kernel", "options"),
+    [
+        (IMAGE, 3, {"padding": "same"}),
+        (IMAGE, (4, 2), {"padding": "same"}),
+        (IMAGE, (7, 1), {}),
+        (IMAGE, 2, {"padding": 4}),
+        (IMAGE, (9, 3), {"padding": (1, 2), "stride": (1, 2), "dilation": (1, 2)}),
+        (cs.Convolutional(4, 7, 6, channels_last=True), 3, {"padding": 1}),
+        (VOLUME, (3, 2, 3), {"padding": 1, "stride": (1, 2, 1)}),
+    ],
+)
+def test_a_convolution_in_bands(input, kernel, options, monkeypatch):
+    monkeypatch.setattr(bands, "_LEAST_CHANNELS", 0)
+    monkeypatch.setattr(bands, "_LEAST_ROW", 0)
+    monkeypatch.delattr("confser.nn.layers.convolution._multiply")
+    convolve = F.conv3d if input is VOLUME else F.conv2d
+    compare(cs.Convolution(5, kernel, **options), input, lambda x, **params: convolve(x, **params, **options))
+
+
+@pytest.mark.parametrize("options", [{"kernel_size": 4}, {"kernel_size": 5, "stride": 1, "padding": 2}])
+def test_pooling_over_more_cells_than_one_formula_takes(options):
+    layer = cs.Pooling(
+        options["kernel_size"], stride=options.get("stride"), padding=options.get("padding", 0)
+    )
+    compare(layer, IMAGE, lambda x: F.max_pool2d(x, **options))
