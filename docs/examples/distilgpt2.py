@@ -5,7 +5,6 @@
 It needs the extras `lightning` and `transformers`, downloads the model, and writes up to 5 GB.
 """
 
-import hashlib
 import multiprocessing
 import os
 import random
@@ -19,6 +18,7 @@ import lightning as L
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
 import confser.interop.lightning
@@ -96,27 +96,40 @@ def with_lightning(model, folder, exact, kill):
 def job(train, folder, exact, kill):
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME).train()
+    start = parameters_to_vector(model.parameters()).detach()
     train(model, folder / "run", exact, kill)
-    torch.save(torch.nn.utils.parameters_to_vector(model.parameters()).detach(), folder / "weights.pt")
+    end = parameters_to_vector(model.parameters()).detach()
+    torch.save((end, distance(start, end)), folder / "weights.pt")
+
+
+def distance(a, b):
+    return torch.linalg.vector_norm(a - b, dtype=torch.float64).item()
 
 
 def final_weights(train, folder, exact, kills):
+    """The weights at the end of a run, and their distance from those at its start."""
     folder.mkdir(parents=True)
     for kill in (*kills, None):
         process = multiprocessing.get_context("fork").Process(target=job, args=(train, folder, exact, kill))
         process.start()
         process.join()
         assert process.exitcode == (-signal.SIGKILL if kill else 0)
-    weights = torch.load(folder / "weights.pt")
+    result = torch.load(folder / "weights.pt")
     shutil.rmtree(folder)
-    return weights.numpy()
+    return result
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     for name in sys.argv[2:] or ["lightning", "transformers"]:
         train = with_lightning if name == "lightning" else with_transformers
         for exact in True, False:
-            runs = [final_weights(train, Path(sys.argv[1], name), exact, kills) for kills in ((), KILLS)]
-            digests = " | ".join(hashlib.sha256(each).hexdigest()[:12] for each in runs)
-            whose = "confser's" if exact else "its own"
-            print(f"| {name} | {whose} | {digests} | {abs(runs[0] - runs[1]).max():.1g} |", flush=True)
+            unbroken, moved = final_weights(train, Path(sys.argv[1], name), exact, ())
+            killed, _ = final_weights(train, Path(sys.argv[1], name), exact, KILLS)
+            print(
+                f"{name}, {'with' if exact else 'without'} confser:",
+                f"{(unbroken != killed).sum() / len(killed):.1%} of the weights differ,",
+                f"by up to {(unbroken - killed).abs().max():.1g};",
+                f"the drift is {distance(unbroken, killed) / moved:.0%} of what training moved them",
+                flush=True,
+            )
