@@ -34,39 +34,45 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
-  - Guides:
-      - accelerate.md
-      - architecture.md
-      - buckets.md
-      - changing-models.md
-      - checkpoints.md
-      - cli.md
-      - config-files.md
-      - configs.md
-      - distributed.md
-      - dl4j-names.md
-      - dl4j.md
-      - existing-classes.md
-      - folders.md
-      - format.md
-      - golden-files.md
-      - incremental.md
-      - jax.md
-      - layers.md
-      - lightning.md
-      - loaders.md
-      - losses.md
-      - optimizers.md
-      - other-checkpoints.md
+  - Start here: index.md
+  - tutorial.md
+  - Resume a run:
+      - guides/pytorch.md
+      - guides/lightning.md
+      - guides/transformers.md
+      - guides/jax.md
+      - guides/distributed.md
+  - Store checkpoints:
+      - guides/checkpoints.md
+      - guides/folders.md
+      - guides/buckets.md
+      - guides/other-formats.md
+  - Change your code:
+      - guides/configs.md
+      - guides/versions.md
+      - guides/changing-models.md
+      - guides/testing.md
+      - guides/extending.md
+  - Train without a framework:
+      - guides/training.md
+      - guides/networks.md
+      - guides/optimizers.md
+      - guides/dl4j.md
+  - Reference:
+      - reference/promises.md
+      - reference/cli.md
+      - reference/restoring.md
+      - reference/loaders.md
+      - reference/frameworks.md
+      - reference/ranks.md
+      - reference/storage.md
+      - reference/configs.md
+      - reference/migrations.md
+      - reference/trainer.md
+      - reference/dl4j.md
       - performance.md
-      - preprocessors.md
-      - promises.md
-      - pytorch.md
-      - training.md
-      - transformers.md
-      - versions.md
-      - weights.md
+      - format.md
+      - architecture.md
   - API:
       - api/checkpoints.md
       - api/configs.md

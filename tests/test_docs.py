@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OPTIONAL = ("torch", "jax", "optax", "mpi4py", "lightning", "transformers", "accelerate", "flax")
 
 
@@ -24,13 +24,17 @@ def skip_without_libraries(code):
             pytest.skip(f"needs {library}")
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def run(script, folder):
     finished = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_a_pages_examples_run_in_order(page, tmp_path, request):
     code = examples(page)
     if "s3://" in code:
@@ -40,10 +44,14 @@ def test_a_pages_examples_run_in_order(page, tmp_path, request):
     run("example.py", tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+)[^)]*\)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=name_of)
+def test_the_links_of_pages_outside_the_site_lead_somewhere(page):
+    """`make docs` checks those within it."""
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (ROOT / file if file else page).read_text(encoding="utf-8")
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
+        assert anchor in ["", *anchors], file
 
 
 def test_the_demo_resumes_exactly_and_learns(tmp_path):

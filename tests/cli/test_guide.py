@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-GUIDE = Path(__file__).parents[2] / "docs" / "cli.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "reference" / "cli.md"
 
 
 def test_the_commands_in_the_guide_run(confser):
