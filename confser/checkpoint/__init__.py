@@ -46,6 +46,7 @@ from confser.checkpoint.edit.places import common_length as common_length
 from confser.checkpoint.edit.places import is_within as is_within
 from confser.checkpoint.edit.places import parts_of as parts_of
 from confser.checkpoint.edit.versions import UNTAGGED as UNTAGGED
+from confser.checkpoint.edit.versions import Versioned as Versioned
 from confser.checkpoint.edit.versions import class_to_build as class_to_build
 from confser.checkpoint.edit.versions import config_of as config_of
 from confser.checkpoint.edit.versions import record_of as record_of
@@ -97,6 +98,7 @@ from confser.checkpoint.tree import generators as generators
 from confser.checkpoint.tree import nodes as nodes
 from confser.checkpoint.tree.adapters import Adapter, register_adapter
 from confser.checkpoint.tree.adapters import Peers as Peers
+from confser.checkpoint.tree.adapters import adapter_for as adapter_for
 from confser.checkpoint.tree.adapters import memo_of as memo_of
 from confser.checkpoint.tree.adapters import noting_in as noting_in
 from confser.checkpoint.tree.adapters import run_notes as run_notes

@@ -14,10 +14,10 @@ from marshmallow import ValidationError
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial import everyday
-from confser.serial.adopted_fields import NO_DEFAULT, NOT_SAVED, Held, Kept, Secret
+from confser.serial.adopted_fields import NO_DEFAULT, NOT_SAVED, Held, Kept, Secret, UnsavedSecret
 from confser.serial.class_schemas import SCHEMAS, ClassSchema
 from confser.serial.containers import unchecked
-from confser.serial.fields import Loader
+from confser.serial.field_base import Loader
 from confser.serial.hints import field_for, resolve
 from confser.serial.layouts import Declared, Layout, layout_of, mentions
 from confser.serial.problems import show
@@ -49,7 +49,7 @@ class AdoptedSchema(ClassSchema):
             field = field_for(hint, frozen=False, or_none=default is None)
             self.fields[name] = Held(field, layout, declared.converts, default)
             if name in layout.secrets:
-                self.fields[name] = Secret(self.fields[name], (), "")
+                self.fields[name] = Secret(self.fields[name], name)
             self.aliases |= {alias: name for alias in declared.aliases if alias not in layout.declared}
         self.secrets = frozenset(layout.secrets)
         if layout.is_open:
@@ -88,31 +88,45 @@ class AdoptedSchema(ClassSchema):
         is_held = is_whole or (loader.is_saved and loader.has_migrated)
         held = [name for name in values if name not in self.secrets] if is_held else kept
         written = tree if is_whole and loader.is_written else None
-        absent = [name for name in self.secrets if values.get(name) is NOT_SAVED]
-        values = {name: value for name, value in values.items() if name not in absent}
-        if absent:
-            # The class may find them itself, as pydantic's settings do in the environment.
-            with suppress(ValidationError):
-                return self.build(values, held, written)
-        blanks = {name: self._secret(name, "") for name in absent}
         try:
-            return self.build(values | blanks, held, written)
+            return self.build(values, held, written, may_lack_secrets=loader.is_written)
         except ValidationError as error:
-            if loader.is_written:
-                with suppress(ValidationError):
-                    return self._with_stand_ins(values, blanks, held, written)
-            faults = error.messages if isinstance(error.messages, dict) else {}
-            # A check that names no other field is taken to object to the blanks.
-            if absent and {self.aliases.get(key, key) for key in faults} <= {*absent, None}:
-                return self.layout.assemble(values | blanks)
-            if faults:
+            if isinstance(faults := error.messages, dict):
                 # The class names a field by its alias, and the file perhaps otherwise.
                 spelt = {self.aliases.get(key, key): key for key in tree}
                 error.messages = {spelt.get(self.aliases.get(key, key), key): faults[key] for key in faults}
             raise
 
+    def build(
+        self, values: dict[str, Any], held: list[str], written: Any = None, *, may_lack_secrets: bool = False
+    ) -> Any:
+        """An instance, as `_constructed` gives it. Its constructor never sees an `UnsavedSecret`."""
+        unsaved = {name: values[name] for name in self.secrets if isinstance(values.get(name), UnsavedSecret)}
+        if unsaved:
+            values = {name: value for name, value in values.items() if name not in unsaved}
+            held = [name for name in held if name not in unsaved]
+            # The class may find them itself, as pydantic's settings do in the environment.
+            with suppress(ValidationError):
+                return self._constructed(values, held, written)
+        try:
+            blanks = {name: self._secret(name, "") for name in unsaved}
+            instance = self._constructed(values | blanks, held, written)
+        except ValidationError as error:
+            if may_lack_secrets or unsaved:
+                with suppress(ValidationError):
+                    return self._with_stand_ins(values, unsaved, held, written)
+            faults = error.messages if isinstance(error.messages, dict) else {}
+            # A check that names no other field is taken to object to the blanks.
+            if unsaved and {self.aliases.get(key, key) for key in faults} <= {*unsaved, None}:
+                return self.layout.assemble(values | unsaved)
+            raise
+        for name, secret in unsaved.items():
+            if not getattr(instance, name, None):  # Or its constructor has filled the blank.
+                self.layout.assign(instance, name, secret)
+        return instance
+
     def _with_stand_ins(
-        self, values: dict[str, Any], blanks: dict[str, Any], held: list[str], written: Any
+        self, values: dict[str, Any], required: dict[str, Any], held: list[str], written: Any
     ) -> Any:
         """For a class that needs a secret to be set, as where pushing to a hub needs a token."""
         declared = self.layout.declared
@@ -120,10 +134,10 @@ class AdoptedSchema(ClassSchema):
             name: make()
             for name in self.secrets & declared.keys() - values.keys()
             if (make := declared[name].default)
-        } | blanks
+        } | required
         if not unsaved:
             raise ValidationError("no secret is missing")
-        instance = self.build(
+        instance = self._constructed(
             values | {name: self._secret(name, "not saved") for name in unsaved}, held, written
         )
         for name, value in unsaved.items():
@@ -136,13 +150,13 @@ class AdoptedSchema(ClassSchema):
         return [name for name in self.public if self.layout.declared[name].argument]
 
     def _secret(self, name: str, text: str) -> Any:
-        """This text as a secret. One of another kind is None, since a number could pass for the real one."""
+        """This text as a secret, or None for one of another kind."""
         field = unchecked(self.fields[name])
         with suppress(ValidationError):
             return field.read(text.encode() if "bytes" in field.expected.lower() else text, None)
         return None
 
-    def build(self, values: dict[str, Any], held: list[str], written: Mapping[Any, Any] | None = None) -> Any:
+    def _constructed(self, values: dict[str, Any], held: list[str], written: Mapping[Any, Any] | None) -> Any:
         """An instance from the class's constructor. The `held` values have been through that once already.
 
         If they come from a tree that confser has `written`, they stay, though the constructor may convert

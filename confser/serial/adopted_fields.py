@@ -6,9 +6,11 @@ from typing import Any
 
 from marshmallow import ValidationError
 
+from confser.errors import ConfigError, Remedy
 from confser.serial import everyday
 from confser.serial.containers import Checked
-from confser.serial.fields import Field, Loader, Nested, all_parts
+from confser.serial.field_base import Field, Loader, all_parts
+from confser.serial.fields import Nested
 from confser.serial.layouts import Layout
 from confser.serial.tree import VALUE, encode, is_tagged, wrapper_tag
 from confser.serial.untyped import EXACT_DATA
@@ -87,12 +89,45 @@ def _has_mapping(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and any(map(_has_mapping, value)))
 
 
+class UnsavedSecret:
+    """Stands for a secret that has no default, in a config that was loaded. It is false, and has no text."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<the secret {self._name}, which is never saved>"
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UnsavedSecret)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __str__(self) -> str:
+        raise self._error()
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name if name.startswith("_") else str(self._error()))
+
+    def _error(self) -> ConfigError:
+        remedy = Remedy("replace", f"set it with confser.replace(config, {self._name}=...)", self._name)
+        return ConfigError(f"{self._name} is a secret, so it was not saved with this config", remedy=remedy)
+
+
 class Secret(Checked):
     """Read if a typed file gives it, and never shown in a message."""
 
+    def __init__(self, inner: Field, name: str) -> None:
+        super().__init__(inner, (), "")
+        self._unsaved = UnsavedSecret(name)
+
     def read(self, value: Any, loader: Loader | None) -> Any:
-        if wrapper_tag(value) == everyday.SECRET:
-            return NOT_SAVED
+        if wrapper_tag(value) == everyday.SECRET or isinstance(value, UnsavedSecret):
+            return self._unsaved
         try:
             return self.inner.read(value, loader)
         except ValidationError:

@@ -13,7 +13,8 @@ from confser.serial.adopted import AdoptedSchema, copied
 from confser.serial.adopted_fields import Kept
 from confser.serial.class_schemas import ClassSchema, schema_of
 from confser.serial.containers import Entries, FixedItems, Items, Union, unchecked
-from confser.serial.fields import TEXT, Field, all_parts
+from confser.serial.field_base import Field, all_parts
+from confser.serial.fields import TEXT
 from confser.serial.problems import extend, report, reporting, show, suggest
 from confser.serial.reader import Reader
 from confser.serial.registry import REGISTRY

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from marshmallow import ValidationError
 
+from confser.serial.field_base import Field, Loader
 from confser.serial.problems import MAX_REPORTED, suggest
 from confser.serial.values import HEADERS, TAG, VERSION, values_of
-
-if TYPE_CHECKING:
-    from confser.serial.fields import Field, Loader
 
 # Unrolling takes as long as about this many uses save.
 USES_BEFORE_UNROLLING = 100
@@ -18,7 +16,7 @@ USES_BEFORE_UNROLLING = 100
 
 class ClassSchema:
     # The field for keys that the class does not declare, if it takes any.
-    extra: "Field | None" = None
+    extra: Field | None = None
     # Never written.
     secrets: frozenset[str] = frozenset()
 
@@ -47,11 +45,11 @@ class ClassSchema:
     def defaults(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def load_any(self, tree: Mapping[Any, Any], loader: "Loader") -> Any:
+    def load_any(self, tree: Mapping[Any, Any], loader: Loader) -> Any:
         """The instance that a mapping of the current version describes."""
         raise NotImplementedError
 
-    def read(self, given: Mapping[Any, Any], loader: "Loader | None") -> dict[str, Any]:
+    def read(self, given: Mapping[Any, Any], loader: Loader | None) -> dict[str, Any]:
         """The checked value of each field that is given."""
         values = {}
         errors: dict[Any, Any] = {}
@@ -123,11 +121,11 @@ class ClassSchema:
 
 
 class _Schemas(dict[type, ClassSchema]):
-    def __missing__(self, cls: type) -> ClassSchema:
-        # A schema is made of fields, and a field for a nested class needs that class's schema.
-        from confser.serial.config import make_schema
+    make: Callable[[type], ClassSchema]
+    """Set by `config`: a schema is made of fields, and a field for a nested class needs its schema."""
 
-        return self.setdefault(cls, make_schema(cls))
+    def __missing__(self, cls: type) -> ClassSchema:
+        return self.setdefault(cls, self.make(cls))
 
 
 SCHEMAS = _Schemas()

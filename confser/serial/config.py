@@ -1,19 +1,20 @@
 """The base of every config, and the schema that its annotations give."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial.adopted import AdoptedSchema, copied
-from confser.serial.class_schemas import ClassSchema
-from confser.serial.class_schemas import schema_of as schema_of
+from confser.serial.adopted_fields import Secret, UnsavedSecret
+from confser.serial.class_schemas import SCHEMAS, ClassSchema, schema_of
 from confser.serial.containers import Items
-from confser.serial.fields import Field, Loader, Nested, all_parts
+from confser.serial.field_base import Field, Loader, all_parts
+from confser.serial.fields import Nested
 from confser.serial.hints import field_for, resolve
-from confser.serial.layouts import layout_of
+from confser.serial.layouts import SECRET_NAMES, layout_of
 from confser.serial.problems import TOO_DEEP, report, show
 from confser.serial.tree import encode
 from confser.serial.unrolling import unrolled_load, unrolled_write
@@ -31,6 +32,7 @@ class ConfigSchema(ClassSchema):
         self._defaults: dict[str, Any] = {}
         # A value has passed its field already, so most are written with no further look at that.
         self._annotated: set[str] = set()
+        self.secrets = SECRET_NAMES.intersection(cls._field_names)
         for declared in dataclasses.fields(cls):
             try:
                 self._add(declared, _field_of(cls, declared, scope))
@@ -40,7 +42,7 @@ class ConfigSchema(ClassSchema):
     def _add(self, declared: dataclasses.Field[Any], field: Field) -> None:
         if not declared.init:
             raise RegistrationError("a field cannot have init=False; use functools.cached_property")
-        self.fields[declared.name] = field
+        self.fields[declared.name] = Secret(field, declared.name) if declared.name in self.secrets else field
         if any(map(_stands_for_a_tag, all_parts(field))):
             self._annotated.add(declared.name)
         default = declared.default
@@ -66,8 +68,8 @@ class ConfigSchema(ClassSchema):
         return self._validated(assemble(self.cls, defaults | values), loader, unknown_before)
 
     def _validated(self, config: Any, loader: Loader, unknown_before: int) -> Any:
-        # Checks across fields would ask an opaque child for what only its real class has.
-        if loader.unknown_count == unknown_before:
+        # Checks across fields would ask an opaque child, or an unsaved secret, for what it lacks.
+        if loader.unknown_count == unknown_before and not _lacks_a_secret(config, self.secrets):
             try:
                 config.validate()
             except (ConfigError, ValidationError):
@@ -77,6 +79,8 @@ class ConfigSchema(ClassSchema):
         return config
 
     def unrolled(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        if self.secrets:
+            return self.load_any, self.write_any
         making = ["config = new(cls)", "values = config.__dict__"]
         making += [f"values[{name!r}] = v{index}" for index, name in enumerate(self.fields)]
         has_checks = self.cls.validate is not Config.validate
@@ -87,6 +91,10 @@ class ConfigSchema(ClassSchema):
 
     def write_field(self, instance: Any, name: str, value: Any) -> Any:
         return self.fields[name].write(value) if name in self._annotated else encode(value)
+
+
+def _lacks_a_secret(config: "Config", names: Collection[str]) -> bool:
+    return bool(names) and any(isinstance(getattr(config, name), UnsavedSecret) for name in names)
 
 
 def _stands_for_a_tag(field: Field) -> bool:
@@ -113,7 +121,7 @@ def _field_of(cls: type["Config"], declared: dataclasses.Field[Any], scope: Mapp
     return made[declared.name]
 
 
-def make_schema(cls: type) -> ClassSchema:
+def _make_schema(cls: type) -> ClassSchema:
     if (layout := layout_of(cls)) is not None:
         return AdoptedSchema(cls, layout)
     if not issubclass(cls, Config):
@@ -122,6 +130,9 @@ def make_schema(cls: type) -> ClassSchema:
         return ConfigSchema(cls, {})
     except NameError as error:
         raise RegistrationError(f"{cls.__qualname__} has an unresolved annotation: {error}") from None
+
+
+SCHEMAS.make = _make_schema
 
 
 def as_dataclass(cls: type[Any]) -> None:
@@ -160,7 +171,8 @@ class Config(Record):
     def __post_init__(self) -> None:
         self.__setstate__(self._values())
         try:
-            self.validate()
+            if not _lacks_a_secret(self, schema_of(type(self)).secrets):
+                self.validate()
         except ValidationError as error:
             raise report(error, type(self).__name__) from None
 

@@ -4,13 +4,15 @@ import re
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from marshmallow import ValidationError
 
 from confser.serial import everyday, omegaconf_nodes
-from confser.serial.fields import Field, Integer, Loader, Nested
+from confser.serial.field_base import Field, Loader
+from confser.serial.fields import Integer, Nested
+from confser.serial.layouts import without_tokens
 from confser.serial.problems import mismatch, show
 from confser.serial.tree import decode, encode, encode_key, encode_mapping, is_tagged, wrapper_tag
 from confser.serial.validators import apply_validator
@@ -143,6 +145,7 @@ class Entries(Field):
             raise mismatch(value, self.expected)
         if omegaconf_nodes.is_node(value):
             value = omegaconf_nodes.dump(value)
+        value = without_tokens(value)
         keys = each(self._write_key, ((key, key) for key in value))
         return encode_mapping(keys, each(self.item.write, value.items()))
 
@@ -173,6 +176,9 @@ def _is_plain_key(key: Any) -> bool:
 
 class Union(Field):
     """The first member that accepts the value. Those that `take` its type as it is come first."""
+
+    trial_reader: ClassVar[Callable[[], Loader]]
+    """Set by `reader`, which is made of fields."""
 
     def __init__(self, members: Sequence[Field]) -> None:
         super().__init__()
@@ -240,10 +246,8 @@ class Union(Field):
         kind = decode(tree) if isinstance(tree, dict) and len(tree) == 1 else tree
         if next((other for other in self.members if isinstance(kind, other.takes)), None) is member:
             return True
-        from confser.serial.reader import Reader  # Which is made of fields.
-
         try:
-            return self._choose(decode(tree), Reader(opaque=True))[0] is member
+            return self._choose(decode(tree), Union.trial_reader())[0] is member
         except ValidationError:
             return False
 

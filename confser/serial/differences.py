@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from confser.serial import everyday, omegaconf_nodes
+from confser.serial.layouts import without_tokens
 from confser.serial.problems import extend, reporting, show
 from confser.serial.tree import decode, is_tagged, wrapper_tag
 from confser.serial.untyped import DOCUMENT
@@ -50,7 +51,7 @@ def _written(value: Any) -> Any:
     if everyday.is_namespace(value) or omegaconf_nodes.is_node(value):
         _, value = everyday.to_plain(value)  # type: ignore[misc]
     if isinstance(value, Mapping):
-        return {key: _written(item) for key, item in value.items()}
+        return {key: _written(item) for key, item in without_tokens(value).items()}
     if isinstance(value, list | tuple):
         return [_written(item) for item in value]
     return value

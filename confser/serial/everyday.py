@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from confser.errors import ConfigError, RegistrationError
 from confser.serial import omegaconf_nodes
-from confser.serial.layouts import SECRET_NAMES, NeverAdopted, cached_by_class, layout_of, lineage
+from confser.serial.layouts import SECRET_NAMES, NeverAdopted, cached_by_class, layout_of, lineage, tokens_in
 
 T = TypeVar("T")
 SECRET = "secret"
@@ -137,7 +137,7 @@ def _merged(old: Any, new: Any) -> Any:
     if type(new) in (list, tuple):
         return type(new)([*map(_merged, old, new), *new[len(old) :]])
     if type(new) is dict:
-        return {key: _merged(old.get(key), item) for key, item in new.items()}
+        return {key: _merged(old.get(key), item) for key, item in new.items()} | tokens_in(old)
     has_fields = isinstance(new, NeverAdopted) or layout_of(type(new)) or is_namespace(new)
     return refill(old, new) if has_fields else new
 
@@ -157,7 +157,10 @@ def _lend_secrets(old: Any, new: Any) -> None:
         vars(new).update({name: vars(old)[name] for name in SECRET_NAMES & vars(old).keys()})
     elif isinstance(new, NeverAdopted):
         old, new = vars(old), vars(new)
+        new.update({name: old[name] for name in SECRET_NAMES & old.keys()})
     if isinstance(new, Mapping):
+        entries: Any = getattr(new, "_entries", new)  # Those of a `FrozenMap`.
+        entries.update(tokens_in(old))
         for key in new:
             _lend_secrets(old.get(key), new[key])
 

@@ -1,16 +1,16 @@
 """Strict marshmallow fields for single values. Each serves both a constructor and a load."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, Flag
-from typing import Any, Protocol
+from typing import Any
 
-import marshmallow
 import numpy as np
 from marshmallow import ValidationError
 
 from confser.serial.arrays import read_array, read_dtype
 from confser.serial.class_schemas import SCHEMAS
+from confser.serial.field_base import Field, Loader, all_parts
 from confser.serial.layouts import layout_of
 from confser.serial.problems import mismatch, outline, suggest, with_article
 from confser.serial.tree import MAX_INTEGER_BITS, encode, unregistered
@@ -19,53 +19,15 @@ from confser.serial.values import HEADERS, TAG, VERSION, Record, is_config, is_r
 SCALARS = (str, int, float, bytes, type(None))
 
 
-class Loader(Protocol):
-    # The document gives versions, so its values are those that instances held, and not what a person typed.
-    is_saved: bool
-    # It gives its class too, as every document does that confser writes.
-    is_written: bool
-    has_migrated: bool
-    unknown_count: int
-
-    def load(self, tree: dict[Any, Any], cls: type | None = None) -> Any:
-        """The config that a dict describes. One with no tag needs `cls`."""
-
-    def keeps(self, is_known: bool) -> bool:
-        """Whether a wrapped value stays as it is written."""
-
-
-class Field(marshmallow.fields.Field[Any]):
-    expected = ""
-    # The types that make this the member of a union to try, and to blame if the value is refused.
-    takes: tuple[type, ...] = ()
-    parts: Sequence["Field"] = ()
-
-    def read(self, value: Any, loader: Loader | None) -> Any:
-        """The checked form of a value. With no loader, nested configs must be live objects."""
-        raise NotImplementedError
-
+class _Scalar(Field):
     def write(self, value: Any) -> Any:
-        """The tree from which `read` gives an equal value."""
         held = self.read(value, None)
         if held is not value and held != value and held == held:
             raise mismatch(value, self.expected)
         return encode(held)
 
-    def _deserialize(self, value: Any, attr: str | None, data: Any, **kwargs: Any) -> Any:
-        return self.read(value, None)
 
-    def _serialize(self, value: Any, attr: str | None, obj: Any, **kwargs: Any) -> Any:
-        return self.write(value)
-
-
-def all_parts(field: Field) -> Iterator[Field]:
-    """A field and those that it is made of. It does not enter nested classes."""
-    yield field
-    for part in field.parts:
-        yield from all_parts(part)
-
-
-class Null(Field):
+class Null(_Scalar):
     expected = "None"
     takes = (type(None),)
 
@@ -74,7 +36,7 @@ class Null(Field):
             raise mismatch(value, self.expected)
 
 
-class Boolean(Field):
+class Boolean(_Scalar):
     expected = "a boolean"
     takes = (bool, np.bool_)
 
@@ -84,7 +46,7 @@ class Boolean(Field):
         return bool(value)
 
 
-class Integer(Field):
+class Integer(_Scalar):
     expected = "an integer"
     takes = (int, np.integer)
 
@@ -102,7 +64,7 @@ class Integer(Field):
         return int(value)
 
 
-class Float(Field):
+class Float(_Scalar):
     expected = "a number"
     takes = (float, int, np.floating, np.integer)
 
@@ -117,7 +79,7 @@ class Float(Field):
             raise mismatch(value, "within the range of a float") from None
 
 
-class Text(Field):
+class Text(_Scalar):
     expected = "text"
     takes = (str,)
 
@@ -132,7 +94,7 @@ class Text(Field):
             raise mismatch(value, "valid Unicode") from None
 
 
-class Bytes(Field):
+class Bytes(_Scalar):
     expected = "bytes"
     takes = (bytes, bytearray)
 
@@ -176,7 +138,7 @@ class Choice(Field):
         return encode(next(w for option, w in zip(self.options, self.written, strict=True) if option is held))
 
 
-class Flags(Field):
+class Flags(_Scalar):
     def __init__(self, flags: type[Flag]) -> None:
         super().__init__()
         self.flags = flags
@@ -190,7 +152,7 @@ class Flags(Field):
             raise mismatch(value, self.expected) from None
 
 
-class DType(Field):
+class DType(_Scalar):
     expected = "a dtype"
     takes = (np.dtype, str, type)
 
@@ -218,7 +180,7 @@ class Array(Field):
         return encode(value)
 
 
-class NumpyScalar(Field):
+class NumpyScalar(_Scalar):
     def __init__(self, dtype: np.dtype[Any]) -> None:
         super().__init__()
         self.dtype = dtype

@@ -20,7 +20,8 @@ from marshmallow.validate import Length, Range, Validator
 from confser.errors import RegistrationError
 from confser.serial import containers, everyday, fields
 from confser.serial.containers import Checked, Entries, FixedItems, Items, unchecked
-from confser.serial.fields import Choice, Field, Nested
+from confser.serial.field_base import Field
+from confser.serial.fields import Choice, Nested
 from confser.serial.layouts import layout_of
 from confser.serial.problems import RECIPE
 from confser.serial.untyped import EXACT_DATA, PLAIN_DATA, Everyday, PlainData

@@ -9,6 +9,7 @@ from marshmallow.validate import Length, OneOf, Range
 
 from confser.serial import adopted_fields, containers, fields, untyped
 from confser.serial.class_schemas import schema_of
+from confser.serial.field_base import Field, all_parts
 from confser.serial.formats import SCHEMA_KEY
 from confser.serial.registry import REGISTRY, registered_classes, tag_of
 from confser.serial.tree import NON_FINITE, VALUE, encode
@@ -48,7 +49,7 @@ def _reference(name: str) -> Schema:
     return {"$ref": f"#/$defs/{name}"}
 
 
-def _is_foreign(field: fields.Field) -> bool:
+def _is_foreign(field: Field) -> bool:
     """A type such as pydantic's URLs, which its own library reads and writes."""
     return isinstance(field, fields.Nested) and not field.concrete
 
@@ -151,7 +152,7 @@ class _Builder:
         described["additionalProperties"] = declared.extra is not None
         return {"title": cls.__name__, "description": summary, **described}
 
-    def field(self, field: fields.Field) -> Any:
+    def field(self, field: Field) -> Any:
         match field:
             case _ if type(field) in _FIXED:
                 return deepcopy(_FIXED[type(field)])
@@ -167,7 +168,7 @@ class _Builder:
                 return {"anyOf": [{"type": "string"}, wrapped]} if is_text else {}
             case adopted_fields.Secret():
                 return {"writeOnly": True}
-            case adopted_fields.Held() if field.converts and any(map(_is_foreign, fields.all_parts(field))):
+            case adopted_fields.Held() if field.converts and any(map(_is_foreign, all_parts(field))):
                 return {}
             case adopted_fields.Held():
                 return {"anyOf": [self.field(field.inner), _object({f"@{VALUE}": {}})]}

@@ -42,6 +42,16 @@ class Declared(NamedTuple):
     has_own_form: bool = False
 
 
+def tokens_in(mapping: Mapping[Any, Any]) -> dict[str, str]:
+    """The secrets of a plain mapping. They are text, since a model may have a weight of such a name."""
+    return {name: mapping[name] for name in SECRET_NAMES if name in mapping and type(mapping[name]) is str}
+
+
+def without_tokens(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    tokens = tokens_in(mapping)
+    return {key: item for key, item in mapping.items() if key not in tokens} if tokens else mapping
+
+
 def cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """`functools.cache`, whose annotations do not let a class through."""
     return cache(function)

@@ -8,7 +8,7 @@ import marshmallow
 from marshmallow import ValidationError
 
 from confser.errors import ConfigError
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
 from confser.serial.containers import Items
 from confser.serial.fields import Nested
 from confser.serial.reader import Reader

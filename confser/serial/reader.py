@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from marshmallow import ValidationError
@@ -10,7 +10,7 @@ from marshmallow import ValidationError
 from confser.errors import ConfigError, RegistrationError, Remedy
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.config import Config, assemble
-from confser.serial.containers import Entries
+from confser.serial.containers import Entries, Union
 from confser.serial.fields import INTEGER, TEXT
 from confser.serial.migrations import MigrationStep, Tree, bind_old_fields, run_migration
 from confser.serial.opaque import Opaque
@@ -184,6 +184,9 @@ class Reader:
         for entry_point in installed_entry_points():
             by_namespace.setdefault(entry_point.name, []).append(entry_point)
         return by_namespace
+
+
+Union.trial_reader = partial(Reader, opaque=True)
 
 
 def _near_tags(tag: str) -> str:

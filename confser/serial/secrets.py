@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator, Sized
 from typing import Any
 
 from confser.serial import omegaconf_nodes
+from confser.serial.adopted_fields import UnsavedSecret
 from confser.serial.class_schemas import schema_of
 from confser.serial.everyday import is_namespace
-from confser.serial.layouts import SECRET_NAMES
+from confser.serial.layouts import SECRET_NAMES, tokens_in
 from confser.serial.problems import extend
 from confser.serial.values import children, is_record, values_of
 
@@ -21,6 +22,8 @@ def secrets_in(value: Any, names: Collection[str] = ()) -> dict[str, list[str]]:
 
 def _search(value: Any, path: str, names: Collection[str], secret: str | None) -> Iterator[tuple[str, str]]:
     """`secret` is the path of the secret that the value is a part of."""
+    if isinstance(value, UnsavedSecret):
+        return
     if hasattr(value, "get_secret_value"):
         value, secret = value.get_secret_value(), secret or path
     if is_record(value):
@@ -31,6 +34,7 @@ def _search(value: Any, path: str, names: Collection[str], secret: str | None) -
         parts, names = dict(children(omegaconf_nodes.dump(value, with_secrets=True))), SECRET_NAMES
     else:
         parts = dict(children(value))
+        names = {*names, *tokens_in(parts)}
     for key, part in parts.items():
         place = extend(path, key)
         yield from _search(part, place, (), secret or (place if key in names else None))

@@ -17,6 +17,7 @@ from confser.errors import ConfigError
 from confser.serial import everyday
 from confser.serial.arrays import array_from_tree, array_to_tree, read_array
 from confser.serial.class_schemas import SCHEMAS
+from confser.serial.layouts import without_tokens
 from confser.serial.problems import MAX_DEPTH, TOO_DEEP, Unreadable, mismatch
 from confser.serial.values import HEADERS, TAG, IntKeyedMap, Record, Verbatim, is_record
 
@@ -94,6 +95,7 @@ def _encode_other(value: Any, exact: bool) -> Any:
     if is_record(value):
         raise unregistered(type(value))
     if isinstance(value, Mapping):
+        value = without_tokens(value)
         keys = list(map(str if isinstance(value, IntKeyedMap) else encode_key, value))
         return encode_mapping(keys, [encode(item, exact) for item in value.values()])
     if isinstance(value, Enum) and (not exact or value == value.value):

@@ -14,6 +14,7 @@ from marshmallow.validate import Range
 from confser.serial import fields
 from confser.serial.class_schemas import SCHEMAS, ClassSchema
 from confser.serial.containers import Checked, Union
+from confser.serial.field_base import Field
 from confser.serial.values import HEADERS, TAG, VERSION
 
 # What each kind of field both reads and writes as it is. The bounds of a float keep NaN out too.
@@ -26,7 +27,7 @@ _AS_IT_IS: dict[type, tuple[type, str]] = {
 }
 
 
-def _takers(field: fields.Field, kind: type) -> tuple[fields.Field | None, list[Any]]:
+def _takers(field: Field, kind: type) -> tuple[Field | None, list[Any]]:
     """The field that gets the first look at a value of this type, and the checks around it."""
     if isinstance(field, Checked):
         inner, checks = _takers(field.inner, kind)
@@ -48,7 +49,7 @@ def _bounds(check: Any, name: str) -> list[str] | None:
     return [f"{name} {sign}{'=' * bool(inclusive)} {bound!r}" for bound, sign, inclusive in limits]
 
 
-def _is_as_it_is(field: fields.Field, name: str) -> str:
+def _is_as_it_is(field: Field, name: str) -> str:
     options = []
     for field_class, (kind, test) in _AS_IT_IS.items():
         taker, checks = _takers(field, kind)
@@ -60,7 +61,7 @@ def _is_as_it_is(field: fields.Field, name: str) -> str:
     return " or ".join(options) or "False"
 
 
-def _bases(field: fields.Field) -> tuple[type, ...]:
+def _bases(field: Field) -> tuple[type, ...]:
     """The classes of the tagged configs that the field takes with no further check."""
     taker, checks = _takers(field, dict)
     is_free = isinstance(taker, fields.Nested) and all(type(check) is Range for check in checks)

@@ -12,7 +12,8 @@ from confser.errors import ConfigError, Remedy
 from confser.serial import everyday, omegaconf_nodes
 from confser.serial.class_schemas import SCHEMAS
 from confser.serial.containers import Entries, Items, Union, each
-from confser.serial.fields import ANY_CONFIG, BOOLEAN, BYTES, FLOAT, INTEGER, NULL, TEXT, Array, Field, Loader
+from confser.serial.field_base import Field, Loader
+from confser.serial.fields import ANY_CONFIG, BOOLEAN, BYTES, FLOAT, INTEGER, NULL, TEXT, Array
 from confser.serial.problems import Unreadable, advised, mismatch, outline, show, with_article
 from confser.serial.tree import encode, encode_mapping, is_tagged, unregistered, wrapper_tag
 from confser.serial.values import HEADERS, TAG, VERSION, Verbatim, is_config, is_record

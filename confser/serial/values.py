@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from confser.serial.everyday import converter_for, in_order, is_named
-from confser.serial.layouts import NeverAdopted, layout_of
+from confser.serial.layouts import SECRET_NAMES, NeverAdopted, layout_of, without_tokens
 
 TAG = "@class"
 VERSION = "@version"
@@ -38,7 +38,11 @@ class FrozenMap(Mapping[Any, Any]):
         return hash(frozenset(self._entries))
 
     def __repr__(self) -> str:
-        return "{" + ", ".join(f"{as_code(key)}: {as_code(item)}" for key, item in self.items()) + "}"
+        return (
+            "{"
+            + ", ".join(f"{as_code(key)}: {as_code(item)}" for key, item in without_tokens(self).items())
+            + "}"
+        )
 
 
 class IntKeyedMap(FrozenMap):
@@ -59,9 +63,12 @@ class Record(NeverAdopted):
     def _values(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self._field_names}
 
+    def _public_values(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self._field_names if name not in SECRET_NAMES}
+
     @cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return tuple(map(identity, self._values().values()))
+        return tuple(map(identity, self._public_values().values()))
 
     @cached_property
     def _hash(self) -> int:
@@ -78,7 +85,7 @@ class Record(NeverAdopted):
     def __repr__(self) -> str:
         arguments = [
             f"{name}={as_code(value)}"
-            for name, value in self._values().items()
+            for name, value in self._public_values().items()
             if identity(value) != identity(self.__dataclass_fields__[name].default)
         ]
         return f"{type(self).__name__}({', '.join(arguments)})"
@@ -97,7 +104,9 @@ def identity(value: Any) -> tuple[Any, ...]:
     if isinstance(value, np.ndarray):
         return value.dtype.name, value.shape, value.tobytes()
     if isinstance(value, Mapping):
-        return Mapping, frozenset((identity(key), identity(item)) for key, item in value.items())
+        return Mapping, frozenset(
+            (identity(key), identity(item)) for key, item in without_tokens(value).items()
+        )
     if (converter := converter_for(type(value))) and is_named(converter):
         return converter.tag, identity(converter.dump(value))
     return type(value), value
@@ -112,7 +121,8 @@ def loose_identity(value: Any) -> tuple[Any, ...]:
     if type(value) is int and abs(value) <= 2**53:
         return identity(float(value))
     if type(value) in (list, tuple, dict):
-        return type(value), frozenset((key, loose_identity(item)) for key, item in children(value))
+        public = without_tokens(value) if type(value) is dict else value
+        return type(value), frozenset((key, loose_identity(item)) for key, item in children(public))
     return identity(value)
 
 
@@ -156,7 +166,7 @@ def values_of(record: Any) -> dict[str, Any]:
 def children(value: Any) -> Iterator[tuple[Any, Any]]:
     """The keys and values one level inside a config, a mapping, a sequence or a set. Secrets are left out."""
     if isinstance(value, Record):
-        yield from value._values().items()
+        yield from value._public_values().items()
     elif (layout := layout_of(type(value))) is not None:
         yield from layout.public_values(value).items()
     elif isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from confser import checkpoint, serial
 from confser.errors import ConfserError
 from confser.serial import MigrationStep
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
 from confser.serial.registry import REGISTRY, namespace_of
 from confser.serial.tree import is_tagged
 from confser.serial.values import TAG, VERSION, children, identity, is_record

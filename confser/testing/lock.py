@@ -7,7 +7,8 @@ from marshmallow import ValidationError
 from marshmallow.validate import Length, OneOf, Range
 
 from confser.serial import Config, containers, fields, tag_of, untyped, version_of
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
+from confser.serial.field_base import Field, all_parts
 from confser.serial.layouts import layout_of
 from confser.serial.reader import Reader
 from confser.serial.tree import decode, encode
@@ -44,7 +45,7 @@ def describe_class(cls: type, outer: tuple[type, ...] = ()) -> dict[str, Any]:
     return described | {_BASES: sorted(map(_name_of, ancestors))}
 
 
-def _untagged(field: fields.Field) -> list[type]:
+def _untagged(field: Field) -> list[type]:
     """The classes in a field that have no version of their own, and so count as part of their holder's."""
     return [base for base in _bases_taken(field) if layout_of(base) and base not in HEADERS]
 
@@ -53,10 +54,8 @@ def _name_of(cls: type) -> str:
     return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
 
 
-def _bases_taken(field: fields.Field) -> tuple[type, ...]:
-    return tuple(
-        base for part in fields.all_parts(field) if isinstance(part, fields.Nested) for base in part.bases
-    )
+def _bases_taken(field: Field) -> tuple[type, ...]:
+    return tuple(base for part in all_parts(field) if isinstance(part, fields.Nested) for base in part.bases)
 
 
 def _classes_named(name: str) -> list[type]:
@@ -69,7 +68,7 @@ def _classes_named(name: str) -> list[type]:
     return found
 
 
-def _describe(field: fields.Field) -> str:
+def _describe(field: Field) -> str:
     match field:
         case _ if type(field) in _WORDS:
             return _WORDS[type(field)]
@@ -160,9 +159,7 @@ def _changes(recorded: dict[str, Any], cls: type) -> Iterator[tuple[str, str]]:
                 yield f"the default of {name} was {was!r} and is {now}", f"old.setdefault({name!r}, {was!r})"
 
 
-def _inner_changes(
-    name: str, recorded: list[Any], field: fields.Field, holder: type
-) -> Iterator[tuple[str, str]]:
+def _inner_changes(name: str, recorded: list[Any], field: Field, holder: type) -> Iterator[tuple[str, str]]:
     """A recorded class is unchanged if any class of the field still fits it, since names do not matter."""
     # One that was registered since is still version 1, or has migrations of its own.
     classes = [base for base in _bases_taken(field) if layout_of(base) and base is not holder]

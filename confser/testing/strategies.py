@@ -13,7 +13,8 @@ from marshmallow.validate import Length, OneOf, Range
 
 from confser.errors import ConfigError, needing_extra
 from confser.serial import adopted, containers, fields, registered_classes, replace, to_dict, untyped
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
+from confser.serial.field_base import Field
 from confser.serial.problems import reporting
 
 with needing_extra("testing", __name__):
@@ -126,7 +127,7 @@ class _Drawer:
                     return _saveable(schema.build(schema.read(values, None), []))
         raise ConfigError("no instance fits")
 
-    def value(self, field: fields.Field, checks: Sequence[Any], depth: int) -> Any:
+    def value(self, field: Field, checks: Sequence[Any], depth: int) -> Any:
         match field:
             case containers.Checked():
                 choices = next((check.choices for check in field.checks if isinstance(check, OneOf)), None)
@@ -191,7 +192,7 @@ def _everyday(field: untyped.Everyday) -> st.SearchStrategy[Any]:
     return st.from_type(field.cls).filter(lambda value: not isinstance(value, Decimal) or not value.is_nan())
 
 
-def _leaf(field: fields.Field, checks: Sequence[Any]) -> st.SearchStrategy[Any]:
+def _leaf(field: Field, checks: Sequence[Any]) -> st.SearchStrategy[Any]:
     bounds = next((check for check in checks if isinstance(check, Range)), Range())
     match field:
         case fields.Integer():
@@ -220,7 +221,7 @@ def _leaf(field: fields.Field, checks: Sequence[Any]) -> st.SearchStrategy[Any]:
     raise TypeError(f"no strategy for {field!r}")
 
 
-def _plain_values(field: fields.Field, checks: Sequence[Any]) -> list[Any]:
+def _plain_values(field: Field, checks: Sequence[Any]) -> list[Any]:
     accepted = []
     for value in _PLAIN.get(type(field), ()):
         with suppress(ValidationError):

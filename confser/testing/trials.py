@@ -11,7 +11,7 @@ from marshmallow import ValidationError
 
 from confser import serial
 from confser.errors import ConfigError
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
 from confser.serial.reader import Reader
 from confser.serial.tree import decode
 from confser.serial.values import VERSION

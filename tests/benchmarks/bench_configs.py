@@ -14,6 +14,7 @@ from marshmallow import fields
 from marshmallow.validate import Range
 
 import confser as cs
+from confser.serial.field_base import Field
 from tests.benchmarks.harness import race, report
 
 # Every contender has four tagged objects in a layer, and writes indented JSON.
@@ -75,7 +76,7 @@ def with_confser(layers):
 def with_marshmallow(layers):
     schemas, classes = {}, {}
 
-    class Tagged(fields.Field):
+    class Tagged(Field):
         def _serialize(self, value, attr, obj, **kwargs):
             tag = type(value).__name__
             return {"@class": tag, "@version": 1, **schemas[tag].dump(value)}

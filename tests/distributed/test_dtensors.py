@@ -243,3 +243,30 @@ def test_weights_are_migrated_between_shards(tmp_path):
     before, after = world(2, save_before, tmp_path / "a.h5")[0], world(3, restore_fused, tmp_path / "a.h5")[0]
     for name in "weight", "bias/exp_avg":
         assert np.array_equal(after[f"qk.{name}"], np.concatenate([before[f"q.{name}"], before[f"k.{name}"]]))
+
+
+def copies_that_differ_in_a_module(path):
+    mesh = init_device_mesh("cpu", (2, 2))
+
+    def module(placements, value, *names):
+        local = torch.full((4 // len(names) // 2,), float(value))
+        weights = {name: nn.Parameter(DTensor.from_local(local.clone(), mesh, placements)) for name in names}
+        return nn.ParameterDict(weights)
+
+    hooked = module([Shard(0), Replicate()], 9, "a", "b")
+    hooked.register_load_state_dict_post_hook(lambda *arguments: None)
+    joined = module([Shard(0), Replicate()], 9, "both")
+    cs.save(path, module([Replicate(), Shard(0)], dist.get_rank(), "a", "b"))
+    for target, edit in (
+        (hooked, None),
+        (joined, {"": lambda weights: weights.join(["a", "b"], "both", axis=0)}),
+    ):
+        with pytest.raises(cs.CheckpointMismatchError, match="each had its own") as caught:
+            cs.restore(path, target, edit=edit)
+        assert {value for each in target.values() for value in full(each).tolist()} == {9}
+        cs.restore(path, target, edit=edit, **{caught.value.remedy.name: caught.value.remedy.value})
+        assert [value for each in target.values() for value in full(each).tolist()] == [0, 1, 0, 1]
+
+
+def test_copies_that_differ_are_not_mixed_through_a_hook_or_an_edit(tmp_path):
+    world(4, copies_that_differ_in_a_module, tmp_path / "run.h5")

@@ -306,3 +306,38 @@ def test_gradients_that_wait_in_apply_every_follow(optax):
     old, new = (updated(optax.apply_every(2), seed) for seed in range(2))
     cs.restore(saved(old), new, edit={"params": turn})
     assert (new["opt_state"].grad_acc["q"]["w"] == old["opt_state"].grad_acc["q"]["w"].T).all()
+
+
+@pytest.mark.parametrize("first", [1, 2])
+def test_an_nnx_state_alone_is_migrated_into_its_module_and_never_taken_as_it_is(first):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def declared(version):
+        class Gain(nnx.Module):
+            def __init__(self, value):
+                self.gain = nnx.Param(np.full(2, value, "f4"))
+
+            for start in range(1, version):
+                vars()[f"_double_{start}"] = cs.weights_migration(from_version=start)(
+                    lambda weights: weights.change("gain", lambda gain: 2 * gain)
+                )
+
+        return cs.versioned("acme.Gain", version=version)(Gain)
+
+    old = declared(first)
+    file = saved({"params": nnx.state(nnx.List([old(3)]))})
+    cs.restore(file, same := {"params": nnx.state(nnx.List([old(0)]))})
+    assert same["params"][0]["gain"][...].tolist() == [3, 3] and list(cs.load(file)["params"]) == [0]
+
+    new = declared(first + 1)
+    state = {"params": nnx.state(nnx.List([new(0)]))}
+    with pytest.raises(cs.CheckpointMismatchError, match="'params' name no class") as caught:
+        cs.restore(file, state)
+    assert state["params"][0]["gain"][...].tolist() == [0, 0]
+
+    # A file from before any migration notes nothing, and the names alone fit both versions.
+    model = nnx.List([new(0)])
+    cs.restore(file, {"params": model}, versions={"acme.Gain": 1} if first == 1 else None)
+    assert model[0].gain[...].tolist() == [6, 6]
+    cs.restore(file, state, versions=caught.value.remedy.value)
+    assert state["params"][0]["gain"][...].tolist() == [3, 3]

@@ -17,6 +17,7 @@ from hypothesis import given
 from marshmallow.validate import Range
 
 import confser as cs
+from confser.serial.adopted_fields import UnsavedSecret
 from confser.testing import Golden, assert_round_trips
 from confser.testing.strategies import configs
 from tests.serial.routes import assert_comes_back, twins
@@ -406,7 +407,7 @@ def test_a_named_secret_is_never_written_nor_shown(tmp_path):
         [written, cs.json_schema(Login), cs.to_plain(login), cs.diff(login, Login("hunter3"))]
     )
     loaded = cs.from_json(cs.to_json(login))
-    assert loaded == Login("")
+    assert loaded == Login(UnsavedSecret("password"))
     assert cs.refill(login, loaded) == cs.override(login, ["user=me"]) == Login("hunter2")
     several = holder(dict[str, list[Login]])({"a": [login]})
     assert cs.refill(several, cs.from_json(cs.to_json(several))).x == {"a": [Login("hunter2")]}

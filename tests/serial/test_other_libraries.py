@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 
 import confser as cs
+from confser.serial.adopted_fields import UnsavedSecret
 from confser.testing import Golden, assert_round_trips
 from confser.testing.strategies import configs
 from tests.serial.routes import assert_comes_back, twins
@@ -133,7 +134,7 @@ def test_pydantic_secrets_are_never_written():
     login = Login(password="hunter2", more={"a": pydantic.SecretStr("hunter2")})
     assert "hunter2" not in str([cs.to_dict(job), cs.to_dict(login), cs.to_plain(job)])
     assert twins(job) == [Job()] * 4
-    assert twins(login) == [Login.model_construct(password=pydantic.SecretStr(""), more={"a": None})] * 4
+    assert twins(login) == [Login.model_construct(password=UnsavedSecret("password"), more={"a": None})] * 4
     assert cs.override(job, ["rate=1"]).key.get_secret_value() == "hunter2"
     assert cs.from_yaml("{password: hunter2, more: {}}", Login).password.get_secret_value() == "hunter2"
 

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 import confser as cs
+from confser.serial.adopted_fields import UnsavedSecret
 
 SECRET = "hunter2"
 
@@ -66,7 +67,8 @@ def test_a_hub_token_inside_a_config_is_not_written(hint, make):
 
 
 def test_a_class_that_insists_on_its_secret_still_loads_and_no_number_is_made_up():
-    assert vars(cs.from_json(cs.to_json(Login(SECRET, 1234, 3)))) == {"password": "", "pin": None, "tries": 3}
+    unsaved = {name: UnsavedSecret(name) for name in ("password", "pin")}
+    assert vars(cs.from_json(cs.to_json(Login(SECRET, 1234, 3)))) == unsaved | {"tries": 3}
 
 
 def test_a_class_that_needs_its_optional_secret_is_restored_and_still_checked(tmp_path):

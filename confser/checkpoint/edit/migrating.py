@@ -92,8 +92,10 @@ class Migrator:
         for own in ({}, edits) if edits else ({},):
             models.append(rest := NestedModel(Found("", root, self.target), self.peers, apart, is_wanted))
             rest.has_copies = not own
+            if not own:
+                self._require_classes(rest)
             if own or _is_due(rest):
-                self._migrate(rest, rest.top, (), dict(self.versions))
+                self._migrate(rest, rest.top, (), {**rest.program_versions, **self.versions})
                 self._edit(rest, own)
                 root = self._naming("", rest.rebuilt)
                 self.changed += [step.path for step in self.steps if step.config is None]
@@ -102,6 +104,19 @@ class Migrator:
             message = f"the optimizer state of {listing(restarted, 5)} starts afresh"
             warnings.warn(f"{self.source_name}: {message}", ConfserWarning, stacklevel=2)
         return root
+
+    def _require_classes(self, model: NestedModel) -> None:
+        """Weights with no class, such as an `nnx.State`, are migrated only as copies of a module's."""
+        for path, ours in model.unnamed_classes():
+            saved = ours.saved_version(self.versions) or ours.saved_version(model.program_versions) or 1
+            if saved != ours.version and not any(map(ours.saved_version, model.records.values())):
+                current = {ours.tag: ours.version}
+                advice = f"restore into the module itself; or if they are not its, pass versions={current}"
+                raise CheckpointMismatchError(
+                    f"{self.source_name}: the weights at {place(path)} name no class, so they cannot be "
+                    f"migrated, and {ours.tag} was version {saved} then and is version {ours.version} now",
+                    remedy=Remedy("versions", advice, current),
+                )
 
     def _with_followers(
         self,

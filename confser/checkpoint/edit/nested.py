@@ -12,6 +12,7 @@ from confser.checkpoint.edit.mirrors import Mirrors
 from confser.checkpoint.edit.models import SavedModel
 from confser.checkpoint.edit.origins import Origin, Parts, Saved
 from confser.checkpoint.edit.places import Place, Weight, parts_of
+from confser.checkpoint.edit.versions import Versioned
 from confser.checkpoint.edit.walking import (
     is_container,
     is_optimizer_state,
@@ -20,8 +21,8 @@ from confser.checkpoint.edit.walking import (
     saved_items,
 )
 from confser.checkpoint.tree.building import outline
-from confser.checkpoint.tree.kinds import too_deep
-from confser.checkpoint.tree.nodes import KEPT, MAX_DEPTH, VERSIONS, Adapted, DictNode, Node, join
+from confser.checkpoint.tree.kinds import classify, too_deep
+from confser.checkpoint.tree.nodes import KEPT, MAX_DEPTH, PROGRAM, VERSIONS, Adapted, DictNode, Node, join
 
 
 @dataclass(eq=False)
@@ -70,7 +71,21 @@ class NestedModel(SavedModel):
                 origin.places.append(parts)
 
     def is_bare(self, place: Place) -> bool:
-        return not isinstance(self._index.nodes.get(place.former), Adapted)
+        node = self._index.nodes.get(place.former)
+        return not isinstance(node, Adapted) or PROGRAM in notes_in(node)
+
+    @property
+    def program_versions(self) -> dict[str, int]:
+        """What weights that name no class have noted of the program that saved them."""
+        notes = (notes_in(node).get(PROGRAM) for node in self._index.nodes.values())
+        return {tag: version for each in notes if each for tag, version in outline(each).items()}
+
+    def unnamed_classes(self) -> Iterator[tuple[str, Versioned]]:
+        """Where the target has weights that name no class, with each class that may be theirs."""
+        for parts, (value, is_leaf) in self._live.items():
+            if not is_leaf and (classes := getattr(classify(value), "possible_classes", None)):
+                name = self._index.names.get(parts)
+                yield from ((name, each) for each in classes() if name is not None and self.is_wanted(name))
 
     def rebuilt(self) -> Node:
         index, made = self._index, dict[Origin, Node]()

@@ -28,7 +28,7 @@ from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
 from confser.checkpoint.tree.building import changes_state, outline, read_config, upgraded
 from confser.checkpoint.tree.compare import compare, same_type
-from confser.checkpoint.tree.describing import describe, flat_buffers
+from confser.checkpoint.tree.describing import Description, describe, flat_buffers
 from confser.checkpoint.tree.kinds import (
     ARRAY,
     CONFIG,
@@ -73,6 +73,7 @@ from confser.checkpoint.tree.nodes import (
     noun,
     place,
     unwrap,
+    walk,
 )
 from confser.checkpoint.tree.protocol import Stateful
 from confser.checkpoint.tree.selection import Selection
@@ -85,6 +86,7 @@ from confser.errors import (
     Remedy,
 )
 from confser.serial import diff, is_config, to_dict
+from confser.serial.layouts import tokens_in
 
 _SEQUENCES = (ListNode, TupleNode, Values, Selected)
 _FITTING: dict[object, tuple[type, ...]] = {
@@ -179,9 +181,14 @@ class Matcher:
         if type(saved) is Values and type(like) in (list, type(None)):
             return list(saved.items)
         try:
-            return Rebuilder(
+            builder = Rebuilder(
                 saved, self.plan.source_name, self.plan.migrations, self.devices, like, self.peers
-            ).like(saved, like, path)
+            )
+            for at, node in walk(saved, path, slices=False) if builder.sharded else ():
+                if node in builder.sharded and isinstance(source := unwrap(node), ArraySource):
+                    spread = Description(builder.sharded[node]).spread
+                    self.plan.made_in_parts += ((at, source, each.boxes) for each in spread)
+            return builder.like(saved, like, path)
         except CheckpointMismatchError as error:
             self.plan.problems.append(Problem(str(error), path))
             return like
@@ -262,10 +269,10 @@ class Matcher:
     def _container(self, saved: Node, ours: Mapping[Any, Any], kind: Kind, path: str) -> Step:
         theirs, prefix = children_of(saved), f"{path}/" if path else ""
         steps: dict[Any, Step] = {}
-        absent = 0
+        absent, tokens = 0, tokens_in(ours)
         for key, value in ours.items():
             if key in theirs:
-                step = self.match(theirs[key], value, f"{prefix}{key}")
+                step = None if key in tokens else self.match(theirs[key], value, f"{prefix}{key}")
             else:
                 absent += 1
                 step = self._absent(saved, value, f"{prefix}{key}")

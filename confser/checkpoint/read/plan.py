@@ -1,7 +1,9 @@
 """What a restore will do, as data that can be listed and checked before any of it happens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,8 @@ class Plan:
     """Those that begin before all others, and finish after every step."""
     nested: list[tuple[Step, Any]] = field(default_factory=list)
     """The steps of objects that are reached only through a restoration, each with its object."""
+    made_in_parts: list[tuple[str, ArraySource, Collection[Box]]] = field(default_factory=list)
+    """The new sharded arrays, which no fill makes: each one's path, source, and boxes in this process."""
     problems: list[Problem] = field(default_factory=list)
     migrations: list[MigrationStep] = field(default_factory=list)
 
@@ -42,6 +46,15 @@ class Plan:
         if self.problems:
             message = f"{self.source_name} does not fit the target, which is unchanged"
             raise CheckpointMismatchError(message, problems=tuple(self.problems))
+
+    def partial_reads(self) -> Iterator[tuple[str, ArraySource, Collection[Box]]]:
+        """Of the arrays of which this process takes only some boxes."""
+        filled = (
+            (each.path, each.source, each.sink.boxes) for each in self.fills if isinstance(each.sink, Boxed)
+        )
+        for path, source, boxes in chain(filled, self.made_in_parts):
+            if sum(box.size for box in boxes) < prod(source.shape):
+                yield path, source, boxes
 
     def preview(self, step: Step, target: Any) -> Any:
         return Walker(self.peers, applying=False).take(step, target)

@@ -38,6 +38,7 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.errors import CheckpointMismatchError, ConfigError
 from confser.serial import MigrationStep, from_dict, from_plain
+from confser.serial.layouts import tokens_in
 
 # Their tags do not say which class they were of.
 _NAMELESS = {"fields": "a dataclass or the like", "enum": "a member of an enum"}
@@ -65,6 +66,7 @@ class Rebuilder(Builder):
             ):
                 self._made[node] = adapter.moved(self._made[node], devices.get(node.device, node.device))
         self._made |= sharded
+        self.sharded = sharded
 
     def like(self, node: Node, old: Any, path: str) -> Any:
         if isinstance(unwrap(node), DictNode) and classify(old) is CONFIG:
@@ -88,10 +90,8 @@ class Rebuilder(Builder):
                 else _example(olds.values())
             )
             children = node.children.items()
-            return like(
-                old,
-                {key: self.like(child, olds.get(key, fallback), join(path, key)) for key, child in children},
-            )
+            new = {key: self.like(child, olds.get(key, fallback), join(path, key)) for key, child in children}
+            return like(old, new | tokens_in(olds))
         if isinstance(node, ListNode | TupleNode | NamedTupleNode):
             olds = dict(enumerate(old)) if isinstance(old, list | tuple) else {}
             fallback = _example(olds.values())

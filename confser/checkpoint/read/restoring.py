@@ -84,7 +84,7 @@ def restore(
             left = view.left if only is None else filter(selection.matches, view.left)
 
             def agree(plan: Plan) -> None:
-                view.require_unmixed(plan.fills)
+                view.require_unmixed(plan.partial_reads())
                 agreement.reach(left)
 
             _restore(saved, migrator, selection, settings, agree)

@@ -27,6 +27,7 @@ from confser.checkpoint.tree import nodes
 from confser.checkpoint.tree.describing import Description
 from confser.errors import Remedy
 from confser.serial import to_plain
+from confser.serial.layouts import tokens_in
 
 _TILE_BYTES = 4 << 20
 ABSENT: Any = b"\0absent"
@@ -119,7 +120,8 @@ def mark(value: Any) -> Any:
         return value.item()
     if isinstance(value, list | tuple | deque | set | frozenset | Mapping):
         if isinstance(value, Mapping):
-            items = [[mark(key), mark(item)] for key, item in value.items()]
+            public = {**value, **dict.fromkeys(tokens_in(value))}
+            items = [[mark(key), mark(item)] for key, item in public.items()]
         else:
             items = list(value) if nodes.PRIMITIVES.issuperset(map(type, value)) else list(map(mark, value))
         items = sorted(items, key=repr) if isinstance(value, set | frozenset | Mapping) else items

@@ -11,7 +11,6 @@ from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.read.reader import Reader
-from confser.checkpoint.read.steps import Fill
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
 from confser.checkpoint.tree.building import RawBuilder, loaded, outline
@@ -64,7 +63,7 @@ class NamedParts:
     name_lists: ClassVar[frozenset[str]] = frozenset()
     """The keys of the lists of such names. Those of all ranks are joined into one."""
 
-    def names(self, value: Any, peers: Peers) -> Collection[str]:
+    def parts(self, value: Any, peers: Peers) -> Mapping[str, Any]:
         raise NotImplementedError
 
     def settled(self, state: Node, differing: list[str]) -> tuple[Node, list[str]]:
@@ -72,7 +71,7 @@ class NamedParts:
         values. Returns the state to use, and those of the paths at which that will not do."""
         return state, differing
 
-    def share_of(self, value: Any, joined: Node, own: "Node | None", peers: Peers) -> Node:
+    def own_part(self, value: Any, joined: Node, own: "Node | None", peers: Peers) -> Node:
         """The state that is this object's: its rank's `own` if that fits, or its part of all ranks'."""
         raise NotImplementedError
 
@@ -129,22 +128,30 @@ class View:
         if self._reader.ranks or self._divides:
             root = self._visit(root, "", target, self.own is None, frozenset())
         selected = selection.select(root) if selection else root
+        if self._own_arrays and selection and (edited := tuple(join(path, "") for path in selection.edited)):
+            self._follow_edits(root, selected, edited)
         if self._unsettled and strict and not self._is_chosen:
             self._require_settled(root, selected, selection)
         return selected
 
-    def require_unmixed(self, fills: Iterable[Fill]) -> None:
+    def require_unmixed(self, reads: Iterable[tuple[str, ArraySource, Collection[Box]]]) -> None:
         """Arrays that differed between the ranks must not each give a part of one sharded array."""
         mixed = [
-            fill.path
-            for fill in (fills if self._own_arrays else ())
-            if isinstance(sink := fill.sink, Boxed)
-            and fill.source in self._own_arrays
-            and not sink.is_complete
-            and set(sink.boxes) != _boxes_of(fill.source, self._ranks.rank)
+            path
+            for path, source, boxes in (reads if self._own_arrays else ())
+            if source in self._own_arrays and set(boxes) != _boxes_of(source, self._ranks.rank)
         ]
         if mixed:
-            raise self._unsettled_error(mixed)
+            raise self._unsettled_error(list(dict.fromkeys(mixed)))
+
+    def _follow_edits(self, root: Node, selected: Node, edited: tuple[str, ...]) -> None:
+        """Where an edit has used up a rank's own array, any that it has made may come from that."""
+        before, after = (
+            {node for path, node in walk(tree, slices=False) if path.startswith(edited)}
+            for tree in (root, selected)
+        )
+        if any(getattr(each, "shape", ()) for each in (before - after) & self._own_arrays):
+            self._own_arrays |= after - before
 
     def _require_settled(self, root: Node, selected: Node, selection: Selection | None) -> None:
         # The selection may have migrated them to other paths.
@@ -234,7 +241,7 @@ class View:
         state = joined
         if may_divide:
             assert self._peers is not None
-            state = named.share_of(target, joined, own, self._peers)
+            state = named.own_part(target, joined, own, self._peers)
             if state is not joined:
                 self._leave(node.state, _array_paths(joined, path) - _array_paths(state, path))
         if state is not own:
@@ -380,7 +387,7 @@ def names_in(target: Any) -> bytes:
 
     def names(value: Any, depth: int) -> Any:
         if isinstance(kind := classify(value), NamedParts):
-            return sorted(kind.names(value, peers))
+            return sorted(kind.parts(value, peers))
         if kind in CONTAINERS and depth < MAX_DEPTH:
             found = ((str(key), names(child, depth + 1)) for key, child in items_of(value, kind).items())
             return sorted((pair for pair in found if pair[1]), key=itemgetter(0))

@@ -57,6 +57,7 @@ from confser.checkpoint.tree.nodes import (
 from confser.dtypes import dtype_name
 from confser.errors import CheckpointError, ConfserError
 from confser.serial import to_dict
+from confser.serial.layouts import tokens_in
 
 
 class Description:
@@ -120,6 +121,8 @@ class Description:
             items = {_key(key, path): child for key, child in items.items()}
         if depth == MAX_DEPTH and items:
             raise too_deep(path)
+        if tokens := tokens_in(items):
+            items = {**items, **dict.fromkeys(tokens)}
         return {
             key: Leaf(child) if type(child) in PRIMITIVES else self._node(child, f"{prefix}{key}", depth + 1)
             for key, child in items.items()

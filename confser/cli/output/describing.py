@@ -8,7 +8,8 @@ import numpy as np
 from confser import serial
 from confser.checkpoint import ArrayInfo, dtype_name
 from confser.serial import ABSENT, Config, Opaque
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
+from confser.serial.layouts import without_tokens
 from confser.serial.values import TAG, VERSION, as_code, children, identity, is_record
 
 Report = dict[str, Any]
@@ -42,7 +43,9 @@ def as_call(value: Any, without: Collection[str] = ()) -> str:
         arguments = [_argument(name, item) for name, item in value.items() if name not in hidden]
         return f"{str(value[TAG]).removeprefix('confser.')}({', '.join(arguments)})"
     if isinstance(value, Mapping):
-        return "{" + _items([f"{key!r}: {as_call(item)}" for key, item in value.items()]) + "}"
+        return (
+            "{" + _items([f"{key!r}: {as_call(item)}" for key, item in without_tokens(value).items()]) + "}"
+        )
     if isinstance(value, list | tuple):
         return f"[{_items([as_call(item) for item in value])}]"
     if isinstance(value, np.ndarray):

@@ -8,7 +8,7 @@ with needing_extra("jax", __name__):
 from confser.interop.jax.arrays import ArrayAdapter, KeyAdapter, RefAdapter
 from confser.interop.jax.classes import EquinoxAdapter, PytreeAdapter
 from confser.interop.jax.distributed import JaxRanks
-from confser.interop.jax.nnx import NnxAdapter, VariableAdapter
+from confser.interop.jax.nnx import NnxAdapter, StateAdapter, VariableAdapter
 from confser.interop.jax.optax import HyperparamsAdapter
 
 __all__ = ["JaxRanks"]
@@ -18,6 +18,7 @@ ADAPTERS = (
     KeyAdapter(),
     RefAdapter(),
     VariableAdapter(),
+    StateAdapter(),
     NnxAdapter(),
     EquinoxAdapter(),
     HyperparamsAdapter(),

@@ -19,7 +19,7 @@ from confser.checkpoint import (
 )
 from confser.errors import CheckpointError
 from confser.interop.jax.placing import NewArrays, device_name, on_device, placed, sharding_of, weakened
-from confser.interop.jax.shards import Abstract, source_of
+from confser.interop.jax.shards import Abstract, local_boxes, source_of
 
 WEAK = "@weak"
 
@@ -72,6 +72,8 @@ class ArrayAdapter(_Immutable):
             raise CheckpointError(f"JAX would round its {dtype} values; set jax_enable_x64")
         sharding = sharding_of(value)
         matcher.devices[source.device] = device_name(sharding)
+        if sharding is not None and not sharding.is_fully_addressable:
+            matcher.plan.made_in_parts.append((path, source, local_boxes(shape, sharding)))
         step = Adapt(self, source, None)
         NewArrays.of(matcher).add(source, sharding, source is not saved, step)
         return step
@@ -118,6 +120,7 @@ class KeyAdapter(_Immutable):
             raise CheckpointError(f"the checkpoint has no {impl} key of shape {value.shape} here")
         if (sharding := sharding_of(value)) is not None and not sharding.is_fully_addressable:
             # A sharding leaves the last axis, which it does not name, whole.
+            matcher.plan.made_in_parts.append((path, data, local_boxes(data.shape, sharding)))
             return Adapt(self, jax.random.wrap_key_data(placed(data, sharding), impl=impl), None)
         key = matcher.build(nodes.Adapted(self.name, saved), None, path)
         return Adapt(self, jax.device_put(key, sharding), None)

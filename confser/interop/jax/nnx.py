@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,12 +18,14 @@ from confser.checkpoint import (
     Peers,
     PlanningAdapter,
     Step,
+    Versioned,
     class_to_build,
     config_of,
     has_own_state,
     memo_of,
     nodes,
     record_of,
+    versioned_classes,
 )
 from confser.errors import CheckpointError
 from confser.interop.jax import attributes
@@ -82,6 +85,40 @@ class VariableAdapter(PlanningAdapter):
             saved = nodes.DictNode({"value": saved})
         state = self.get_state(value, matcher.peers)
         return Adapt(self, state, matcher.match(saved, state, path))
+
+
+class StateAdapter(PlanningAdapter):
+    """A `State` names no class. So once a module has a migration, it notes the versions that it may have."""
+
+    name = NAME
+    is_container = True
+
+    def possible_classes(self) -> list[Versioned]:
+        module = sys.modules["flax.nnx"].Module
+        return [each for each in versioned_classes().values() if issubclass(each.cls, module)]
+
+    def handles(self, value: Any) -> bool:
+        return _is_a(value, "State") and any(each.version > 1 for each in self.possible_classes())
+
+    def children(self, value: Any, peers: Peers) -> dict[Any, Any]:
+        return dict(value.raw_mapping)
+
+    def get_state(self, value: Any, peers: Peers) -> Any:
+        versions = {each.tag: each.version for each in self.possible_classes()}
+        return {**value.raw_mapping, nodes.NOTES: {nodes.PROGRAM: versions}}
+
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+        if isinstance(saved, nodes.Branch):
+            children = {key: node for key, node in saved.children.items() if key != nodes.NOTES}
+            saved = replace(saved, children=children)
+        return matcher.match_state(saved, self, dict(value.raw_mapping), value, path)
+
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+        return self.plan(value, saved, path, matcher)
+
+    def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
+        value.raw_mapping.update(state)
+        return value
 
 
 class NnxAdapter(ObjectAdapter):

@@ -103,7 +103,7 @@ class ObjectAdapter(PlanningAdapter):
                 f"the checkpoint has {nodes.noun(saved)}, the target a {type(value).__name__}"
             )
         children, plain = parts = self.parts(value, matcher.peers)
-        theirs = dict(saved.children)
+        theirs = {str(key): node for key, node in saved.children.items()}  # A `State` numbers a list's items.
         notes = matcher.build(theirs[nodes.NOTES], None, path) if nodes.NOTES in theirs else {}
         judge = Judge(self.record(value, parts, matcher.peers).at_restore(matcher), notes, matcher, path)
         taken = self.align(value, parts, theirs, judge)

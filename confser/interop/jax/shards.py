@@ -75,8 +75,11 @@ def room_for(source: ArraySource, sharding: Any) -> dict[Box, NDArray[Any]] | No
     shape = source.shape
     if sharding is None or (sharding.is_fully_addressable and sharding.shard_shape(shape)[1:] == shape[1:]):
         return None
-    boxes = {box_of(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
-    return {box: _aligned(box.shape, source.dtype) for box in boxes}
+    return {box: _aligned(box.shape, source.dtype) for box in local_boxes(shape, sharding)}
+
+
+def local_boxes(shape: tuple[int, ...], sharding: Any) -> set[Box]:
+    return {box_of(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
 
 
 def sink_for(source: ArraySource, room: dict[Box, NDArray[Any]]) -> ArraySink:

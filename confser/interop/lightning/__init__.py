@@ -1,5 +1,6 @@
 """Lightning's `Trainer`, with a resume that is exact and that survives a crash."""
 
+from collections.abc import Collection
 from functools import wraps
 from inspect import signature
 from typing import Any
@@ -10,7 +11,7 @@ with needing_extra("lightning", __name__):
     import lightning.pytorch as pl
     from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from confser.interop.lightning import files
+from confser.interop.lightning import files, internals
 from confser.interop.lightning.run import Run
 
 __all__ = ["Trainer"]
@@ -24,6 +25,7 @@ class Trainer(pl.Trainer):
     """
 
     callbacks: list[pl.Callback]
+    _names_of_lightning: Collection[str] = ()
     ignore_data_skip = False
     """Set it to resume a stream that cannot repeat itself. The epoch's data then starts again."""
     accept_inexact = False
@@ -31,8 +33,10 @@ class Trainer(pl.Trainer):
 
     @wraps(pl.Trainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
+        earlier = set(vars(self))
         super().__init__(*args, **options)
         self._exact = Run()
+        self._names_of_lightning = {*vars(self).keys() - earlier, *vars(Trainer), *internals.SET_LATER}
         if type(self.strategy.checkpoint_io) is TorchCheckpointIO:
             self.strategy.checkpoint_io = files.SealingIO()
 

@@ -8,6 +8,7 @@ from confser.errors import CheckpointError, Remedy
 from confser.interop.lightning import internals
 from confser.interop.lightning.loaders import Steered
 from confser.interop.torch.data.edits import Edits
+from confser.interop.torch.subclasses import Subclass
 from confser.interop.torch.trainers import Captured, capture, changed, fingerprint, wrapped
 
 _BUILDING = "train_dataloader"
@@ -16,8 +17,8 @@ _BUILDING = "train_dataloader"
 class Data:
     """What cannot be saved is made again, by the same call from the same state."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, subclass: Subclass) -> None:
+        self._trainer, self._subclass = trainer, subclass
         self.edits = Edits(self._roots, trainer, trainer.lightning_module)
         self.calls: dict[str, dict[str, Any]] = {}
         """The state before each call, oldest first, by what the call made."""
@@ -52,7 +53,7 @@ class Data:
             return end()
 
     def _now(self) -> dict[str, Any]:
-        ranks = capture(self._trainer.lightning_module, [], self.edits.state())
+        ranks = capture(self._trainer.lightning_module, [], self.edits.state(), self._subclass)
         return {"epoch": self._trainer.current_epoch, "ranks": ranks}
 
     def _note(self, made: str, before: dict[str, Any]) -> None:
@@ -66,7 +67,7 @@ class Data:
             internals.build_validation_loaders(trainer)
         for made, before in calls.items():
             saved = Captured(before["ranks"])
-            saved.restore(trainer.lightning_module)
+            saved.restore(trainer.lightning_module, self._subclass)
             self.edits.restore(saved.loop)
             with changed(progress, processed=before["epoch"], completed=before["epoch"]):
                 if made != _BUILDING:

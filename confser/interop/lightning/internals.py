@@ -9,6 +9,8 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from confser.interop.torch.trainers import changed
 
+SET_LATER = ("_last_val_time", "_train_start_time")
+"""The attributes of a trainer that its constructor does not set."""
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _OF_LOGGING = ("_first_loop_iter", "_current_fx")
 _OF_RESULTS = ("cumulated_batch_size", "has_reset", "_forward_cache", "_update_count", "_computed")

@@ -18,6 +18,7 @@ from confser.interop.lightning import files, internals
 from confser.interop.lightning.data import Data
 from confser.interop.lightning.loaders import ForTraining, ForValidation, Steered
 from confser.interop.lightning.saving import Request, Saves
+from confser.interop.torch.subclasses import Subclass
 from confser.interop.torch.trainers import Captured, Sigterm, capture, changed, wrapped
 
 Method = Callable[..., Any]
@@ -41,10 +42,12 @@ class Run(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """From here on the trainer is in the process that trains, and need not be pickled again."""
-        self._trainer, self._sigterm, self._data = trainer, Sigterm(), Data(trainer)
+        self._subclass = Subclass(trainer, trainer._names_of_lightning, lambda: _managed(trainer))
+        self._trainer, self._sigterm, self._data = trainer, Sigterm(), Data(trainer, self._subclass)
         self.seed = xxhash.xxh3_64_intdigest(f"{torch.initial_seed()}/validation".encode())
         self._accumulation = trainer.accumulate_grad_batches
         checkpoint.note_as_built(pl_module)
+        self._subclass.note_as_built()
         loop, stack = trainer.fit_loop, ExitStack()
         self._stack = stack
         stack.enter_context(wrapped(trainer.strategy, "process_dataloader", self._steered))
@@ -169,7 +172,8 @@ class Run(Callback):
         if self._is_running and not trainer.ignore_data_skip:
             self._data.repeat(resumed["calls"], saved.loop["edits"])
         self._resumed, loaders = None, self._loaders()
-        saved.restore(trainer.strategy.model)
+        self._subclass.restore_objects(resumed["objects"])
+        saved.restore(trainer.strategy.model, self._subclass)
         internals.forget_metric_ids(trainer)
         self.seed = saved.loop["seed"]
         internals.set_model_checkpoint_states(trainer, saved.loop["model checkpoints"])
@@ -258,9 +262,10 @@ class Run(Callback):
             "model checkpoints": internals.model_checkpoint_states(trainer),
             "lightning": None if point == "hook" else internals.unsaved_state(trainer),
         }
-        ranks = capture(trainer.strategy.model, list(zip(loaders, places, strict=True)), loop)
+        ranks = capture(trainer.strategy.model, list(zip(loaders, places, strict=True)), loop, self._subclass)
         state = {"point": point, "ranks": ranks, "calls": dict(self._data.calls)}
-        return state | {"has_stopped_early": _has_stopped_early(trainer)}
+        objects = self._subclass.captured_objects()
+        return state | {"objects": objects, "has_stopped_early": _has_stopped_early(trainer)}
 
     def save(self, trainer: Any, path: str, weights_only: bool, storage_options: Any) -> None:
         request = Request(path, weights_only, storage_options)
@@ -272,6 +277,17 @@ class Run(Callback):
             self._saves.write(
                 trainer, [request], self._state("epoch") if state.get("point") == "epoch" else state
             )
+
+
+def _managed(trainer: Any) -> list[Any]:
+    schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+    return [
+        trainer.lightning_module,
+        trainer.datamodule,
+        *trainer.callbacks,
+        *trainer.optimizers,
+        *schedulers,
+    ]
 
 
 def _start_weight_averaging(trainer: Any) -> None:

@@ -17,11 +17,12 @@ from confser import checkpoint
 from confser.checkpoint import Alone, Matcher, Peers, Step, nodes
 from confser.errors import CheckpointMismatchError
 from confser.interop.torch.data.loader import Place, ResumableLoader
-from confser.interop.torch.state.attributes import count_of_ranks
+from confser.interop.torch.ranks.distributed import count_of_ranks, from_all_ranks, rank_of_this_process
 from confser.interop.torch.state.module_table import table_of
 from confser.interop.torch.state.modules import ModuleAdapter
 from confser.interop.torch.state.randomness import GlobalRandomState
 from confser.interop.torch.state.tensors import has_values
+from confser.interop.torch.subclasses import Subclass
 
 
 class _Runtime:
@@ -54,15 +55,11 @@ def _without_weights(module: nn.Module, peers: Peers) -> nn.Module:
     return module
 
 
-def rank_of_this_process() -> int:
-    return dist.get_rank() if count_of_ranks() > 1 else 0
-
-
 def capture(
     module: nn.Module,
     loaders: list[tuple[ResumableLoader, Place]],
     loop: Any,
-    others: dict[str, nn.Module] | None = None,
+    subclass: Subclass,
 ) -> list[torch.Tensor]:
     """The bytes of what each rank knows and its framework does not save. All ranks must call it."""
     own = {
@@ -73,13 +70,10 @@ def capture(
         # The framework ends the epoch, so a loader must not go on to the next by itself.
         "loaders": [loader.state_dict(place) | {"in_loop": True} for loader, place in loaders],
         "loop": loop,
-        **{name: _Runtime(each) for name, each in (others or {}).items()},
+        "subclass": _Runtime(subclass.attributes()),
     }
     checkpoint.save(file := io.BytesIO(), own, ranks=Alone())
-    gathered: list[Any] = [file.getvalue()] * count_of_ranks()
-    if len(gathered) > 1:
-        dist.all_gather_object(gathered, file.getvalue())
-    return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in gathered]
+    return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in from_all_ranks(file.getvalue())]
 
 
 def _buffers(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -107,13 +101,15 @@ class Captured:
         for loader, *theirs in zip(loaders, *states, strict=True):
             loader.load_state_dict({"regrouped": theirs} if self.is_regrouped else theirs[0])
 
-    def restore(self, module: nn.Module, **others: nn.Module) -> None:
+    def restore(self, module: nn.Module, subclass: Subclass) -> None:
         """An attribute that the script now sets otherwise stays, as it does without confser."""
-        target: dict[str, Any] = {
-            name: _Runtime(each) for name, each in (others | {"module": module}).items()
+        target = {
+            "subclass": _Runtime(subclass.attributes()),
+            "module": _Runtime(module),
+            "random": GlobalRandomState(),
         }
-        target["random"] = GlobalRandomState()
         checkpoint.restore(self._own, target, only=list(target), ranks=Alone(), settings="new")
+        subclass.take_attributes()
         buffers, saved = _buffers(module), _part(self._own, "buffers")
         for name in buffers.keys() & saved.keys():
             buffers[name].copy_(saved[name])

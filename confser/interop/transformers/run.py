@@ -21,6 +21,7 @@ from confser import checkpoint
 from confser.interop import seals
 from confser.interop.torch import ResumableLoader
 from confser.interop.torch.data.edits import Edits
+from confser.interop.torch.subclasses import Subclass
 from confser.interop.torch.trainers import Captured, Sigterm, capture, changed, fingerprint, wrapped
 from confser.interop.transformers.folders import spare_of
 
@@ -38,10 +39,10 @@ class Run(TrainerCallback):
         self._trainer, self._args, self._sigterm = trainer, trainer.args, Sigterm()
         self._seed = self._args.seed if self._args.data_seed is None else self._args.data_seed
         self._saved: Captured | None = None
-        if folder and (folder / seals.SEAL_NAME).exists():
-            ranks = checkpoint.load(folder / seals.SEAL_NAME)["state"]
-            self._saved = Captured(ranks) if ranks else None
-        self._folder, self._subclass = folder, torch.nn.Module()
+        seal = folder and folder / seals.SEAL_NAME
+        if seal and seal.exists() and (state := checkpoint.load(seal)["state"]):
+            self._saved, self._saved_objects = Captured(state["ranks"]), state["objects"]
+        self._folder, self._subclass = folder, Subclass(trainer, _names_of_transformers(), self._managed)
         self._for_evaluation: dict[int, ResumableLoader] = {}
         self._epoch, self._has_ended, self._goes_on_mid_epoch = 0, False, False
         self._has_begun = self._is_epoch_over = False
@@ -99,7 +100,8 @@ class Run(TrainerCallback):
         epoch, batches = init(*args, **options)
         trainer.remove_callback(self)  # Its turn comes after the callbacks that have been restored.
         trainer.add_callback(self)
-        checkpoint.note_as_built([trainer.model, self._attributes_of_subclass()])
+        checkpoint.note_as_built(trainer.model)
+        self._subclass.note_as_built()
         self._edits = Edits(self._data, trainer, trainer.model)
         if self._saved and not self._args.ignore_data_skip:
             loop = self._saved.loop
@@ -147,14 +149,9 @@ class Run(TrainerCallback):
     def _data(self) -> dict[str, Any]:
         return {"train_dataloader": self._loader, "eval_dataset": self._trainer.eval_dataset}
 
-    def _attributes_of_subclass(self) -> torch.nn.Module:
-        """They are saved as those of a module are."""
-        own = vars(self._subclass)
-        others = _names_of_transformers() | vars(torch.nn.Module()).keys()
-        for name in own.keys() - others:
-            del own[name]
-        own.update({name: each for name, each in vars(self._trainer).items() if name not in others})
-        return self._subclass
+    def _managed(self) -> list[Any]:
+        trainer = self._trainer
+        return [trainer.model_wrapped, trainer.model, trainer.optimizer, trainer.lr_scheduler]
 
     def _watched(self, hooks: Method, *args: Any, **options: Any) -> Any:
         with self._edits.noted():
@@ -193,9 +190,8 @@ class Run(TrainerCallback):
     def _restore(self) -> None:
         assert self._saved
         trainer, loop = self._trainer, self._saved.loop
-        self._saved.restore(trainer.model_wrapped, subclass=self._attributes_of_subclass())
-        own, unset = vars(self._subclass), vars(torch.nn.Module())
-        vars(trainer).update({name: each for name, each in own.items() if name not in unset})
+        self._subclass.restore_objects(self._saved_objects)
+        self._saved.restore(trainer.model_wrapped, self._subclass)
         if not self._args.ignore_data_skip:
             self._edits.restore(loop["edits"])
         self._restore_callbacks()
@@ -233,9 +229,9 @@ class Run(TrainerCallback):
             trainer._save_checkpoint(model, trial)
             trainer.control = trainer.callback_handler.on_save(self._args, trainer.state, trainer.control)
         if self._sealed and self._args.should_save:
-            folder, facts, ranks, listing = self._sealed
+            folder, facts, state, listing = self._sealed
             if folder.is_dir() and listing != _listing(folder):  # A callback has changed the files.
-                seals.seal_folder(folder, facts, ranks)
+                seals.seal_folder(folder, facts, state)
         if is_stopped:
             trainer.accelerator.wait_for_everyone()
             raise SystemExit(Sigterm.STATUS)
@@ -258,25 +254,25 @@ class Run(TrainerCallback):
 
             stack.enter_context(wrapped(trainer, "save_model", then_hold_back))
             save(model, trial, *others, **options)
-        ranks = None if args.save_only_model else self._capture()
+        state = None if args.save_only_model else self._capture()
         trainer.accelerator.wait_for_everyone()
         facts = {
             "framework": "transformers",
             "step": step,
             "epoch": trainer.state.epoch,
             "ranks": args.world_size,
-            "resumes": "exactly" if ranks else None,
+            "resumes": "exactly" if state else None,
         }
         if args.should_save:
-            seals.seal_folder(folder, facts, ranks)
+            seals.seal_folder(folder, facts, state)
             shutil.rmtree(spare, ignore_errors=True)
             if args.push_to_hub:
                 trainer._push_from_checkpoint(str(folder))
             best = trainer.state.best_model_checkpoint
             rotate_checkpoints(str(folder.parent), args.save_total_limit, best, use_mtime=True)
-        self._sealed = folder, facts, ranks, _listing(folder) if args.should_save else None
+        self._sealed = folder, facts, state, _listing(folder) if args.should_save else None
 
-    def _capture(self) -> list[torch.Tensor]:
+    def _capture(self) -> dict[str, list[torch.Tensor]]:
         trainer, loader = self._trainer, self._loader
         callbacks = {
             name: each.state().get("attributes", {}) for name, each in self._stateful_callbacks().items()
@@ -295,8 +291,8 @@ class Run(TrainerCallback):
             "seconds": self._earlier_seconds + self._seconds,
             "callbacks": json.dumps(callbacks),
         }
-        others = {"subclass": self._attributes_of_subclass()}
-        return capture(trainer.model_wrapped, [(loader, loader.place)], loop, others)
+        ranks = capture(trainer.model_wrapped, [(loader, loader.place)], loop, self._subclass)
+        return {"ranks": ranks, "objects": self._subclass.captured_objects()}
 
     def _load_best(self, load: Method) -> None:
         self._trainer.accelerator.wait_for_everyone()

@@ -1,7 +1,6 @@
 """Weights by name, to and from safetensors and npz files."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,8 +14,10 @@ from confser.checkpoint import (
     Box,
     FlatViews,
     Migrator,
+    NamedParts,
     StoredArray,
     Strided,
+    adapter_for,
     describe,
     is_within,
     join,
@@ -25,7 +26,7 @@ from confser.checkpoint import (
     suggested_edit,
 )
 from confser.errors import CheckpointError, CheckpointMismatchError, Problem, listing
-from confser.interop.saved_modules import RUNTIME, TENSOR_ADAPTER
+from confser.interop.saved_modules import MODULE_ADAPTER, RUNTIME, TENSOR_ADAPTER
 from confser.interop.weights.files import (
     SUFFIXES,
     Weights,
@@ -203,10 +204,8 @@ def _unwrapped(target: Any) -> Any:
 
 
 def _entries(target: Any) -> Any:
-    if (torch := sys.modules.get("torch")) and isinstance(target, torch.nn.Module):
-        from confser.interop.torch.state.module_table import table_of
-
-        return table_of(target).state_dict()
+    if isinstance(adapter := adapter_for(target), NamedParts) and adapter.name == MODULE_ADAPTER:
+        return adapter.parts(target, ())
     if not isinstance(target, Mapping | list):
         raise CheckpointError(f"cannot load weights into a {type(target).__name__}")
     return target

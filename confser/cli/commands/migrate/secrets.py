@@ -3,7 +3,7 @@
 from typing import Any
 
 from confser import serial
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
 from confser.serial.layouts import SECRET_NAMES
 from confser.serial.secrets import secrets_in
 

@@ -11,7 +11,7 @@ from confser import serial
 from confser.cli.inputs.config_files import ConfigFile
 from confser.cli.inputs.sources import Kind, tagged_in
 from confser.errors import ConfigError
-from confser.serial.config import schema_of
+from confser.serial.class_schemas import schema_of
 from confser.serial.formats import SCHEMA_KEY
 from confser.serial.reader import Reader
 from confser.serial.registry import REGISTRY

@@ -15,7 +15,7 @@ from confser.errors import CheckpointError, DataError
 from confser.interop.torch.data import indexed, samplers, shells
 from confser.interop.torch.data.streams import Opaque, Streamed, is_batch
 from confser.interop.torch.data.workers import unchanged
-from confser.interop.torch.state.attributes import count_of_ranks
+from confser.interop.torch.ranks.distributed import count_of_ranks
 from confser.interop.torch.state.seeding import Pass
 
 _FIELDS = {"seed", "epoch", "turn", "position", "in_loop", "ranks", "notes"}

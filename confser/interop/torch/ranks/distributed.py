@@ -124,6 +124,21 @@ def _in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def count_of_ranks() -> int:
+    return dist.get_world_size() if _in_group() else 1
+
+
+def rank_of_this_process() -> int:
+    return dist.get_rank() if _in_group() else 0
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    gathered = [value] * count_of_ranks()
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, value)
+    return gathered
+
+
 register_ranks(lambda: TorchRanks() if _in_group() else None)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lambda: _in_group() and _store_of_group())

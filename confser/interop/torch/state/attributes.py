@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from confser.checkpoint import has_own_state, is_of_the_machine, nodes
 from confser.interop.torch import internals
+from confser.interop.torch.ranks.distributed import count_of_ranks
 from confser.interop.torch.ranks.dtensors import is_dtensor
 from confser.interop.torch.state.tensors import has_values
 
@@ -90,11 +91,6 @@ class Attributes:
                 self._seen.add(id(item))
                 self.helpers[path] = holder, name
                 self.add(item, (), path)
-
-
-def count_of_ranks() -> int:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_world_size() if is_distributed else 1
 
 
 def is_plain(value: Any) -> bool:

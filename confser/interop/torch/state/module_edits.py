@@ -31,12 +31,6 @@ from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, TENSOR
 from confser.interop.torch import internals
 from confser.interop.torch.state.module_notes import CONFIG, by_tag, plainly_named, records_in, under
 from confser.interop.torch.state.module_table import ModuleTable, table_of
-from confser.interop.torch.state.optimizer_edits import (
-    carried_optimizer,
-    follows,
-    is_optimizer,
-    keeps_positions,
-)
 from confser.interop.torch.state.optimizer_names import KIND
 
 T = TypeVar("T")
@@ -95,6 +89,19 @@ class SavedModule(SavedModel):
     @property
     def added(self) -> list[str]:
         return [name for name, place in self.top.walk() if place.is_new]
+
+    @property
+    def has_gained_or_lost(self) -> bool:
+        left = {place for origin in self.names for source in origin.sources() for place in source.places}
+        return bool(self.added) or len(left) < len(self.entries)
+
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether the edits only rename, and leave each parameter in its place as far as the target shows."""
+        if any(type(origin) is not Saved for origin in self.names) or self.has_gained_or_lost:
+            return False
+        own = self.table.parameters if self.table else {}
+        return [names[0] for names in self.names.values() if names[0] in own] == list(own)
 
     def fill(self, top: Place) -> None:
         weights: dict[Any, Weight] = {}
@@ -155,7 +162,7 @@ class SavedModule(SavedModel):
         return nodes.Adapted(MODULE_ADAPTER, nodes.DictNode({**entries, RUNTIME: nodes.DictNode(runtime)}))  # type: ignore[dict-item]
 
     def followers(self, others: list[Found]) -> list[Found]:
-        return [each for each in others if follows(self, each) or self._are_its_gradients(each)]
+        return [each for each in others if self._are_its_gradients(each)]
 
     def copies(self, others: list[Found]) -> list[Found]:
         def is_list(saved: Mapping[Any, Node]) -> bool:
@@ -187,10 +194,8 @@ class SavedModule(SavedModel):
         return fits(self) and max(fitting, key=nearness).found.node is self.found.node
 
     def carried(self, follower: Found) -> Node:
-        if is_optimizer(follower.node):
-            return carried_optimizer(self, follower)
         if type(follower.node) is nodes.ListNode:
-            if keeps_positions(self):
+            if self.keeps_positions:
                 return follower.node
             raise CheckpointMismatchError(
                 f"it lists weights like those of {nodes.place(self.found.path)} with no names, so it cannot "

@@ -10,8 +10,9 @@ from torch import nn
 
 from confser.checkpoint import AsBuilt, Peers, as_built, digest, helpers_of, mark, memo_of, pack
 from confser.interop.torch import internals
+from confser.interop.torch.ranks.distributed import count_of_ranks
 from confser.interop.torch.ranks.dtensors import is_dtensor
-from confser.interop.torch.state.attributes import Attributes, count_of_ranks
+from confser.interop.torch.state.attributes import Attributes
 from confser.interop.torch.state.tensors import has_values
 from confser.serial import is_config, to_dict, to_plain
 

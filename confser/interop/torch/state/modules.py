@@ -22,7 +22,7 @@ from confser.errors import CheckpointError
 from confser.interop.saved_modules import ADDED, RUNTIME
 from confser.interop.torch import internals
 from confser.interop.torch.ranks.ddp_buckets import bucket_state, set_bucket_state
-from confser.interop.torch.state.attributes import count_of_ranks
+from confser.interop.torch.ranks.distributed import count_of_ranks
 from confser.interop.torch.state.attributes_restoring import Assignments, AttributePlanner, note_objects
 from confser.interop.torch.state.gradients import gradients_of, plan_gradients
 from confser.interop.torch.state.module_notes import class_notes, plainly_named, under, with_parents

@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
-from confser.checkpoint import Found, Origin, Saved, describe, load_arrays, nodes, outline, parts_of
+from confser.checkpoint import Found, Origin, describe, load_arrays, nodes, outline, parts_of
 from confser.errors import CheckpointMismatchError
 from confser.interop.saved_modules import ADDED
+from confser.interop.torch.state.module_edits import SavedModule
 from confser.interop.torch.state.optimizer_names import KIND, MODULE, SHAPES, kind_of, names_of
-
-if TYPE_CHECKING:
-    from confser.interop.torch.state.module_edits import SavedModule
 
 Node = nodes.Node
 
@@ -22,15 +20,23 @@ _UNNAMED = (
 )
 
 
-def is_optimizer(node: Node) -> bool:
+class ModuleWithOptimizers(SavedModule):
+    def followers(self, others: list[Found]) -> list[Found]:
+        return [*(each for each in others if _follows(self, each)), *super().followers(others)]
+
+    def carried(self, follower: Found) -> Node:
+        return _carried(self, follower) if _is_optimizer(follower.node) else super().carried(follower)
+
+
+def _is_optimizer(node: Node) -> bool:
     keys = nodes.children_of(node).keys()
     return SHAPES in keys or {"state", "param_groups"} <= keys
 
 
-def follows(model: "SavedModule", other: Found) -> bool:
+def _follows(model: SavedModule, other: Found) -> bool:
     """Whether it is an optimizer that may hold some of the module's parameters."""
     children, path = nodes.children_of(other.node), model.found.path
-    if not is_optimizer(other.node):
+    if not _is_optimizer(other.node):
         return False
     if model.table and isinstance(other.live, Optimizer):
         return path in names_of(other.live, model.peers).modules
@@ -41,16 +47,16 @@ def follows(model: "SavedModule", other: Found) -> bool:
         return True
     own = {name for name in names if not str(name).startswith("#")}
 
-    def fits(each: "SavedModule") -> bool:
+    def fits(each: SavedModule) -> bool:
         return each.found.path == owner or (bool(own) and own <= each.entries.keys())
 
     return model.is_nearest(other, fits, owner or "")
 
 
-def carried_optimizer(model: "SavedModule", saved: Found) -> Node:
+def _carried(model: SavedModule, saved: Found) -> Node:
     children = dict(nodes.children_of(saved.node))
     if SHAPES not in children:
-        if keeps_positions(model) and _keeps_order_of_groups(model, saved.live):
+        if model.keeps_positions and _keeps_order_of_groups(model, saved.live):
             return saved.node
         children |= _with_names(model, children, saved.live)
     shapes = outline(children[SHAPES])
@@ -66,7 +72,7 @@ def carried_optimizer(model: "SavedModule", saved: Found) -> Node:
         for name in shapes
         if name.removeprefix(prefix) in model.entries and name.startswith(prefix)
     }
-    is_reshaped = _has_gained_or_lost(model) or any(model.reshaped())
+    is_reshaped = model.has_gained_or_lost or any(model.reshaped())
     if not {"state", "param_groups"} <= children.keys() or not isinstance(
         children["param_groups"], nodes.ListNode
     ):
@@ -117,11 +123,6 @@ def _notes(children: Mapping[Any, Node]) -> dict[str, Any]:
     return outline(children[nodes.NOTES]) if nodes.NOTES in children else {}
 
 
-def _has_gained_or_lost(model: "SavedModule") -> bool:
-    left = {place for origin in model.names for source in origin.sources() for place in source.places}
-    return bool(model.added) or len(left) < len(model.entries)
-
-
 def _require_separate(state: Mapping[Any, Node], shapes: Mapping[str, Any]) -> None:
     """L-BFGS keeps vectors over all parameters under the name of the first."""
     total = sum(map(prod, shapes.values()))
@@ -135,7 +136,7 @@ def _require_separate(state: Mapping[Any, Node], shapes: Mapping[str, Any]) -> N
                 )
 
 
-def _former_groups(model: "SavedModule", optimizer: Optimizer) -> list[list[str]]:
+def _former_groups(model: SavedModule, optimizer: Optimizer) -> list[list[str]]:
     """The saved names of what each of the target's groups holds."""
     assert model.table is not None
     origins: dict[str, Origin] = {name: origin for origin, names in model.names.items() for name in names}
@@ -158,7 +159,7 @@ def _former_groups(model: "SavedModule", optimizer: Optimizer) -> list[list[str]
     return groups
 
 
-def _keeps_order_of_groups(model: "SavedModule", live: Any) -> bool:
+def _keeps_order_of_groups(model: SavedModule, live: Any) -> bool:
     """A rename moves a parameter in a group that is sorted by name, or in a module that is not at hand."""
     former = {names[0]: origin.name for origin, names in model.names.items()}
     if all(new == old for new, old in former.items()):
@@ -170,15 +171,7 @@ def _keeps_order_of_groups(model: "SavedModule", live: Any) -> bool:
     return all(names != sorted(names) or names == sorted(names, key=former.__getitem__) for names in groups)
 
 
-def keeps_positions(model: "SavedModule") -> bool:
-    """Whether the edits only rename, and leave every parameter at its position as far as the target shows."""
-    if any(type(origin) is not Saved for origin in model.names) or _has_gained_or_lost(model):
-        return False
-    own = model.table.parameters if model.table else {}
-    return [names[0] for names in model.names.values() if names[0] in own] == list(own)
-
-
-def _with_names(model: "SavedModule", children: Mapping[Any, Node], live: Any) -> dict[Any, Node]:
+def _with_names(model: SavedModule, children: Mapping[Any, Node], live: Any) -> dict[Any, Node]:
     """What makes torch's own state dict of an optimizer one with names."""
     if model.table is None or not isinstance(live, Optimizer):
         raise CheckpointMismatchError(_UNNAMED)

@@ -10,7 +10,7 @@ import xxhash
 
 from confser.checkpoint import Adapter, Peers, Varying, nodes
 from confser.errors import CheckpointError, ConfserWarning
-from confser.interop.torch.state.attributes import count_of_ranks
+from confser.interop.torch.ranks.distributed import count_of_ranks, rank_of_this_process
 from confser.interop.torch.state.seeding import Generators
 
 
@@ -93,7 +93,7 @@ class GlobalRandomAdapter(Adapter):
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:
         for name in _backends().keys() & state["devices"].keys():
             _set_device_states(name, state["devices"][name])
-        rank = torch.distributed.get_rank() if count_of_ranks() > 1 else 0
+        rank = rank_of_this_process()
         if nodes.NOTES in state and rank >= state[nodes.NOTES]["ranks"]:
             _branch_off(rank)
         return value

@@ -1,6 +1,6 @@
 """Modules and optimizers of which each rank holds other names, as the stages of a pipeline do."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from confser.checkpoint import NamedParts, Peers, nodes, outline
@@ -16,7 +16,7 @@ BUFFERS = "persistent"
 class ModuleParts(NamedParts):
     name_lists: ClassVar[frozenset[str]] = frozenset({"eval", "frozen", "zeroed", BUFFERS, nodes.VERSIONS})
 
-    def names(self, value: Any, peers: Peers) -> Collection[str]:
+    def parts(self, value: Any, peers: Peers) -> Mapping[str, Any]:
         return table_of(value, peers).state_dict()
 
     def settled(self, state: nodes.Node, differing: list[str]) -> tuple[nodes.Node, list[str]]:
@@ -32,8 +32,8 @@ class ModuleParts(NamedParts):
             state = _keeping(state, (RUNTIME, key), lambda name: name not in built)
         return state, [path for path in differing if path not in taken]
 
-    def share_of(self, value: Any, joined: nodes.Node, own: "nodes.Node | None", peers: Peers) -> nodes.Node:
-        table, names = table_of(value, peers), set(self.names(value, peers))
+    def own_part(self, value: Any, joined: nodes.Node, own: "nodes.Node | None", peers: Peers) -> nodes.Node:
+        table, names = table_of(value, peers), set(self.parts(value, peers))
 
         def is_ours(name: str) -> bool:
             path, _, key = name.rpartition(".")
@@ -65,11 +65,11 @@ class ModuleParts(NamedParts):
 class OptimizerParts(NamedParts):
     name_lists: ClassVar[frozenset[str]] = frozenset({"params", "zeroed"})
 
-    def names(self, value: Any, peers: Peers) -> Collection[str]:
+    def parts(self, value: Any, peers: Peers) -> Mapping[str, Any]:
         return names_of(value, peers).all
 
-    def share_of(self, value: Any, joined: nodes.Node, own: "nodes.Node | None", peers: Peers) -> nodes.Node:
-        names = set(self.names(value, peers))
+    def own_part(self, value: Any, joined: nodes.Node, own: "nodes.Node | None", peers: Peers) -> nodes.Node:
+        names = set(self.parts(value, peers))
         if not names <= _parameters(joined):
             return own or joined
         # Under ZeRO a rank knows all parameters, but had the state of only some.

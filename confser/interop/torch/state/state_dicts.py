@@ -20,9 +20,9 @@ from confser.checkpoint import (
 )
 from confser.interop.saved_modules import MODULE_ADAPTER, RUNTIME
 from confser.interop.torch import internals
-from confser.interop.torch.state.module_edits import SavedModule
 from confser.interop.torch.state.module_notes import CONFIG, records_in, state_dict_notes, with_parents
 from confser.interop.torch.state.module_table import table_of
+from confser.interop.torch.state.optimizer_edits import ModuleWithOptimizers
 
 
 class StateDict(OrderedDict[str, Any]):
@@ -60,7 +60,7 @@ class SavedAsModule(Adapter):
     def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
         is_ours = getattr(found.node, "adapter", self.name) == self.name
         return (
-            SavedModule(found, peers)
+            ModuleWithOptimizers(found, peers)
             if is_ours and isinstance(nodes.unwrap(found.node), nodes.DictNode)
             else None
         )
