@@ -63,6 +63,10 @@ from confser.checkpoint.format.header import DamageError, EditedError
 from confser.checkpoint.format.header import ForeignFileError as ForeignFileError
 from confser.checkpoint.format.header import digest as digest
 from confser.checkpoint.format.manifest import SHARDS_SUFFIX as SHARDS_SUFFIX
+from confser.checkpoint.read.actions import Action as Action
+from confser.checkpoint.read.actions import Adapt as Adapt
+from confser.checkpoint.read.actions import Fill as Fill
+from confser.checkpoint.read.actions import Restoration as Restoration
 from confser.checkpoint.read.index import ArrayInfo, CheckpointIndex, read_index, verify
 from confser.checkpoint.read.loading import load
 from confser.checkpoint.read.loading import load_sharded as load_sharded
@@ -84,10 +88,6 @@ from confser.checkpoint.read.settings import same as same
 from confser.checkpoint.read.snapshots import LoadStateDict as LoadStateDict
 from confser.checkpoint.read.snapshots import Snapshot as Snapshot
 from confser.checkpoint.read.state_dicts import AnyStateDictAdapter
-from confser.checkpoint.read.steps import Adapt as Adapt
-from confser.checkpoint.read.steps import Fill as Fill
-from confser.checkpoint.read.steps import Restoration as Restoration
-from confser.checkpoint.read.steps import Step as Step
 from confser.checkpoint.read.views import NamedParts as NamedParts
 from confser.checkpoint.storage.locating import File as File
 from confser.checkpoint.storage.locating import is_folder as is_folder

@@ -168,5 +168,5 @@ def _bytes_of(values: Array) -> Bytes:
 def _tiles_of(source: ArraySource) -> Iterator[Box]:
     """They follow the source's order, so that a file is read once."""
     size = source.dtype.itemsize
-    steps = source.steps if isinstance(source, Strided) else c_strides(source.shape, size)
-    return tiles(whole(source.shape), tuple(max(abs(step), size) for step in steps), _TILE_BYTES)
+    strides = source.full_strides if isinstance(source, Strided) else c_strides(source.shape, size)
+    return tiles(whole(source.shape), tuple(max(abs(stride), size) for stride in strides), _TILE_BYTES)

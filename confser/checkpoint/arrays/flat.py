@@ -73,11 +73,11 @@ def unpack_table(packed: bytes) -> SliceTable:
 def slice_of(buffer: ArraySource, offset: int, shape: Shape, order: Order) -> ArraySource:
     """A slice of a flat buffer, as a `SliceTable` describes it."""
     if isinstance(buffer, Strided):
-        step = buffer.steps[0]
+        stride = buffer.full_strides[0]
         if order == "C" and not buffer.strides:
-            return buffer.at(offset * step, shape, None)
-        strides = c_strides(shape, step) if order == "C" else c_strides(shape[::-1], step)[::-1]
-        return buffer.at(offset * step, shape, strides)
+            return buffer.at(offset * stride, shape, None)
+        strides = c_strides(shape, stride) if order == "C" else c_strides(shape[::-1], stride)[::-1]
+        return buffer.at(offset * stride, shape, strides)
     assert isinstance(buffer, Boxed)
     pieces = _SlicePieces(buffer, offset, shape, order)
     return Boxed(buffer.dtype, shape, pieces, buffer.ranks)

@@ -72,13 +72,13 @@ class _Host(Space):
             return
         threads = min(usable_cores(), _MAX_THREADS)
         # Long copies let the C library write past the processor's caches.
-        share = -(-total // (4 * threads))
+        task_bytes = -(-total // (4 * threads))
         ends = np.cumsum(sizes)
-        ranges, shares = spread((ends - sizes) // share, (ends - 1) // share)
+        ranges, tasks = spread((ends - sizes) // task_bytes, (ends - 1) // task_bytes)
         begins = (ends - sizes)[ranges]
-        low, high = np.maximum(begins, shares * share), np.minimum(ends[ranges], (shares + 1) * share)
+        low, high = np.maximum(begins, tasks * task_bytes), np.minimum(ends[ranges], (tasks + 1) * task_bytes)
         columns = np.stack([targets[ranges] + low - begins, starts[ranges] + low - begins, high - low], 1)
-        run_tasks([(move, tuple(part.T)) for part in split_by(columns, shares)], threads, in_order=True)
+        run_tasks([(move, tuple(part.T)) for part in split_by(columns, tasks)], threads, in_order=True)
 
 
 HOST: Space = _Host()

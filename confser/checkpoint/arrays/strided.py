@@ -41,7 +41,7 @@ class Strided(ArraySink):
         self.owner = owner
 
     @property
-    def steps(self) -> Shape:
+    def full_strides(self) -> Shape:
         """The strides, those of C order included."""
         return self.strides or c_strides(self.shape, self.dtype.itemsize)
 
@@ -78,9 +78,9 @@ class Strided(ArraySink):
     def part(self, box: Box) -> "Strided":
         if box.shape == self.shape:
             return self
-        steps = self.steps
+        strides = self.full_strides
         return self.at(
-            sum(index * step for index, step in zip(box.start, steps, strict=True)), box.shape, steps
+            sum(index * stride for index, stride in zip(box.start, strides, strict=True)), box.shape, strides
         )
 
     def view(self) -> Array:
@@ -109,7 +109,7 @@ class Strided(ArraySink):
         if part.dense:
             return part._fetched()
         values = np.empty(box.shape, self.dtype)
-        for tile in tiles(whole(box.shape), part.steps, _SPAN_BYTES):
+        for tile in tiles(whole(box.shape), part.full_strides, _SPAN_BYTES):
             values[tile.slices] = part.part(tile)._fetched()
         return values
 
@@ -119,7 +119,7 @@ class Strided(ArraySink):
             part.view()[...] = values
             return
         # On a device, what lies between the values is fetched and goes back with them.
-        for tile in tiles(whole(box.shape), part.steps, _SPAN_BYTES) if part.nbytes else ():
+        for tile in tiles(whole(box.shape), part.full_strides, _SPAN_BYTES) if part.nbytes else ():
             there = part.part(tile)
             here = there._fetched()
             here[...] = values[tile.slices]

@@ -121,8 +121,8 @@ class Checkpoints:
         with self._saver.turn(), noting_in(self._notes):
             self._check_metric_names(commit.metrics)
             in_background = later if self.background else None
-            share = commit.share_shard if self.incremental else None
-            dispatch(location, tree, commit.guard, self.ranks, in_background, step, commit.check, share)
+            into_packs = commit.shard_into_packs if self.incremental else None
+            dispatch(location, tree, commit.guard, self.ranks, in_background, step, commit.check, into_packs)
             if not is_later:
                 note_others_commit()
         return self.path(step)

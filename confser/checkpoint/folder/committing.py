@@ -20,7 +20,7 @@ from confser.checkpoint.storage.store import FolderStore
 from confser.checkpoint.tree.compare import compare
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.admission import Admission, Admit
-from confser.checkpoint.write.sharing import Shared, share
+from confser.checkpoint.write.incremental import InPacks, into_packs
 from confser.errors import CheckpointError
 
 # An array that goes back to the values of an earlier checkpoint than these is written again.
@@ -98,7 +98,7 @@ class Commit:
             if catalog.has_packs and alone is not None:
                 sweep(catalog, alone)
 
-    def share_shard(self, tree: Node, rank: int, ranks: int) -> Shared:
+    def shard_into_packs(self, tree: Node, rank: int, ranks: int) -> InPacks:
         """Each rank does this for its own, while rank 0 is within the `guard`."""
         catalog = self.catalog
         offered: Sequence[bytes] = ()
@@ -108,16 +108,16 @@ class Commit:
                 with suppress(*UNSOUND), Reader(catalog.location(listed.name)) as reader:
                     offered = reader.packs_of_shard(rank)
         place = partial(catalog.shard_packs.place, offered=offered, label=[self.step, rank], writers=ranks)
-        return share(tree, place, ())
+        return into_packs(tree, place, ())
 
-    def _share(self, root: Node, shards: Mapping[Space, bytes]) -> Shared:
+    def _into_packs(self, root: Node, shards: Mapping[Space, bytes]) -> InPacks:
         catalog = self.catalog
         recent = [
             catalog.entry(each.name, anew=False) for each in catalog.files[-_CHECKPOINTS_TO_SHARE_WITH:]
         ]
         offered = [identity for entry in recent if entry for identity in entry.packs]
         packs = catalog.new_packs() if self._nested else catalog.packs
-        return share(root, partial(packs.place, offered=offered, label=[self.step]), shards)
+        return into_packs(root, partial(packs.place, offered=offered, label=[self.step]), shards)
 
     def _admit(self, root: Node) -> Admission | None:
         self._writing = self._rating = False
@@ -136,7 +136,7 @@ class Commit:
                 reader = self._readers.enter_context(Reader(self.catalog.location(old.listed.name)))
                 self._rating = True
                 return self._admission(metrics)._replace(
-                    share=lambda *_: Shared(reader.root, reader.pack_spaces())
+                    into_packs=lambda *_: InPacks(reader.root, reader.pack_spaces())
                 )
             # Its own file is written again for what no comparison sees, such as an adapter's notes.
             stays = old.status.read_only or not self.lineage.owns(old)
@@ -154,8 +154,8 @@ class Commit:
         modes = {**self._recorded_modes(), **modes_of(self.keep)}
         self._writing = True
         # Where locks do not reach another machine, only this keeps two writers of one step apart.
-        sharing = self._share if self.incremental else None
-        return Admission(metrics, modes, self._old is not None, sharing, self.lineage.attempted.add)
+        into_packs = self._into_packs if self.incremental else None
+        return Admission(metrics, modes, self._old is not None, into_packs, self.lineage.attempted.add)
 
     def _recorded_modes(self) -> Mapping[str, str]:
         for listed in self.catalog.newest_first():

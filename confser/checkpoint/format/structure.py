@@ -194,7 +194,7 @@ class _Builder:
 
     def _view_by_lines(self, path: str, array: Strided, source: _Source) -> None:
         shape, size = array.shape, array.dtype.itemsize
-        steps = [stride // size for stride in array.steps]
+        strides = [stride // size for stride in array.full_strides]
         axis = shape.index(max(shape))
         line = tuple(length if other == axis else 1 for other, length in enumerate(shape))
         space, flat = h5s.create_simple(shape), self._selectable(source.shape)
@@ -202,9 +202,9 @@ class _Builder:
         for corner in np.ndindex(*shape[:axis], 1, *shape[axis + 1 :]):
             space.select_hyperslab(corner, (1,) * len(shape), None, line)
             first = array.address // size + sum(
-                index * step for index, step in zip(corner, steps, strict=True)
+                index * stride for index, stride in zip(corner, strides, strict=True)
             )
-            flat.select_hyperslab((first,), (shape[axis],), (steps[axis],))
+            flat.select_hyperslab((first,), (shape[axis],), (strides[axis],))
             options.set_virtual(space, b".", source.name, flat)
         self._create(path, array.dtype, shape, options)
 

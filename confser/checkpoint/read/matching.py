@@ -9,9 +9,8 @@ from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import in_host
 from confser.checkpoint.edit.walking import live_items
-from confser.checkpoint.read.plan import Plan
-from confser.checkpoint.read.rebuilding import Rebuilder
-from confser.checkpoint.read.steps import (
+from confser.checkpoint.read.actions import (
+    Action,
     Adapt,
     Convert,
     Fill,
@@ -19,11 +18,12 @@ from confser.checkpoint.read.steps import (
     Replace,
     Restoration,
     SetState,
-    Step,
     Unwrap,
     Update,
     Walker,
 )
+from confser.checkpoint.read.plan import Plan
+from confser.checkpoint.read.rebuilding import Rebuilder
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
 from confser.checkpoint.tree.building import changes_state, outline, read_config, upgraded
@@ -54,7 +54,6 @@ from confser.checkpoint.tree.kinds import (
 from confser.checkpoint.tree.nodes import (
     KEPT,
     MAX_DEPTH,
-    PRIMITIVES,
     STATE_DICT,
     TYPED,
     Adapted,
@@ -68,6 +67,7 @@ from confser.checkpoint.tree.nodes import (
     Selected,
     TupleNode,
     Values,
+    are_values,
     children_of,
     join,
     noun,
@@ -113,10 +113,10 @@ class PlanningAdapter(Adapter):
     """Plans its own restore, from the saved nodes."""
 
     @abstractmethod
-    def plan(self, value: Any, saved: Node, path: str, matcher: "Matcher") -> Step:
+    def plan(self, value: Any, saved: Node, path: str, matcher: "Matcher") -> Action:
         """Change nothing. Raise a `ConfserError`, or note problems, to refuse."""
 
-    def plan_part(self, value: Any, saved: Selected, path: str, matcher: "Matcher") -> Step:
+    def plan_part(self, value: Any, saved: Selected, path: str, matcher: "Matcher") -> Action:
         """Likewise, for what `only=` selects of it."""
         return matcher.match_state(saved, self, self.get_state(value, matcher.peers), value, path)
 
@@ -138,12 +138,12 @@ class Matcher:
         """For a restoration to call when it finishes."""
         self._selection = selection
         # By id. Keeping an object keeps its id from being reused.
-        self._seen: dict[int, tuple[Any, Node, str, Step]] = {}
+        self._seen: dict[int, tuple[Any, Node, str, Action]] = {}
         self._reordered: list[str] = []
         # Within an object's state, plain data is replaced: the object decides what to do with it.
         self._objects_entered = 0
 
-    def match(self, saved: Node, target: Any, path: str) -> Step:
+    def match(self, saved: Node, target: Any, path: str) -> Action:
         if type(saved) is Adapted and saved.adapter == KEPT:
             return self.keep(target, path)
         kind = classify(target)
@@ -193,7 +193,7 @@ class Matcher:
             self.plan.problems.append(Problem(str(error), path))
             return like
 
-    def keep(self, target: Any, path: str) -> Step:
+    def keep(self, target: Any, path: str) -> Action:
         """For a part of the target that an edit has declared new."""
         if (items := live_items(target, self.peers)) is not None:
             for key, child in items.items():
@@ -217,13 +217,13 @@ class Matcher:
         (self.plan.outer if around_others else self.plan.restorations).append(restoration)
         return restoration
 
-    def _replace(self, saved: Node, target: Any, path: str) -> Step:
+    def _replace(self, saved: Node, target: Any, path: str) -> Action:
         value = self.build(saved, target, path)
         if is_config(target) and type(value) is type(target) and not diff(value, target):
             return None  # It may hold secrets, which no file has.
         return Replace(value) if self._objects_entered else Refill(value)
 
-    def _typed(self, saved: Node, target: Any, path: str) -> Step:
+    def _typed(self, saved: Node, target: Any, path: str) -> Action:
         name, plain = plain_form(target)
         # The length of a set or a deque is state, so only fields are matched one by one.
         if name not in _WITH_FIELDS and not isinstance(saved, Selected):
@@ -231,15 +231,15 @@ class Matcher:
         if not isinstance(unwrap(saved), _FITTING[DICT]) or not isinstance(plain, dict):
             return self._wrong_kind(saved, target, path)
         problems_before = len(self.plan.problems)
-        step = Convert(name.removeprefix(TYPED), plain, self._container(unwrap(saved), plain, DICT, path))
+        action = Convert(name.removeprefix(TYPED), plain, self._container(unwrap(saved), plain, DICT, path))
         if len(self.plan.problems) == problems_before:
             try:
-                self.plan.preview(step, target)
+                self.plan.preview(action, target)
             except ConfigError as error:
                 self.problem(path, str(error))
-        return step
+        return action
 
-    def fill(self, saved: Node, sink: ArraySource, path: str) -> Step:
+    def fill(self, saved: Node, sink: ArraySource, path: str) -> Action:
         if not isinstance(saved, ArraySource) and not isinstance(saved := unwrap(saved), ArraySource):
             return self.problem(path, f"the checkpoint has {noun(saved)}, the target an array")
         if (saved.dtype is not sink.dtype or saved.shape != sink.shape) and not same_type(saved, sink):
@@ -252,7 +252,7 @@ class Matcher:
             self.devices[saved.device] = sink.device
         return None
 
-    def _flat(self, saved: Node, target: FlatViews | ShardedViews, path: str) -> Step:
+    def _flat(self, saved: Node, target: FlatViews | ShardedViews, path: str) -> Action:
         ours = Flat(target.table, flat_buffers(target, own=False))
         if isinstance(saved, Flat):
             shapes = [{name: buffer.shape for name, buffer in each.buffers.items()} for each in (saved, ours)]
@@ -266,59 +266,59 @@ class Matcher:
             self._reordered += [name for name, order in orders if theirs.get(name, order) != order]
         return self._container(saved, outline(ours), DICT, path)
 
-    def _container(self, saved: Node, ours: Mapping[Any, Any], kind: Kind, path: str) -> Step:
+    def _container(self, saved: Node, ours: Mapping[Any, Any], kind: Kind, path: str) -> Action:
         theirs, prefix = children_of(saved), f"{path}/" if path else ""
-        steps: dict[Any, Step] = {}
+        actions: dict[Any, Action] = {}
         absent, tokens = 0, tokens_in(ours)
         for key, value in ours.items():
             if key in theirs:
-                step = None if key in tokens else self.match(theirs[key], value, f"{prefix}{key}")
+                action = None if key in tokens else self.match(theirs[key], value, f"{prefix}{key}")
             else:
                 absent += 1
-                step = self._absent(saved, value, f"{prefix}{key}")
-            if step is not None:
-                steps[key] = step
+                action = self._absent(saved, value, f"{prefix}{key}")
+            if action is not None:
+                actions[key] = action
         if len(ours) - absent < len(theirs):
             for key in theirs:
                 if key not in ours and not _is_optional(theirs[key]):
                     self.problem(join(path, key), "missing from the target")
-        return Update(kind, steps) if steps else None
+        return Update(kind, actions) if actions else None
 
-    def _absent(self, parent: Node, value: Any, path: str) -> Step:
+    def _absent(self, parent: Node, value: Any, path: str) -> Action:
         if not isinstance(parent, Selected):
             return self.problem(path, "missing from the checkpoint")
         for selected in self._selection.within(value, path, self.peers, 0):
             self.problem(selected, "missing from the checkpoint")
         return _without_marks(value)
 
-    def _once(self, saved: Node, target: Any, kind: Kind | Adapter, path: str) -> Step:
+    def _once(self, saved: Node, target: Any, kind: Kind | Adapter, path: str) -> Action:
         is_container = kind in CONTAINERS
         if seen := self._seen.get(id(target)):
-            _, first, first_path, step = seen
-            # The plan sees to arrays, and each part that is selected takes its own step.
+            _, first, first_path, action = seen
+            # The plan sees to arrays, and each part that is selected takes its own action.
             is_whole = not any(isinstance(unwrap(node), ArraySource | Selected) for node in (first, saved))
             if first is saved or (is_whole and not any(compare(first, saved))):
-                return step
+                return action
             if is_whole and not is_container and not (isinstance(kind, Adapter) and kind.replaces(target)):
                 return self.problem(
                     path, f"it is the same object as {place(first_path)}, but the saved ones differ"
                 )
         if is_container:
-            step = self._container(saved, items_of(target, kind), kind, path)  # type: ignore[arg-type]
-            if seen and isinstance(step, Update) and not isinstance(saved, Selected):
-                step.in_a_copy = True
+            action = self._container(saved, items_of(target, kind), kind, path)  # type: ignore[arg-type]
+            if seen and isinstance(action, Update) and not isinstance(saved, Selected):
+                action.in_a_copy = True
         else:
             self._objects_entered += 1
             if isinstance(kind, Adapter):
-                step = self._adapted(saved, target, kind, path)
+                action = self._adapted(saved, target, kind, path)
             else:
-                step = self._object(saved, target, path)
+                action = self._object(saved, target, path)
             self._objects_entered -= 1
         if not seen:
-            self._seen[id(target)] = target, saved, path, step
-        return step
+            self._seen[id(target)] = target, saved, path, action
+        return action
 
-    def _object(self, saved: Node, target: Stateful, path: str) -> Step:
+    def _object(self, saved: Node, target: Stateful, path: str) -> Action:
         if not isinstance(saved, ObjectNode | Selected) or saved.packed is None:
             return self._wrong_kind(saved, target, path)
         problems_before, reordered_before = len(self.plan.problems), len(self._reordered)
@@ -326,14 +326,14 @@ class Matcher:
         if pack(ours) != saved.packed:
             saved = self._reconcile(saved, saved.packed, ours, path)
         state = dict(target.get_state())
-        step = self._container(saved, state, DICT, path)
+        action = self._container(saved, state, DICT, path)
         if len(self.plan.problems) == problems_before:
             try:
-                target.check_state(self.plan.preview(step, state))
+                target.check_state(self.plan.preview(action, state))
                 target.check_orders(dict.fromkeys(self._reordered[reordered_before:]))
             except ConfserError as error:
                 self.problem(path, str(error))
-        return SetState(state, step)
+        return SetState(state, action)
 
     def _reconcile(self, saved: ObjectNode | Selected, packed: bytes, ours: Any, path: str) -> Node:
         """Migrate a saved object whose blueprint is not the target's as it stands, and compare them then."""
@@ -348,7 +348,7 @@ class Matcher:
             return saved
         return describe(upgraded(blueprint, steps, self.build(DictNode(saved.children), None, path)))
 
-    def _adapted(self, saved: Node, target: Any, adapter: Adapter, path: str) -> Step:
+    def _adapted(self, saved: Node, target: Any, adapter: Adapter, path: str) -> Action:
         if type(saved) is Selected and saved.whole is not None:
             saved = saved.whole
         if type(saved) is Adapted:
@@ -372,7 +372,7 @@ class Matcher:
             return self.problem(path, str(error))
         return self.match_state(saved, adapter, state, target, path)
 
-    def match_state(self, saved: Node, adapter: Adapter, state: Any, target: Any, path: str) -> Step:
+    def match_state(self, saved: Node, adapter: Adapter, state: Any, target: Any, path: str) -> Action:
         """Fills the `state`, which the adapter then gives to the target."""
         if isinstance(state, ArraySource):
             return Adapt(adapter, state, self.fill(saved, state, path))
@@ -380,12 +380,12 @@ class Matcher:
             return self._wrong_kind(saved, target, path)
         return Adapt(adapter, state, self.match(saved, state, path))
 
-    def _wrong_kind(self, saved: Node, target: Any, path: str) -> Step:
+    def _wrong_kind(self, saved: Node, target: Any, path: str) -> Action:
         return self.problem(
             path, f"the checkpoint has {noun(saved)}, the target a value of type {type(target).__name__}"
         )
 
-    def problem(self, path: str, text: str, remedy: Remedy | None = None) -> Step:
+    def problem(self, path: str, text: str, remedy: Remedy | None = None) -> Action:
         self.plan.problems.append(Problem(f"{place(path)}: {text}", path, remedy=remedy))
         return None
 
@@ -408,9 +408,7 @@ def _is_plain(value: Any, path: str, depth: int) -> bool:
     if kind is not DICT and kind is not LIST and kind is not TUPLE:
         return kind is LEAF or kind is CONFIG
     children = value.values() if kind is DICT else value
-    return PRIMITIVES.issuperset(map(type, children)) or all(
-        _is_plain(child, path, depth + 1) for child in children
-    )
+    return are_values(children) or all(_is_plain(child, path, depth + 1) for child in children)
 
 
 def _whose_state_dict(target: Mapping[Any, Any]) -> str | None:
@@ -420,7 +418,7 @@ def _whose_state_dict(target: Mapping[Any, Any]) -> str | None:
     )
 
 
-def _without_marks(value: Any) -> Step:
+def _without_marks(value: Any) -> Action:
     """For a part of the target that stays as it is, but for its `Varying` wrappers."""
     kind = classify(value)
     if kind is VARYING:
@@ -428,5 +426,7 @@ def _without_marks(value: Any) -> Step:
     if kind not in CONTAINERS:
         return None
     assert isinstance(kind, Kind)
-    steps = {key: step for key, child in items_of(value, kind).items() if (step := _without_marks(child))}
-    return Update(kind, steps) if steps else None  # type: ignore[arg-type]
+    actions = {
+        key: action for key, child in items_of(value, kind).items() if (action := _without_marks(child))
+    }
+    return Update(kind, actions) if actions else None  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from confser.checkpoint.arrays.copying import Transfer, load_arrays, same_bits
 from confser.checkpoint.arrays.memory import HOST
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import Strided, by_space, in_host
-from confser.checkpoint.read.steps import Fill, Restoration, Step, Walker
+from confser.checkpoint.read.actions import Action, Fill, Restoration, Walker
 from confser.checkpoint.tree.adapters import Peers
 from confser.checkpoint.tree.nodes import place
 from confser.errors import CheckpointError, CheckpointMismatchError, CorruptCheckpointError, Problem
@@ -30,13 +30,13 @@ _STAGED_BYTES = 16 << 20
 class Plan:
     source_name: str
     peers: Peers
-    root: Step = None
+    root: Action = None
     fills: list[Fill] = field(default_factory=list)
     restorations: list[Restoration] = field(default_factory=list)
     outer: list[Restoration] = field(default_factory=list)
-    """Those that begin before all others, and finish after every step."""
-    nested: list[tuple[Step, Any]] = field(default_factory=list)
-    """The steps of objects that are reached only through a restoration, each with its object."""
+    """Those that begin before all others, and finish after every action."""
+    nested: list[tuple[Action, Any]] = field(default_factory=list)
+    """The actions for objects that are reached only through a restoration, each with its object."""
     made_in_parts: list[tuple[str, ArraySource, Collection[Box]]] = field(default_factory=list)
     """The new sharded arrays, which no fill makes: each one's path, source, and boxes in this process."""
     problems: list[Problem] = field(default_factory=list)
@@ -56,8 +56,8 @@ class Plan:
             if sum(box.size for box in boxes) < prod(source.shape):
                 yield path, source, boxes
 
-    def preview(self, step: Step, target: Any) -> Any:
-        return Walker(self.peers, applying=False).take(step, target)
+    def preview(self, action: Action, target: Any) -> Any:
+        return Walker(self.peers, applying=False).take(action, target)
 
     def run(self, target: Any, agree: Callable[[], None] = lambda: None) -> None:
         """First all that can fail or be taken back, and only then what changes the target for good.
@@ -88,8 +88,8 @@ class Plan:
             for restoration in self.restorations:
                 restoration.finish()
             walker = Walker(self.peers, applying=True)
-            for step, part in (*self.nested, (self.root, target)):
-                walker.take(step, part)
+            for action, part in (*self.nested, (self.root, target)):
+                walker.take(action, part)
             for restoration in self.outer:
                 restoration.finish()
 
@@ -162,7 +162,8 @@ def _to_stage(sources: list[ArraySource], sinks: list[ArraySink]) -> list[int]:
 def _repeats_like_its_sink(fill: Fill) -> bool:
     assert isinstance(fill.sink, Strided)
     shape = tuple(
-        length if step else 1 for length, step in zip(fill.sink.shape, fill.sink.steps, strict=True)
+        length if stride else 1
+        for length, stride in zip(fill.sink.shape, fill.sink.full_strides, strict=True)
     )
     once = fill.source.read(Box((0,) * len(shape), shape))
     return same_bits(in_host(np.broadcast_to(once, fill.sink.shape)), fill.source)

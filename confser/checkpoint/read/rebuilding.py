@@ -6,7 +6,7 @@ from typing import Any
 
 from confser.checkpoint.arrays.boxed import is_in_shards
 from confser.checkpoint.arrays.sources import ArraySource
-from confser.checkpoint.read.steps import like
+from confser.checkpoint.read.actions import like
 from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
 from confser.checkpoint.tree.building import Builder, loaded, named_tuple
 from confser.checkpoint.tree.kinds import (

@@ -11,7 +11,7 @@ from confser.checkpoint.arrays.boxed import pieces_of
 from confser.checkpoint.arrays.copying import Transfer, load_arrays
 from confser.checkpoint.arrays.sources import ArraySink
 from confser.checkpoint.arrays.strided import in_host
-from confser.checkpoint.read.steps import Fill, Restoration
+from confser.checkpoint.read.actions import Fill, Restoration
 from confser.checkpoint.tree.describing import Description
 from confser.checkpoint.tree.nodes import PRIMITIVES, arrays_in
 from confser.errors import CheckpointError

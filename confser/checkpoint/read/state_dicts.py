@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from confser.checkpoint.read.actions import Action
 from confser.checkpoint.read.matching import Matcher, PlanningAdapter
 from confser.checkpoint.read.settings import AsBuilt, Judge, arguments_of, as_built, is_of_the_machine, same
 from confser.checkpoint.read.snapshots import LoadStateDict
-from confser.checkpoint.read.steps import Step
 from confser.checkpoint.tree.adapters import Peers
 from confser.checkpoint.tree.building import outline
 from confser.checkpoint.tree.kinds import has_own_state
@@ -63,7 +63,7 @@ class AnyStateDictAdapter(PlanningAdapter):
             return state
         return {**state, NOTES: built.notes(_arguments(value), {})}
 
-    def plan(self, value: Any, saved: Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: Node, path: str, matcher: Matcher) -> Action:
         built, own, notes = _as_built(value, is_exact=True), value.state_dict(), {}
         if isinstance(own, Mapping) and not isinstance(saved, Branch | Flat):
             raise CheckpointError(f"the checkpoint has {noun(saved)}, the target a {type(value).__name__}")
@@ -85,7 +85,7 @@ class AnyStateDictAdapter(PlanningAdapter):
                     state[key] = theirs if judge.restores(verdict, name, theirs, now) else now
         return matcher.add(LoadStateDict(value, state, own))
 
-    def plan_part(self, value: Any, saved: Selected, path: str, matcher: Matcher) -> Step:
+    def plan_part(self, value: Any, saved: Selected, path: str, matcher: Matcher) -> Action:
         raise CheckpointError("an object that loads its own state dict can only be restored whole")
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:

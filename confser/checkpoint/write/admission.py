@@ -8,7 +8,7 @@ from confser.checkpoint.arrays.memory import Space
 from confser.checkpoint.format.layout import lay_out
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.nodes import Node
-from confser.checkpoint.write.sharing import Shared
+from confser.checkpoint.write.incremental import InPacks
 from confser.checkpoint.write.writing import write_file
 
 _NONE: Mapping[Space, bytes] = {}
@@ -19,7 +19,7 @@ class Admission(NamedTuple):
     modes: Mapping[str, str]
     replace: bool = True
     """If not, and another writer takes the name meanwhile, its file stays and `Admit` is asked again."""
-    share: Callable[[Node, Mapping[Space, bytes]], Shared] | None = None
+    into_packs: Callable[[Node, Mapping[Space, bytes]], InPacks] | None = None
     """Takes the tree and the files that it names so far. Gives the one to write, with its arrays in packs."""
     announce: Callable[[bytes], object] = lambda identity: None
     """Is told the file's identity before the commit, which may take effect although it seems to fail."""
@@ -40,7 +40,9 @@ def write_if_admitted(
 ) -> bool:
     def write(admission: Admission | None) -> bool:
         if admission:
-            tree, more = admission.share(root, {**shards, **packs}) if admission.share else (root, _NONE)
+            tree, more = root, _NONE
+            if admission.into_packs:
+                tree, more = admission.into_packs(root, {**shards, **packs})
             content = lay_out(tree, admission.metrics, shards, admission.modes, {**packs, **more})
 
             def naming(identity: bytes) -> str:

@@ -13,8 +13,8 @@ from confser.checkpoint.tree.describing import Description
 from confser.checkpoint.tree.kinds import is_spanned
 from confser.checkpoint.tree.nodes import Node
 from confser.checkpoint.write.admission import Admission, Guard, write_if_admitted
+from confser.checkpoint.write.incremental import PackShard
 from confser.checkpoint.write.outlines import content_digest
-from confser.checkpoint.write.sharing import ShareShard
 from confser.checkpoint.write.together import clear_shards, save_together
 from confser.errors import CheckpointError
 from confser.remote import StorageOptions, with_options
@@ -51,7 +51,7 @@ def dispatch(
     later: Later | None = None,
     step: int | None = None,
     check: Callable[[], None] = lambda: None,
-    share: ShareShard | None = None,
+    into_packs: PackShard | None = None,
 ) -> None:
     """Save with other ranks if they share the tree and the location, or else alone; now, or `later`.
 
@@ -72,7 +72,7 @@ def dispatch(
         group = current
     if group and group.size > 1 and _is_one_place(location, step, group, check if later else lambda: None):
         aside = group.aside()
-        finish = partial(save_together, location, guard, aside or group, share=share)
+        finish = partial(save_together, location, guard, aside or group, into_packs=into_packs)
         if later and aside:
             later(description.root, finish)
         else:

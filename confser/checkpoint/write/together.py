@@ -20,9 +20,9 @@ from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.storage.store import FolderStore
 from confser.checkpoint.tree.nodes import DictNode, Node, arrays_in, children_of
 from confser.checkpoint.write.admission import Admit, Guard, write_if_admitted
+from confser.checkpoint.write.incremental import PackShard
 from confser.checkpoint.write.merging import Merger, Orders
 from confser.checkpoint.write.outlines import Contents, Outline
-from confser.checkpoint.write.sharing import ShareShard
 from confser.checkpoint.write.writing import write_file
 from confser.errors import CheckpointError
 
@@ -30,14 +30,14 @@ _SHARD = re.compile(r"rank-[0-9]+-([0-9a-f]{32}|new)\.h5")
 
 
 def save_together(
-    main: Location, guard: Guard, ranks: Ranks, root: Node, share: ShareShard | None = None
+    main: Location, guard: Guard, ranks: Ranks, root: Node, into_packs: PackShard | None = None
 ) -> None:
     """Three times each rank reports to rank 0, and hears what to do next."""
     with ExitStack() as stack:
         save = _Save(main, guard, ranks, root, stack)
         leads = ranks.consult("comparing trees", save.outline, save.begin)
         orders = Orders(*ranks.consult("planning a save", partial(save.contents, leads), save.plan))
-        ranks.consult("writing shards", partial(save.write_shard, orders, share), save.commit)
+        ranks.consult("writing shards", partial(save.write_shard, orders, into_packs), save.commit)
 
 
 class _Save:
@@ -72,11 +72,11 @@ class _Save:
         self._merger = Merger(skeletons, [Contents(*contents) for _, contents in reports])
         return list(map(tuple, self._merger.orders()))
 
-    def write_shard(self, orders: Orders, share: ShareShard | None) -> tuple[bytes, bytes]:
+    def write_shard(self, orders: Orders, into_packs: PackShard | None) -> tuple[bytes, bytes]:
         """Returns its identity, and a manifest of its whole values, which the main file's tree will have."""
         rank, tree = self._ranks.rank, shard_tree(self._outline.nodes, orders)
         with saving_to(self._main):
-            tree, packs = share(tree, rank, self._ranks.size) if share else (tree, None)
+            tree, packs = into_packs(tree, rank, self._ranks.size) if into_packs else (tree, None)
             location = Location(self._folder, f"rank-{rank}-new.h5")
             identity = write_file(location, lay_out(tree, {}, packs=packs), partial(shard_name, rank))
         if not orders.whole:

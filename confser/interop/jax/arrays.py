@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from confser.checkpoint import (
+    Action,
     Adapt,
     Adapter,
     ArraySource,
     Matcher,
     Peers,
     PlanningAdapter,
-    Step,
     dtype_name,
     nodes,
 )
@@ -51,7 +51,7 @@ class ArrayAdapter(_Immutable):
             source.device = device_name(value.sharding)
         return {WEAK: source} if value.weak_type else source
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         source = saved
         if not isinstance(saved, ArraySource):
             # jit makes an array of a Python number, and a script may put a number in an array's place.
@@ -74,9 +74,9 @@ class ArrayAdapter(_Immutable):
         matcher.devices[source.device] = device_name(sharding)
         if sharding is not None and not sharding.is_fully_addressable:
             matcher.plan.made_in_parts.append((path, source, local_boxes(shape, sharding)))
-        step = Adapt(self, source, None)
-        NewArrays.of(matcher).add(source, sharding, source is not saved, step)
-        return step
+        action = Adapt(self, source, None)
+        NewArrays.of(matcher).add(source, sharding, source is not saved, action)
+        return action
 
     def build(self, state: Any) -> Any:
         array = state[WEAK] if isinstance(state, dict) else state
@@ -110,7 +110,7 @@ class KeyAdapter(_Immutable):
             "data": np.asarray(data) if value.is_fully_addressable else source_of(data),
         }
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         impl, parts = _implementation(value), nodes.children_of(saved)
         if (
             getattr(parts.get("impl"), "value", None) != impl

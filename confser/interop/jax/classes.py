@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from confser.checkpoint import (
+    Action,
     Adapt,
     Fill,
     Judge,
     Matcher,
     Peers,
     Restoration,
-    Step,
     has_own_state,
     memo_of,
     nodes,
@@ -75,15 +75,15 @@ class PytreeAdapter(ObjectAdapter):
             assign(owner, name, each, in_place=not in_a_copy)
         return owner
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
-        step = super().plan(value, saved, path, matcher)
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
+        action = super().plan(value, saved, path, matcher)
         if (
-            isinstance(step, Adapt)
+            isinstance(action, Adapt)
             and not attributes.is_library_class(value)
             and not self._is_assigned(value)
         ):
-            matcher.add(_Rehearsal(value, step, path, matcher))
-        return step
+            matcher.add(_Rehearsal(value, action, path, matcher))
+        return action
 
     def _is_assigned(self, value: Any) -> bool:
         """Whether its children can be set as attributes, with none of the class's own code."""
@@ -99,13 +99,13 @@ class _Rehearsal(Restoration):
     """Lets a class refuse its new arrays while the target is still as it was."""
 
     value: Any
-    step: Adapt
+    action: Adapt
     path: str
     matcher: Matcher
 
     def begin(self) -> Iterator[Fill]:
         old, structure = children_of(self.value)
-        new = self.matcher.plan.preview(self.step.step, self.step.state)
+        new = self.matcher.plan.preview(self.action.action, self.action.state)
         leaves = [new[name] if isinstance(new.get(name), jax.Array) else each for name, each in old.items()]
         try:
             jax.tree.unflatten(structure, leaves)

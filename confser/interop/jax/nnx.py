@@ -12,12 +12,12 @@ import numpy as np
 from confser.checkpoint import (
     ABSENT,
     UNTAGGED,
+    Action,
     Adapt,
     Judge,
     Matcher,
     Peers,
     PlanningAdapter,
-    Step,
     Versioned,
     class_to_build,
     config_of,
@@ -74,7 +74,7 @@ class VariableAdapter(PlanningAdapter):
         restore(state, module)
         return module
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         if type(saved) is nodes.DictNode and "value" in saved.children:
             first, first_path = memo_of(matcher.peers).setdefault((VariableAdapter, saved), (value, path))
             if first is not value:
@@ -107,13 +107,13 @@ class StateAdapter(PlanningAdapter):
         versions = {each.tag: each.version for each in self.possible_classes()}
         return {**value.raw_mapping, nodes.NOTES: {nodes.PROGRAM: versions}}
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         if isinstance(saved, nodes.Branch):
             children = {key: node for key, node in saved.children.items() if key != nodes.NOTES}
             saved = replace(saved, children=children)
         return matcher.match_state(saved, self, dict(value.raw_mapping), value, path)
 
-    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Action:
         return self.plan(value, saved, path, matcher)
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:

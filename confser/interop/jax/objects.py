@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from confser.checkpoint import (
     ABSENT,
+    Action,
     Adapt,
     Adapter,
     Judge,
     Matcher,
     Peers,
     PlanningAdapter,
-    Step,
     nodes,
     note_as_built,
 )
@@ -97,7 +97,7 @@ class ObjectAdapter(PlanningAdapter):
             finally:
                 _noting.remove(id(value))
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         if not isinstance(saved, nodes.DictNode):
             raise CheckpointError(
                 f"the checkpoint has {nodes.noun(saved)}, the target a {type(value).__name__}"
@@ -131,8 +131,8 @@ class ObjectAdapter(PlanningAdapter):
         taken |= attributes.restored(value, plain, saved_plain, judge)
         if not (in_a_copy := self.is_immutable(value)) and self.is_taken(value, path, matcher):
             in_a_copy, taken = True, deepcopy(plain) | taken  # The original will have changed by then.
-        step = matcher.match(nodes.DictNode(theirs), children, path)
-        return Adapt(_Assignment(self, taken, in_a_copy), children, step)
+        action = matcher.match(nodes.DictNode(theirs), children, path)
+        return Adapt(_Assignment(self, taken, in_a_copy), children, action)
 
 
 _noting: set[int] = set()

@@ -5,7 +5,7 @@ from collections import namedtuple
 from functools import cache
 from typing import Any
 
-from confser.checkpoint import Adapt, Judge, Matcher, Peers, PlanningAdapter, Step, nodes, note_as_built
+from confser.checkpoint import Action, Adapt, Judge, Matcher, Peers, PlanningAdapter, nodes, note_as_built
 from confser.interop.jax.attributes import kept_numbers, number_of
 from confser.interop.jax.records import Record, paths_of
 
@@ -31,7 +31,7 @@ class HyperparamsAdapter(PlanningAdapter):
         _record(value, peers).note()
         note_as_built(dict.fromkeys(paths_of(value, {}, peers), value._asdict()))
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         parts, record = dict(nodes.children_of(saved)), _record(value, matcher.peers)
         theirs, ours = dict(nodes.children_of(parts.get("hyperparams", saved))), dict(value.hyperparams)
         notes = matcher.build(theirs.pop(nodes.NOTES), None, path) if nodes.NOTES in theirs else {}

@@ -29,7 +29,7 @@ class _Wanted(NamedTuple):
     source: ArraySource
     sharding: Any
     weak: bool
-    step: Adapt
+    action: Adapt
 
 
 class NewArrays(Restoration):
@@ -46,12 +46,12 @@ class NewArrays(Restoration):
             memo[cls] = matcher.add(cls())
         return memo[cls]  # type: ignore[no-any-return]
 
-    def add(self, source: ArraySource, sharding: Any, weak: bool, step: Adapt) -> None:
+    def add(self, source: ArraySource, sharding: Any, weak: bool, action: Adapt) -> None:
         """The new array will be the state of the step."""
         if self._bytes > _BATCH_BYTES:
             self._batches.append([])
             self._bytes = 0
-        self._batches[-1].append(_Wanted(source, sharding, weak, step))
+        self._batches[-1].append(_Wanted(source, sharding, weak, action))
         self._bytes += source.nbytes
 
     def begin(self) -> Iterator[Fill]:
@@ -66,18 +66,18 @@ def _make(batch: list[_Wanted]) -> None:
     values = load_arrays([each.source for each in whole])
     values = [weakened(value) if each.weak else value for each, value in zip(whole, values, strict=True)]
     for each, array in zip(whole, jax.device_put(values, [each.sharding for each in whole]), strict=True):
-        each.step.state = array
+        each.action.state = array
     parts = [(each, room) for each, room in rooms if room is not None]
     Transfer((each.source, sink_for(each.source, room)) for each, room in parts).run()
     for each, room in parts:
-        each.step.state = _from_shards(room, each.source, each.sharding, each.weak)
-    jax.block_until_ready([each.step.state for each in batch])  # type: ignore[no-untyped-call]
+        each.action.state = _from_shards(room, each.source, each.sharding, each.weak)
+    jax.block_until_ready([each.action.state for each in batch])  # type: ignore[no-untyped-call]
 
 
 def placed(source: ArraySource, sharding: Any) -> Any:
     """A new array, of which this process reads only its own part."""
     _make([wanted := _Wanted(source, sharding, False, Adapt(None, None, None))])  # type: ignore[arg-type]
-    return wanted.step.state
+    return wanted.action.state
 
 
 def _from_shards(room: dict[Box, Any], source: ArraySource, sharding: Any, weak: bool) -> Any:

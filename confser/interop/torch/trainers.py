@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from confser import checkpoint
-from confser.checkpoint import Alone, Matcher, Peers, Step, nodes
+from confser.checkpoint import Action, Alone, Matcher, Peers, nodes
 from confser.errors import CheckpointMismatchError
 from confser.interop.torch.data.loader import Place, ResumableLoader
 from confser.interop.torch.ranks.distributed import count_of_ranks, from_all_ranks, rank_of_this_process
@@ -42,7 +42,7 @@ class _RuntimeAdapter(ModuleAdapter):
     def saved_model(self, *args: Any) -> None:
         """It has no weights to migrate."""
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         return super().plan(_without_weights(value.module, matcher.peers), saved, path, matcher)
 
 

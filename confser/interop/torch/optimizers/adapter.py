@@ -9,12 +9,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from confser.checkpoint import (
+    Action,
     Adapt,
     AsBuilt,
     Judge,
     Matcher,
     Peers,
-    Step,
     Varying,
     as_built,
     describe,
@@ -94,7 +94,7 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
         _as_built(value, is_exact=True)
         note_objects(_attributes(value))
 
-    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Action:
         names = names_of(value, matcher.peers)
         for name, slots in nodes.children_of(saved.children.get("state", nodes.Leaf(None))).items():
             shapes = [each.shape for each in nodes.arrays_in(slots) if each.shape]
@@ -104,7 +104,7 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
                 raise CheckpointError(f"the state of {name!r} has the shapes {shapes}, unlike its parameter")
         return super().plan_part(value, saved, path, matcher)
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         children, names = (
             require_kind(value, saved, {"state", "param_groups"}),
             names_of(value, matcher.peers),
@@ -113,13 +113,13 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
         judge = Judge(_as_built(value, is_exact=True), notes, matcher, path)
         options = OptionJudge(value, judge, matcher)
         if "param_groups" in children and "state" in children:
-            step = self._plan_usual_layout(value, children, names, options, path, matcher)
+            action = self._plan_usual_layout(value, children, names, options, path, matcher)
         else:
             own = value.state_dict()
             state = matcher.build(
                 nodes.DictNode({key: children[key] for key in children if key not in ADDED_KEYS}), own, path
             )
-            step = matcher.add(LoadAfterFills(value, state, own, planned=matcher.plan.fills))
+            action = matcher.add(LoadAfterFills(value, state, own, planned=matcher.plan.fills))
             groups = matcher.build(children[OPTIONS], None, path) if OPTIONS in children else []
             chosen = [options.chosen(*pair) for pair in enumerate(groups[: len(value.param_groups)])]
             matcher.add(SetOptions(value, chosen, ()))
@@ -129,7 +129,7 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
         if "zeroed" in notes:
             gradients = nodes.children_of(children[GRADIENTS]) if GRADIENTS in children else {}
             plan_gradients(names.loose, gradients, notes, path, matcher)
-        return step
+        return action
 
     def _plan_usual_layout(
         self,
@@ -139,7 +139,7 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
         judge: OptionJudge,
         path: str,
         matcher: Matcher,
-    ) -> Step:
+    ) -> Action:
         groups = matcher.build(children["param_groups"], None, nodes.join(path, "param_groups"))
         if KIND in children:
             shapes = outline(children[SHAPES])

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from confser.checkpoint import (
+    Action,
     AsBuilt,
     Judge,
     LoadStateDict,
     Matcher,
     Peers,
-    Step,
     arguments_of,
     as_built,
     helpers_of,
@@ -124,11 +124,11 @@ class _StateDictAdapter(CompletingAdapter):
                 if not judge.restores(verdict, name, theirs, now):
                     place[key] = ours[name]
         # First, so that the objects in its attributes have the last word.
-        matcher.add(step := LoadAfterFills(value, state, own, planned=matcher.plan.fills if own else ()))
+        matcher.add(action := LoadAfterFills(value, state, own, planned=matcher.plan.fills if own else ()))
         if nodes.ATTRIBUTES in children:
             planner = AttributePlanner(self._attributes(value), judge, Assignments(matcher), path)
             planner.plan(nodes.children_of(children[nodes.ATTRIBUTES]))
-        return step, judge
+        return action, judge
 
 
 class SchedulerAdapter(_StateDictAdapter):
@@ -141,12 +141,12 @@ class SchedulerAdapter(_StateDictAdapter):
         is_torchs = type(owner).__module__.startswith("torch.optim.")
         return is_torchs or key == "base_lrs" or key in arguments_of(owner)
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         children = require_kind(value, saved, {"last_epoch"})
-        step, judge = self._plan_loading(value, children, None, path, matcher)
-        if isinstance(value, ReduceLROnPlateau) or "last_epoch" not in step.state:
-            return step
-        schedule = Schedule(value, judge.built.start, step.state, path)
+        action, judge = self._plan_loading(value, children, None, path, matcher)
+        if isinstance(value, ReduceLROnPlateau) or "last_epoch" not in action.state:
+            return action
+        schedule = Schedule(value, judge.built.start, action.state, path)
         has_new = judge.has_kept or _has_new_function(schedule, judge, matcher)
         if matcher.settings == "new":
             key, memo = (Replay, id(value.optimizer)), matcher.peers.memo
@@ -155,7 +155,7 @@ class SchedulerAdapter(_StateDictAdapter):
                 matcher.add(memo[key], around_others=True)
             memo[key].schedules.append(schedule)
             memo[key].has_new |= has_new
-        return step
+        return action
 
     def _extras(self, value: Any) -> dict[str, Any]:
         constants = [constants_of(function, path) for path, function in _functions(value)]
@@ -215,7 +215,7 @@ class CompanionAdapter(_StateDictAdapter):
     def is_setting(self, owner: Any, key: str) -> bool:
         return key in _RATES or (_steers(owner) and (key in arguments_of(owner) or key.startswith("base_")))
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         if not isinstance(saved, nodes.DictNode):
             raise CheckpointError(f"the checkpoint has {nodes.noun(saved)}, the target a {kind_of(value)}")
         return self._plan_loading(value, saved.children, value.state_dict(), path, matcher)[0]
@@ -245,7 +245,7 @@ class ScalerAdapter(_StateDictAdapter):
         # torch takes an empty one for that of a disabled scaler.
         return value.state_dict() | ({nodes.NOTES: self._notes(value)} if value.is_enabled() else {})
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         children = nodes.children_of(saved)
         if not isinstance(saved, nodes.DictNode) or children.keys() - _OURS != value.state_dict().keys():
             state = "an enabled" if value.is_enabled() else "a disabled"

@@ -10,11 +10,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from confser.checkpoint import (
+    Action,
     ArraySource,
     Boxed,
     Matcher,
     Restoration,
-    Step,
     nodes,
 )
 from confser.interop.torch.optimizers.flat_optimizer import FlatOptimizer
@@ -30,9 +30,9 @@ def plan_slots(
     parameters: Mapping[Any, torch.Tensor],
     path: str,
     matcher: Matcher,
-) -> Step:
+) -> Action:
     """What `load_state_dict` would do, but into the slots that are there, and with no cast."""
-    step, prefix = _SetSlots(optimizer), nodes.join(path, "state")
+    action, prefix = _SetSlots(optimizer), nodes.join(path, "state")
     fresh: dict[Any, nodes.Node] = {}
     for name, entry in saved.items():
         parameter = parameters.get(name)
@@ -47,21 +47,21 @@ def plan_slots(
                 is_fit = slot is not None
             if isinstance(node, ArraySource) and is_fit:
                 matcher.fill(node, as_sink(slot), f"{prefix}/{name}/{key}")
-                step.filled.append(slot)
+                action.filled.append(slot)
             else:
                 fresh[name, key] = node
-        step.state[name] = slots
+        action.state[name] = slots
     if fresh:
         # Each is a plain tensor, whatever else in the tree is sharded.
         like = dict.fromkeys(fresh, torch.empty(0, device="cpu"))
         for (name, key), value in matcher.build(nodes.DictNode(fresh), like, prefix).items():
             if key is None:
-                step.state[name] = value
+                action.state[name] = value
             else:
-                step.state[name][key] = value
-                step.fresh.append((name, key))
-    step.parameters = parameters
-    return matcher.add(step)
+                action.state[name][key] = value
+                action.fresh.append((name, key))
+    action.parameters = parameters
+    return matcher.add(action)
 
 
 def sharded_slots(saved: Mapping[Any, nodes.Node], parameters: Mapping[Any, torch.Tensor]) -> dict[Any, Any]:

@@ -137,7 +137,7 @@ class AttributePlanner:
         self._ours = {**attributes.values, **(buffers or {})}
         self._judge, self._assignments, self._path = judge, assignments, path
         self._matcher = assignments.matcher
-        self._step = SetAttributes(self._matcher.refill)
+        self._action = SetAttributes(self._matcher.refill)
         self.reconfigured: set[str] = set()
         """The paths of the owners that the script has given other settings."""
         self.is_seeded: bool | None = True
@@ -180,7 +180,7 @@ class AttributePlanner:
                 name not in self._judge.built.marks and self._judge.built.is_exact
             ):
                 self._set(self._owners[name.rpartition(".")[0]], name, ABSENT, False)
-        self._matcher.add(self._step)
+        self._matcher.add(self._action)
 
     def _has_lost_its_enum(self, name: str, node: nodes.Node) -> bool:
         """The script has another value there now, so the member need not be built."""
@@ -244,7 +244,7 @@ class AttributePlanner:
         if self._judge.restores(verdict, name, saved, now):
             self._set(owner, name, value, is_buffer)
         elif self._judge.has_record and (key := name.rpartition(".")[2]) in vars(owner):
-            self._step.kept.append((owner, key, vars(owner)[key]))
+            self._action.kept.append((owner, key, vars(owner)[key]))
 
     def _plan_arrays(self, owner: Any, name: str, node: nodes.Node, is_buffer: bool) -> None:
         old, path, judge = self._ours.get(name), nodes.join(self._path, name), self._judge
@@ -293,7 +293,7 @@ class AttributePlanner:
             is_buffer = key in internals.members(owner).buffers or (is_buffer and key not in vars(owner))
         old = _held(owner, key)
         is_filled = isinstance(old, _REFILLED) and self._judge.built.containers.get(name) == id(old)
-        self._step.changes.append((owner, key, old, value, is_buffer, is_filled))
+        self._action.changes.append((owner, key, old, value, is_buffer, is_filled))
 
 
 def _paths_in(node: nodes.Node) -> list[str]:

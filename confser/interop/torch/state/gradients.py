@@ -65,7 +65,7 @@ def plan_gradients(
     path: str,
     matcher: Matcher,
 ) -> None:
-    step, new = SetGradients([], []), {}
+    action, new = SetGradients([], []), {}
     zeros, used = set(notes["zeroed"]), _used(matcher.peers) if notes.get("stepped") else set()
     for name, parameter in parameters.items():
         if not parameter.is_leaf:
@@ -79,13 +79,13 @@ def plan_gradients(
                 new[name] = node
         elif name in zeros:
             if id(gradient) not in used:  # The loop will clear one that is as it did the saved one.
-                step.zeroed.append(parameter)
+                action.zeroed.append(parameter)
         elif gradient is not None:
-            step.gradients.append((parameter, None))
+            action.gradients.append((parameter, None))
     if new:
         built = matcher.build(nodes.DictNode(new), dict(parameters), path)
-        step.gradients += [(parameters[name], gradient) for name, gradient in built.items()]
-    matcher.add(step)
+        action.gradients += [(parameters[name], gradient) for name, gradient in built.items()]
+    matcher.add(action)
 
 
 def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from confser.checkpoint import (
+    Action,
     Judge,
     Matcher,
     Peers,
     PlanningAdapter,
     Restoration,
-    Step,
     Varying,
     nodes,
     outline,
@@ -68,7 +68,7 @@ class ModuleAdapter(ModuleParts, SavedAsModule, PlanningAdapter):
         class_notes(table)  # A mistake in a class should not wait for the first save.
         note_objects(table.attributes)
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         if not isinstance(saved, nodes.DictNode | nodes.Flat):
             raise CheckpointError(f"the checkpoint has {nodes.noun(saved)}, the target a module")
         table, entries = table_of(value, matcher.peers), dict(nodes.children_of(saved))
@@ -125,7 +125,7 @@ class ModuleAdapter(ModuleParts, SavedAsModule, PlanningAdapter):
                 )
         return None
 
-    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Action:
         table, assignments = table_of(value, matcher.peers), Assignments(matcher)
         built, inner = table.as_built(is_exact=True), nodes.join(path, RUNTIME)
         runtime = nodes.children_of(saved.children[RUNTIME]) if RUNTIME in saved.children else {}

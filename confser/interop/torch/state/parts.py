@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from confser.checkpoint import ArraySource, Matcher, PlanningAdapter, Step, Strided, describe, nodes
+from confser.checkpoint import Action, ArraySource, Matcher, PlanningAdapter, Strided, describe, nodes
 
 
 class CompletingAdapter(PlanningAdapter):
-    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Action:
         self.note(value, matcher.peers)
         own = {key: part for key, part in self.get_state(value, matcher.peers).items() if key != nodes.NOTES}
         chosen = nodes.Selected({key: node for key, node in saved.children.items() if key != nodes.NOTES})
         fills = matcher.plan.fills
         before = len(fills)
-        step = self.plan(value, _completed(chosen, describe(own), path, matcher) or saved, path, matcher)
+        action = self.plan(value, _completed(chosen, describe(own), path, matcher) or saved, path, matcher)
         fills[before:] = [fill for fill in fills[before:] if not _is_same_memory(fill.source, fill.sink)]
-        return step
+        return action
 
     def set_state(self, value: Any, state: Any, peers: Any) -> Any:
         """Its plan has done all."""

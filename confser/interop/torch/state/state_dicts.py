@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from confser.checkpoint import (
+    Action,
     Adapter,
     Found,
     Matcher,
     Peers,
     PlanningAdapter,
     SavedModel,
-    Step,
     class_to_build,
     nodes,
 )
@@ -80,7 +80,7 @@ class StateDictAdapter(SavedAsModule, PlanningAdapter):
             RUNTIME: value.runtime if _is_loaded(value) else {nodes.NOTES: state_dict_notes(value)},
         }
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         if _is_loaded(value) or not isinstance(saved, nodes.Branch):
             return matcher.match_state(saved, self, self.get_state(value, matcher.peers), value, path)
         entries = replace(
@@ -88,7 +88,7 @@ class StateDictAdapter(SavedAsModule, PlanningAdapter):
         )
         return matcher.match_state(entries, self, dict(value), value, path)
 
-    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Step:
+    def plan_part(self, value: Any, saved: nodes.Selected, path: str, matcher: Matcher) -> Action:
         return self.plan(value, saved, path, matcher)
 
     def set_state(self, value: Any, state: Any, peers: Peers) -> Any:

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from confser.checkpoint import (
     HOST,
+    Action,
     Adapt,
     Adapter,
     ArraySink,
@@ -25,7 +26,6 @@ from confser.checkpoint import (
     Peers,
     PlanningAdapter,
     Restoration,
-    Step,
     Strided,
     Transfer,
     Varying,
@@ -296,7 +296,7 @@ class TensorAdapter(PlanningAdapter):
             return {PENDING: pending, "terms": _parts_of(value)}
         return as_sink(value)
 
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Step:
+    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
         saved, pending = _terms_in(saved)
         sink = _sink_for(with_memory(value, saved, matcher) if value.is_meta else value, pending)
         return Adapt(self, sink, matcher.fill(saved, sink, path))

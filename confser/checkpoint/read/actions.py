@@ -13,7 +13,7 @@ from confser.checkpoint.tree.kinds import DICT, NAMED_TUPLE, Kind, items_of
 from confser.checkpoint.tree.nodes import PRIMITIVES
 from confser.serial import from_plain, refill
 
-Step: TypeAlias = "Replace | Refill | Unwrap | Update | Convert | SetState | Adapt | Restoration | None"
+Action: TypeAlias = "Replace | Refill | Unwrap | Update | Convert | SetState | Adapt | Restoration | None"
 """None leaves a part as it is once the arrays are filled."""
 
 
@@ -37,28 +37,28 @@ class Refill:
 
 @dataclass(slots=True, eq=False)
 class Unwrap:
-    """Of a `Varying`, whose value takes the step and then stands in its place."""
+    """Of a `Varying`, whose value takes the action and then stands in its place."""
 
-    step: Step
+    action: Action
 
 
 @dataclass(slots=True, eq=False)
 class Update:
-    """Of a container, some of whose items have steps."""
+    """Of a container, some of whose items have actions."""
 
     kind: Kind
-    steps: dict[Any, Step]
+    actions: dict[Any, Action]
     in_a_copy: bool = False
     """For one that also stands elsewhere in the target, where it gets other values."""
 
 
 @dataclass(slots=True, eq=False)
 class Convert:
-    """Of a typed value, such as a dataclass, whose plain form takes the step."""
+    """Of a typed value, such as a dataclass, whose plain form takes the action."""
 
     tag: str
     plain: Any
-    step: Step
+    action: Action
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +66,7 @@ class SetState:
     """Of a `Stateful`."""
 
     state: dict[str, Any]
-    step: Step
+    action: Action
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +75,7 @@ class Adapt:
 
     adapter: Adapter
     state: Any
-    step: Step
+    action: Action
 
 
 class Restoration:
@@ -93,56 +93,56 @@ class Restoration:
 
 
 class Walker:
-    """Takes steps. Unless it is `applying`, it changes nothing and only shows what they would give, apart
+    """Takes actions. Unless it is `applying`, it changes nothing and only shows what they would give, apart
     from the arrays and objects that are filled in place."""
 
     def __init__(self, peers: Peers, *, applying: bool) -> None:
         self._peers, self._applying = peers, applying
-        self._taken: dict[Step, Any] = {}
+        self._taken: dict[Action, Any] = {}
         self._refilled: dict[int, Any] = {}
 
-    def take(self, step: Step, target: Any) -> Any:
+    def take(self, action: Action, target: Any) -> Any:
         """Returns what then stands in the target's place. A part that occurs twice is restored once."""
-        if step is None or isinstance(step, Restoration):
+        if action is None or isinstance(action, Restoration):
             return target
-        if step not in self._taken:
-            self._taken[step] = self._result(step, target)
-        return self._taken[step]
+        if action not in self._taken:
+            self._taken[action] = self._result(action, target)
+        return self._taken[action]
 
-    def _result(self, step: Step, target: Any) -> Any:
-        if isinstance(step, Adapt):
+    def _result(self, action: Action, target: Any) -> Any:
+        if isinstance(action, Adapt):
             if self._applying:
-                return step.adapter.set_state(target, self.take(step.step, step.state), self._peers)
-            return self.take(step.step, step.state) if step.adapter.replaces(target) else target
-        if isinstance(step, Update):
-            return self._update(step, target)
-        if isinstance(step, Refill) and self._applying:
-            return self.refill(target, step.value)
-        if isinstance(step, Replace | Refill):
-            return step.value
-        if isinstance(step, Unwrap):
-            return self.take(step.step, target.value)
-        if isinstance(step, Convert):
-            new = from_plain(step.tag, self.take(step.step, step.plain), target)
+                return action.adapter.set_state(target, self.take(action.action, action.state), self._peers)
+            return self.take(action.action, action.state) if action.adapter.replaces(target) else target
+        if isinstance(action, Update):
+            return self._update(action, target)
+        if isinstance(action, Refill) and self._applying:
+            return self.refill(target, action.value)
+        if isinstance(action, Replace | Refill):
+            return action.value
+        if isinstance(action, Unwrap):
+            return self.take(action.action, target.value)
+        if isinstance(action, Convert):
+            new = from_plain(action.tag, self.take(action.action, action.plain), target)
             return refill(target, new) if self._applying else new
-        if isinstance(step, SetState) and self._applying:
-            target.set_state(self.take(step.step, step.state))
+        if isinstance(action, SetState) and self._applying:
+            target.set_state(self.take(action.action, action.state))
         return target
 
-    def _update(self, step: Update, target: Any) -> Any:
-        ours = items_of(target, step.kind)
-        results = ((key, ours[key], each) for key, each in step.steps.items())
+    def _update(self, action: Update, target: Any) -> Any:
+        ours = items_of(target, action.kind)
+        results = ((key, ours[key], each) for key, each in action.actions.items())
         changed = {key: new for key, old, each in results if (new := self.take(each, old)) is not old}
         if not changed:
             return target
         if not isinstance(target, MutableMapping | list):
             values = {**ours, **changed}
-            if step.kind is NAMED_TUPLE:
+            if action.kind is NAMED_TUPLE:
                 return type(target)(*values.values())
-            return type(target)(values if step.kind is DICT else values.values())
+            return type(target)(values if action.kind is DICT else values.values())
         if not self._applying:
-            return {**ours, **changed} if step.kind is DICT else list({**ours, **changed}.values())
-        result = copy(target) if step.in_a_copy else target
+            return {**ours, **changed} if action.kind is DICT else list({**ours, **changed}.values())
+        result = copy(target) if action.in_a_copy else target
         for key, value in changed.items():
             result[key] = value
         return result

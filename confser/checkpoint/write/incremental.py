@@ -18,26 +18,26 @@ from confser.checkpoint.write.packs import Place
 _MOST_PIECES = 1024
 
 
-class Shared(NamedTuple):
+class InPacks(NamedTuple):
     root: Node
     packs: Mapping[Space, bytes]
     """Where its arrays lie, with the identity of each."""
 
 
-ShareShard = Callable[[Node, int, int], Shared]
+PackShard = Callable[[Node, int, int], InPacks]
 """Takes the tree of a rank's shard, the rank and the number of ranks."""
 
 
-class _InPack(Space):
+class _Unread(Space):
     def copy(self, starts: Column, sizes: Column, targets: Column) -> None:
         raise AssertionError("an array in a pack is named, and not read")
 
 
-def share(
+def into_packs(
     root: Node,
     place: Callable[[Sequence[ArraySource]], tuple[list[bytes], list[Place]]],
     stored_in: Collection[Space],
-) -> Shared:
+) -> InPacks:
     """What is `stored_in` those files already stays there."""
     arrays = [array for array in arrays_in(root) if array.nbytes and not _lies_in(array, stored_in)]
     views = {arrays[view]: arrays[owner] for view, owner in find_views(arrays).items()}
@@ -46,7 +46,7 @@ def share(
     owners = [array for array in arrays if array not in views and array not in boxes]
     pieces = [array.part(box) for array, own in boxes.items() for box in own]
     identities, places = place([*owners, *pieces]) if arrays else ([], [])
-    spaces = [_InPack() for _ in identities]
+    spaces = [_Unread() for _ in identities]
 
     def stored(array: ArraySource, where: Place, owner: ArraySource) -> Strided:
         address, strides = where[1] << OFFSET_BITS, None
@@ -65,7 +65,7 @@ def share(
         new[array] = Boxed(array.dtype, array.shape, parts)
     for array in arrays:
         new[array].adapter, new[array].device, new[array].varying = array.adapter, array.device, array.varying
-    return Shared(rebuilt(root, new.get), dict(zip(spaces, identities, strict=True)))
+    return InPacks(rebuilt(root, new.get), dict(zip(spaces, identities, strict=True)))
 
 
 def _lies_in(array: ArraySource, files: Collection[Space]) -> bool:
