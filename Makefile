@@ -10,7 +10,7 @@ demo: .venv-examples/installed
 	@.venv-examples/bin/python docs/examples/digits.py
 
 test: .venv-$(ENV)/installed
-	.venv-$(ENV)/bin/python -m pytest $(PYTEST_ARGS)
+	.venv-$(ENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
 
 # The manual as a searchable site, in site/. It fails on a broken link or anchor.
 docs: .venv-docs/installed

@@ -7,6 +7,7 @@ so that `import *` does not hide the built-in.
 from confser.checkpoint.arrays.boxed import Boxed as Boxed
 from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.copying import Transfer as Transfer
+from confser.checkpoint.arrays.copying import in_c_order as in_c_order
 from confser.checkpoint.arrays.copying import load_arrays as load_arrays
 from confser.checkpoint.arrays.copying import read_bytes as read_bytes
 from confser.checkpoint.arrays.flat import FlatViews

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 
@@ -97,3 +98,21 @@ def test_differences_reach_into_objects():
         "'log/1': 2 against 5, and 1 later items differ",
         "'x': only in the first",
     ]
+
+
+@pytest.mark.parametrize("orders", ["CF", "FC", "FF"])
+@pytest.mark.parametrize("first_is_stored", [False, True])
+def test_comparing_large_arrays_reads_each_once_whatever_their_orders(orders, first_is_stored):
+    class Counted(io.BytesIO):
+        def read(self, count):
+            counts.append(count)
+            return super().read(count)
+
+    counts, values = [], np.arange(2_000_000.0).reshape(1000, 2000)
+    first, second = (np.array(values, order=order) for order in orders)
+    second[7, 1500] += 3
+    save(file := Counted(), {"first": first, "second": second})
+    with confser.open(file) as stored:
+        (found,) = differences(stored.array("first") if first_is_stored else first, stored.array("second"))
+    assert (found.count, found.largest) == (1, 3)
+    assert sum(counts) < 1.5 * values.nbytes * (1 + first_is_stored)

@@ -1,5 +1,6 @@
 """Moves values from any array to any other, and into new memory."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views
 from confser.checkpoint.arrays.boxed import Boxed, pieces_of
-from confser.checkpoint.arrays.boxes import Box, boxes_of_range, c_strides, tiles, whole
+from confser.checkpoint.arrays.boxes import Box, Shape, boxes_of_range, c_strides, tiles, whole
 from confser.checkpoint.arrays.memory import (
     ALIGNMENT,
     Bytes,
@@ -146,11 +147,29 @@ def same_bits(a: ArraySource, b: ArraySource) -> bool:
 
 def differing_values(a: ArraySource, b: ArraySource) -> Iterator[tuple[Array, Array]]:
     """A tile at a time, the values of two arrays of one shape and dtype that differ in any bit."""
-    for tile in _tiles_of(a) if a.nbytes else ():
+    if _strides_of(a) != _strides_of(b):
+        a, b = in_c_order(a), in_c_order(b)
+    leading = b if _strides_of(b) == c_strides(b.shape, b.dtype.itemsize) else a
+    for tile in _tiles_of(leading) if a.nbytes else ():
         first, second = (_bytes_of(each.read(tile)) for each in (a, b))
         if not np.array_equal(first, second):
             differing = (first != second).reshape(-1, a.dtype.itemsize).any(axis=1)
             yield first.view(a.dtype)[differing], second.view(a.dtype)[differing]
+
+
+def in_c_order(source: ArraySource) -> ArraySource:
+    """For reading row by row. Each row of a stored array in another order would take reading all of it, so a
+    large one is turned around once, in a temporary file."""
+    array = source.part(whole(source.shape))
+    is_turned = type(array) is Strided and array.strides and array.dense and not array.space.is_memory
+    if not is_turned or source.nbytes <= 2 * _TILE_BYTES:
+        return source
+    with tempfile.TemporaryFile() as file:
+        for _ in range(0, source.nbytes, _TILE_BYTES):
+            file.write(bytes(_TILE_BYTES))  # Under a map, a full disk would kill the process.
+        copy = in_host(np.memmap(file, source.dtype, "r+", shape=source.shape))
+    Transfer([(array, copy)]).run()
+    return copy
 
 
 def read_bytes(source: ArraySource, start: int, stop: int) -> Bytes:
@@ -167,6 +186,10 @@ def _bytes_of(values: Array) -> Bytes:
 
 def _tiles_of(source: ArraySource) -> Iterator[Box]:
     """They follow the source's order, so that a file is read once."""
-    size = source.dtype.itemsize
-    strides = source.full_strides if isinstance(source, Strided) else c_strides(source.shape, size)
-    return tiles(whole(source.shape), tuple(max(abs(stride), size) for stride in strides), _TILE_BYTES)
+    strides = tuple(max(abs(stride), source.dtype.itemsize) for stride in _strides_of(source))
+    return tiles(whole(source.shape), strides, _TILE_BYTES)
+
+
+def _strides_of(source: ArraySource) -> Shape:
+    array = source.part(whole(source.shape))
+    return array.full_strides if isinstance(array, Strided) else c_strides(array.shape, array.dtype.itemsize)

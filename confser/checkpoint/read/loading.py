@@ -8,10 +8,11 @@ from confser.checkpoint.arrays.ranks import Ranks, current_ranks
 from confser.checkpoint.arrays.sharded import ShardedViews
 from confser.checkpoint.edit.migrating import Migrator
 from confser.checkpoint.read.reader import Reader
-from confser.checkpoint.read.restoring import collecting_later, restore
+from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.read.views import tree_for
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.tree.building import Builder, RawBuilder, changes_state, loaded, read_config
+from confser.checkpoint.tree.collecting import collecting_later
 from confser.checkpoint.tree.compare import same_type
 from confser.checkpoint.tree.nodes import (
     Flat,

@@ -1,9 +1,7 @@
 """Loads a checkpoint into objects that already exist: all of it, or nothing."""
 
-import gc
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.read.views import View
 from confser.checkpoint.storage.locating import Location
+from confser.checkpoint.tree.collecting import collecting_later
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import Node, Selected
 from confser.checkpoint.tree.selection import Selection
@@ -23,18 +22,6 @@ from confser.errors import CheckpointError, CheckpointMismatchError, Remedy
 from confser.remote import StorageOptions, with_options
 from confser.serial import MigrationStep
 from confser.serial.everyday import is_refillable
-
-
-@contextmanager
-def collecting_later() -> Iterator[None]:
-    """A tree's nodes are many, short-lived and in no cycle, so the collector would search them in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collecting_later()

@@ -9,6 +9,7 @@ from typing import Any
 from confser.checkpoint.arrays.ranks import Alone, Ranks, current_ranks, require_same_topic
 from confser.checkpoint.storage.locating import File, Location, locate, saving_to
 from confser.checkpoint.storage.store import FolderStore
+from confser.checkpoint.tree.collecting import collecting_later
 from confser.checkpoint.tree.describing import Description
 from confser.checkpoint.tree.kinds import is_spanned
 from confser.checkpoint.tree.nodes import Node
@@ -43,6 +44,7 @@ def save(
     dispatch(locate_target(with_options(file, storage_options)), tree, unguarded(metrics), ranks)
 
 
+@collecting_later()
 def dispatch(
     location: Location,
     tree: Any,

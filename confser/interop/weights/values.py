@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from confser.checkpoint import dtype_name, dtype_named
+from confser.checkpoint import StoredArray, dtype_name, dtype_named, in_c_order
 from confser.errors import CheckpointMismatchError, Remedy, missing_extra
 
 FLOAT4 = "float4_e2m1fn"
@@ -35,6 +35,8 @@ def pieces(array: Sliceable) -> Iterator[NDArray[Any]]:
     if math.prod(shape) <= most:
         yield np.ravel(array[...])
         return
+    if isinstance(array, StoredArray):
+        array = StoredArray(in_c_order(array))
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
     step = most // math.prod(shape[axis + 1 :])
     for outer in np.ndindex(*shape[:axis]):
