@@ -1,25 +1,28 @@
 """One parameter group whose tensors are views of a confser optimizer's flat buffers."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
-from operator import attrgetter, is_
+from itertools import compress
+from operator import attrgetter, is_, not_
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch.autograd.graph import increment_version
 
 from confser.errors import ConfigError, DataError
 from confser.interop.torch.internals import copy_each
 from confser.interop.torch.state.tensors import to_array, to_tensor
 from confser.optim import L2, Optimizer, Schedule, Settings, Updater, WeightDecay
-from confser.optim.gradients import LARGE
+from confser.optim.gradients import LARGE, places_in
 from confser.serial import replace
 
 # torch's name for each setting that its schedulers or its users write, and the updater's.
 _FIELDS = {"lr": "learning_rate", "eps": "epsilon", "momentum": "momentum", "weight_decay": "weight_decay"}
 _OPTIONS = (*_FIELDS, "betas", "decoupled_weight_decay")
 _SHOWN_RATE = "scheduled_lr"
-_gradient_of = attrgetter("grad")
+_gradient_of, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
 
 def options_of(updater: Updater) -> dict[str, Any]:
@@ -60,6 +63,10 @@ def adjusted(settings: Settings, group: Mapping[str, Any]) -> Settings:
     return settings._replace(updater=replace(updater, **changes), regularization=regularization)
 
 
+def _is_small_vector(parameter: torch.Tensor) -> bool:
+    return parameter.ndim == 1 and len(parameter) < LARGE and parameter.dtype == torch.float32
+
+
 class FlatGroup:
     def __init__(self, group: dict[str, Any], names: list[str], settings: Settings) -> None:
         self.group, self.names, self.settings = group, names, settings
@@ -67,8 +74,11 @@ class FlatGroup:
         for name, parameter in zip(names, self._params, strict=True):
             if not parameter.is_cpu:
                 raise DataError(f"{name!r} is on {parameter.device}, but a FlatOptimizer runs on the CPU")
+        # Most small parameters are vectors. They come first, so that one `cat` can gather their gradients.
+        self._vectors = [_is_small_vector(parameter) for parameter in self._params]
+        order = sorted(range(len(names)), key=self._vectors.__getitem__, reverse=True)
         self.flat = Optimizer(
-            {name: to_array(parameter) for name, parameter in zip(names, self._params, strict=True)},
+            {names[at]: to_array(self._params[at]) for at in order},
             adjusted(settings, group).updater,
             regularization=settings.regularization,
             gradient_normalization=settings.gradient_normalization,
@@ -76,6 +86,11 @@ class FlatGroup:
         )
         self._values = [to_tensor(self.flat.params[name]) for name in names]
         self._grads = [to_tensor(self.flat.grads[name]) for name in names]
+        self._others = list(map(not_, self._vectors))
+        self._vector_grads = None
+        if size := sum(map(len, compress(self._params, self._vectors))):
+            _, start = places_in(self.flat.grads)[names[order[0]]]
+            self._vector_grads = to_tensor(self.flat.grads.buffers["float32"][start : start + size])
         self._addresses = [value.data_ptr() for value in self._values]
         # Large gradients are read where backward left them, unless they need a cast or another order.
         self._large = {
@@ -145,37 +160,39 @@ class FlatGroup:
             )
         if list(map(torch.Tensor.data_ptr, self._params)) != self._addresses:
             self._reclaim_parameters()
-        grads = list(map(_gradient_of, self._params))
-        skip, elsewhere = [], {}
-        if not all(map(is_, grads, self._grads)):
-            views, sources = [], []
-            for at, grad in enumerate(grads):
-                if grad is None:
-                    skip.append(self.names[at])
-                elif grad.is_sparse:
-                    raise DataError(
-                        f"the gradient of {self.names[at]!r} is sparse; a FlatOptimizer needs dense ones"
-                    )
-                elif at in self._large and grad.dtype == self._grads[at].dtype:
-                    elsewhere[self.names[at]] = grad.detach().numpy().ravel()
-                else:
-                    views.append(self._grads[at])
-                    sources.append(grad)
-            if views:
-                copy_each(views, sources)
+        elsewhere, skip = self._gather()
         settings = self._current[1]
         self.flat.epoch = epoch
         return partial(self._step, self.flat.prepare_adjusted(lambda _: settings, elsewhere, skip), skip)
 
+    def _gather(self) -> tuple[dict[str, NDArray[Any]], list[str]]:
+        """Copy in the small gradients. Returns the others, and the names that have none."""
+        grads = list(map(_gradient_of, self._params))
+        if all(map(is_, grads, self._grads)):
+            return {}, []
+        chosen = [grad is not None for grad in grads]
+        skip = [] if all(chosen) else list(compress(self.names, map(not_, chosen)))
+        for name in compress(compress(self.names, chosen), map(_is_sparse, compress(grads, chosen))):
+            raise DataError(f"the gradient of {name!r} is sparse; a FlatOptimizer needs dense ones")
+        if self._vector_grads is not None and not skip:
+            # cat refuses gradients that lie in the buffer already, and may shorten the view that it is given.
+            with suppress(RuntimeError):
+                joined = torch.cat(list(compress(grads, self._vectors)), out=self._vector_grads[:])
+                chosen = self._others.copy() if len(joined) == len(self._vector_grads) else chosen
+        elsewhere = {}
+        for at in self._large:
+            if chosen[at] and grads[at].dtype == self._grads[at].dtype:
+                elsewhere[self.names[at]], chosen[at] = grads[at].detach().numpy().ravel(), False
+        if any(chosen):
+            copy_each(list(compress(self._grads, chosen)), list(compress(grads, chosen)))
+        return elsewhere, skip
+
     def _step(self, update: Callable[[], None], skip: list[str]) -> None:
         update()
         idle = set(skip)
-        moved = (
-            [p for name, p in zip(self.names, self._params, strict=True) if name not in idle]
-            if idle
-            else None
+        increment_version(
+            list(compress(self._params, (name not in idle for name in self.names))) if idle else self._params
         )
-        increment_version(self._params if moved is None else moved)
         if self._scheduled:
             self.group[_SHOWN_RATE] = self.group["lr"] = self._current[1].updater.rate(
                 self.flat.iteration, self.flat.epoch

@@ -90,10 +90,10 @@ class FlatOptimizer(torch.optim.Optimizer):
         with Uninterrupted():
             self._follow_options()
             with torch.no_grad():
-                steps = [group.prepare_step(self.epoch) for group in self._groups]
+                updates = [group.prepare_step(self.epoch) for group in self._groups]
             with self._writes:
-                for step in steps:
-                    step()
+                for update in updates:
+                    update()
                 self.iteration += 1
         return loss
 

@@ -24,8 +24,8 @@ _NOT_THE_UPDATERS = (STEPS, MASTER)
 def check_group(group: FlatGroup, number: int, state_dict: dict[str, Any]) -> Upgrade | None:
     """Refuse what does not fit, without reading a tensor. Returns the state migration, if one is due."""
     saved, options = state_dict["configs"][number], state_dict["param_groups"][number]
-    steps: list[MigrationStep] = []
-    config = from_dict(saved, steps=steps)
+    migrations: list[MigrationStep] = []
+    config = from_dict(saved, steps=migrations)
     if changes := diff(config, OptimizerConfig(*group.settings)):
         listed = "; ".join(map(str, changes))
         raise CheckpointMismatchError(f"the saved config of group {number} differs: {listed}")
@@ -34,8 +34,8 @@ def check_group(group: FlatGroup, number: int, state_dict: dict[str, Any]) -> Up
             f"a migration changes {listing(fields)} in the updater of group {number}, but the saved group "
             "and its schedulers hold the old numbers"
         )
-    is_due = any(step.changes_state and step.config is config.updater for step in steps)
-    upgrade = partial(upgrade_state, steps, config.updater)
+    is_due = any(step.changes_state and step.config is config.updater for step in migrations)
+    upgrade = partial(upgrade_state, migrations, config.updater)
     numbers = {key: option for key, option in options.items() if isinstance(option, int | float)}
     wanted = set(adjusted(group.settings, group.group | numbers).updater.slots)
     # A trial on one parameter finds a faulty migration while the target is still unchanged.

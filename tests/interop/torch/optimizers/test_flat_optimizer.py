@@ -91,6 +91,20 @@ def test_parameters_and_kept_gradients_are_neighbours_in_memory():
     assert bias.grad.data_ptr() == weight.grad.data_ptr() + weight.nbytes
 
 
+def test_vectors_get_their_own_gradients_among_other_shapes_and_dtypes():
+    kinds = [((3,), torch.float16), ((2, 2), torch.float32), ((4,), torch.float32), ((2,), torch.float64)]
+    kinds += [((20_000,), torch.float32), ((5,), torch.float32)]
+    params = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape, dtype in kinds]
+    optimizer = FlatOptimizer(params, cs.Sgd(1.0))
+    for set_to_none in (True, False, False, True):
+        optimizer.zero_grad(set_to_none)
+        sum(number * p.sum() for number, p in enumerate(params, 1)).backward()
+        # Among gradients that lie in the buffer, one that does not.
+        params[2].grad = params[2].grad.clone()
+        optimizer.step()
+    assert [p.unique().tolist() for p in params] == [[-4 * number] for number in range(1, 7)]
+
+
 def test_replaced_data_is_followed_and_a_converted_model_is_refused():
     models = network(), network()
     for model, make in zip(models, (optim.Adam, FlatOptimizer), strict=True):
