@@ -151,6 +151,13 @@ def growth(folder):
         )
 
 
+def many_slices(folder):
+    optimizer = adam(60, 30_000)
+    saves, _ = peers(separate_arrays(optimizer), folder, ["h5py"])
+    saves["confser"] = lambda: (build_structure.cache_clear(), cs.save(folder / "confser.h5", optimizer))
+    report("first save of 60 MB in 30,000 slices", race(saves, min(ROUNDS, 3)), {"h5py": 2})
+
+
 def small_arrays(folder):
     path = folder / "confser.h5"
     for count in (30, 300) if TINY else (3000, 30_000):
@@ -178,6 +185,7 @@ def main():
         save_and_load(
             "6 MB in 3,000 slices", optimizer, arrays, folder, ["safetensors", "h5py"], twice, twice
         )
+        many_slices(folder)
         small_arrays(folder)
         growth(folder)
 

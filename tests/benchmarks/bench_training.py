@@ -66,13 +66,15 @@ def characters(letters, units, steps):
 
 
 CASES = {
-    "64-128-10, batch 32": (lambda: dense(64, 128, 10), 32, 500, 2),
-    "784-512-512-10, batch 128": (lambda: dense(784, 512, 512, 10), 128, 50, 1.15),
-    "LeNet (20, 50, 500), batch 64": (lenet, 64, 10, 0.7),
-    "LSTM 77-200-77, 50 steps, batch 32": (lambda: characters(77, 200, 50), 32, 10, 0.5),
-    "300-900-300-70-10, batch 50": (lambda: dense(300, 900, 300, 70, 10), 50, 50, None),
-    "three convolutions with batch norm, batch 48": (normalized_convolutions, 48, 4, None),
-    "LSTM 20-48-20, 300 steps, batch 8": (lambda: characters(20, 48, 300), 8, 10, None),
+    "50-96-7, batch 32": (lambda: dense(50, 96, 7), 32, 200, 3),
+    "64-128-10, batch 32": (lambda: dense(64, 128, 10), 32, 200, 3),
+    "784-512-512-10, batch 128": (lambda: dense(784, 512, 512, 10), 128, 20, 1.15),
+    "three convolutions with batch norm, batch 48": (normalized_convolutions, 48, 3, 1),
+    "LSTM 77-200-77, 50 steps, batch 32": (lambda: characters(77, 200, 50), 32, 4, 1),
+    "LSTM 20-48-20, 300 steps, batch 8": (lambda: characters(20, 48, 300), 8, 10, 0.8),
+    "300-900-300-70-10, batch 50": (lambda: dense(300, 900, 300, 70, 10), 50, 25, None),
+    "LeNet (20, 50, 500), batch 64": (lenet, 64, 5, None),
+    "LSTM 40-100-40, 100 steps, batch 20": (lambda: characters(40, 100, 100), 20, 5, None),
 }
 
 
@@ -106,7 +108,7 @@ def main():
     # A run gets there by itself within its first thousand steps.
     os.environ.setdefault("CONFSER_ENGINE", "numba")
     for work, (build, batch_size, calls, target) in CASES.items():
-        report(work, race(steps(build, batch_size), rounds=9, calls=calls), {"torch": target})
+        report(work, race(steps(build, batch_size), rounds=7, calls=calls), {"torch": target})
 
 
 if __name__ == "__main__":
