@@ -19,7 +19,8 @@ def refuse_masked(values: Any, what: str) -> None:
 
 def numbers(values: Any, what: str) -> Array:
     """`values` as an array of booleans, integers or floats."""
-    refuse_masked(values, what)
+    if type(values) is not np.ndarray:
+        refuse_masked(values, what)
     array = np.asarray(values)
     if array.dtype.kind in "biuf":
         return array
@@ -45,7 +46,7 @@ def as_rows(x: Array, axis: int) -> Array:
     """A batch as (rows, features)."""
     features = feature_count(x.shape, axis)
     if x.ndim <= 2:
-        return x.reshape(len(x), features)
+        return x if x.ndim == 2 else x[:, None]
     by_row = np.moveaxis(x, axis, -1)
     return by_row.reshape(math.prod(by_row.shape[:-1]), features)
 
@@ -73,6 +74,9 @@ def label_rows(labels: ArrayLike, shape: Shape, axis: int, mask: Array | None, i
     so padding may hold anything.
     """
     given = numbers(labels, "labels")
+    if indices and mask is None and len(shape) == 2 and given.shape == shape[:1] and shape[1] > 1:
+        # The usual case. For a small model, the general one takes a twentieth of the step.
+        return _class_indices(given, shape[1])
     features = feature_count(shape, axis)
     index_shape = _without(shape, axis) if len(shape) > 1 else shape
     if given.shape == shape:
@@ -108,7 +112,7 @@ def _class_indices(values: Array, classes: int) -> Array:
     if values.dtype.kind == "i":
         indices = values.astype(np.intp, copy=False)
         # Read as unsigned, a negative index is huge, so one pass checks both ends.
-        if indices.view(np.uintp).max(initial=0) < classes:
+        if np.maximum.reduce(indices.view(np.uintp), initial=0) < classes:
             return indices
     valid = (values >= 0) & (values < classes) & (values == np.floor(values))
     if not valid.all():

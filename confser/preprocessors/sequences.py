@@ -19,8 +19,8 @@ class _TimeFolding(InputPreProcessor):
         if x.ndim != 3:
             raise DataError(f"{self!r} needs a batch of sequences, with 3 axes, not the shape {x.shape}")
         by_step = x.transpose(1, 0, 2) if self.channels_last else x.transpose(2, 0, 1)
-        steps, examples, size = by_step.shape
-        return reshaped(by_step, (steps * examples, size), workspace, "rows")
+        length, examples, size = by_step.shape
+        return reshaped(by_step, (length * examples, size), workspace, "rows")
 
     def _unfold(self, rows: Array, batch_size: int) -> Array:
         if rows.ndim != 2 or batch_size < 1 or len(rows) % batch_size:

@@ -38,10 +38,10 @@ class Moments:
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, by the pairwise update of Chan, Golub and LeVeque."""
         count = self.count + other.count
-        share = other.count / np.maximum(count, 1)
+        weight = other.count / np.maximum(count, 1)
         gap = other.mean - self.mean
-        deviations = self.deviations + other.deviations + self.count * share * gap * gap
-        return Moments(count, self.mean + share * gap, deviations)
+        deviations = self.deviations + other.deviations + self.count * weight * gap * gap
+        return Moments(count, self.mean + weight * gap, deviations)
 
 
 def read_rows(batches: Any, axis: int, columns: list[str]) -> Iterator[tuple[Array, Array]]:

@@ -131,13 +131,13 @@ def real_range(mask: Array) -> tuple[Array, Array]:
     return mask.argmax(axis=1, keepdims=True), mask.shape[1] - mask[:, ::-1].argmax(axis=1, keepdims=True)
 
 
-def to_steps(x: Array, input: InputType) -> Array:
+def to_time_major(x: Array, input: InputType) -> Array:
     """View a sequence as (steps, batch, features), in which each step is one matrix."""
     return x.transpose(2, 0, 1) if input.feature_axis == 1 else x.transpose(1, 0, 2)
 
 
-def from_steps(steps: Array, input: InputType) -> Array:
-    return steps.transpose(1, 2, 0) if input.feature_axis == 1 else steps.transpose(1, 0, 2)
+def from_time_major(time_major: Array, input: InputType) -> Array:
+    return time_major.transpose(1, 2, 0) if input.feature_axis == 1 else time_major.transpose(1, 0, 2)
 
 
 def to_planes(x: Array, input: InputType) -> Array:

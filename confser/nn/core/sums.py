@@ -1,8 +1,21 @@
 """Sums over some axes, in one pass and with no array of products."""
 
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 
 from confser.preprocessors.workspace import Array
+
+
+@lru_cache(maxsize=64)
+def _ones(size: int, dtype: np.dtype[Any]) -> Array:
+    return np.ones(size, dtype)
+
+
+def sum_rows(matrix: Array, out: Array) -> None:
+    """BLAS does this several times as fast as numpy's reduction."""
+    _ones(len(matrix), matrix.dtype).dot(matrix, out)
 
 
 def summed(axes: tuple[int, ...], x: Array, factor: Array | None = None) -> Array:

@@ -81,9 +81,9 @@ def window_mask(window: Window, mask: Array, input: InputType, transposed: bool 
     (axis,) = window
     _, stop = real_range(mask)
     if transposed:
-        steps = np.arange(axis.transposed_size(mask.shape[1]))
-        sources = steps // axis.stride
-        inside = steps < axis.transposed_size(1) + (stop - 1) * axis.stride
+        times = np.arange(axis.transposed_size(mask.shape[1]))
+        sources = times // axis.stride
+        inside = times < axis.transposed_size(1) + (stop - 1) * axis.stride
     else:
         sources = np.arange(axis.output_size(mask.shape[1])) * axis.stride
         reach = axis.span - 1 - 2 * axis.padding if isinstance(axis.padding, int) else 0

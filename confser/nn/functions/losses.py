@@ -174,9 +174,12 @@ class CrossEntropy(_Weighted):
         if z.shape[1] == 1:
             raise DataError("a softmax over one output is always 1; use BinaryCrossEntropy or two outputs")
         self._require_whole_rows(mask)
-        shifted = z - z.max(axis=1, keepdims=True)
+        # reduceat starts on a row faster than a reduction does, which counts where there are few classes.
+        z = np.ascontiguousarray(z)
+        starts = np.arange(0, z.size, z.shape[1])
+        shifted = z - np.maximum.reduceat(z.ravel(), starts)[:, None]
         gradient = np.exp(shifted)
-        totals = gradient.sum(axis=1, keepdims=True)
+        totals = np.add.reduceat(gradient.ravel(), starts)[:, None]
         weights = self._column_weights(z)
         if y.ndim == 2:
             amounts = y if weights is None else y * weights
@@ -186,15 +189,15 @@ class CrossEntropy(_Weighted):
             gradient *= amounts.sum(axis=1, keepdims=True) * scale / totals
             gradient -= amounts * scale
             return float((amounts * self._surprise(log_a, y)).sum()), gradient
-        labelled = (np.arange(len(y)), y)
-        losses = self._surprise(shifted[labelled] - np.log(totals[:, 0]), None)
+        labelled = starts + y
+        losses = self._surprise(shifted.ravel()[labelled] - np.log(totals[:, 0]), None)
         gradient *= scale / totals
-        gradient[labelled] -= scale
+        gradient.ravel()[labelled] -= scale
         for factor in (mask, None if weights is None else weights[y, None]):
             if factor is not None:
                 losses *= factor[:, 0]
                 gradient *= factor
-        return float(losses.sum()), gradient
+        return float(np.add.reduce(losses)), gradient
 
 
 @register("confser.KLDivergence")

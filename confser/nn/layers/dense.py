@@ -9,7 +9,8 @@ from marshmallow.validate import Range
 from confser.errors import ConfigError, DataError
 from confser.nn.core.call import Array, Call
 from confser.nn.core.layer import Count, Layer, ParameterSpec, weight_spec
-from confser.nn.core.shapes import feature_count, flattening, from_steps, resized, to_steps
+from confser.nn.core.shapes import feature_count, flattening, from_time_major, resized, to_time_major
+from confser.nn.core.sums import sum_rows
 from confser.nn.functions.activations import Activation, Identity
 from confser.nn.functions.initializers import ConstantInit, NormalInit
 from confser.nn.layers.normalization import Standardized
@@ -23,14 +24,14 @@ def to_rows(key: str, x: Array, call: Call) -> Array:
     """A matrix with one row for each example, or for each step of each example."""
     if x.ndim == 2:
         return x
-    steps = call.contiguous(key, to_steps(x, call.input_type))
-    return steps.reshape(-1, steps.shape[-1])
+    time_major = call.contiguous(key, to_time_major(x, call.input_type))
+    return time_major.reshape(-1, time_major.shape[-1])
 
 
 def from_rows(rows: Array, like: Array, call: Call) -> Array:
     if like.ndim == 2:
         return rows
-    return from_steps(rows.reshape(-1, len(like), rows.shape[1]), call.input_type)
+    return from_time_major(rows.reshape(-1, len(like), rows.shape[1]), call.input_type)
 
 
 @register("confser.Dense")
@@ -80,7 +81,7 @@ class Dense(Layer):
         rows, standardized, values = call.saved
         dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
         if self.bias:
-            np.add.reduce(dz, axis=0, out=call.grads["bias"])
+            sum_rows(dz, call.grads["bias"])
         if self.layer_norm:
             np.add.reduce(dz * values, axis=0, out=call.grads["gain"])
             dz = standardized.backward(dz * call.params["gain"])
@@ -142,7 +143,7 @@ class Embedding(Layer):
     def backward(self, gradient: Array, call: Call) -> None:
         dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
         if self.bias:
-            np.add.reduce(dz, axis=0, out=call.grads["bias"])
+            sum_rows(dz, call.grads["bias"])
         # ufunc.at is fast only in one dimension.
         positions = call.saved[:, None] * self.units + np.arange(self.units)
         call.grads["weight"].fill(0)

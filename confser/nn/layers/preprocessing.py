@@ -36,11 +36,11 @@ class Preprocessing(Layer):
         if converted is None:
             return None
         y, output_type = call.saved[1], self.output_type(call.input_type)
-        steps = sizes_of(y, output_type)[0] if isinstance(output_type, Recurrent) else 1
+        length = sizes_of(y, output_type)[0] if isinstance(output_type, Recurrent) else 1
         if converted.size == len(y):
-            return np.broadcast_to(converted.reshape(-1, 1), (len(y), steps))
+            return np.broadcast_to(converted.reshape(-1, 1), (len(y), length))
         if not isinstance(output_type, Recurrent):
             return None  # The steps have become features or positions, which have no mask.
-        if converted.shape != (len(y), steps):
-            raise DataError(f"the mask of shape {mask.shape} does not fit its output, of {steps} steps")
+        if converted.shape != (len(y), length):
+            raise DataError(f"the mask of shape {mask.shape} does not fit its output, of {length} steps")
         return converted

@@ -10,7 +10,15 @@ import numpy as np
 from confser.errors import DataError
 from confser.nn.core.call import Array, Call
 from confser.nn.core.layer import Count, Layer, ParameterSpec
-from confser.nn.core.shapes import feature_count, from_steps, require_sequence, resized, sequencing, to_steps
+from confser.nn.core.shapes import (
+    feature_count,
+    from_time_major,
+    require_sequence,
+    resized,
+    sequencing,
+    to_time_major,
+)
+from confser.nn.core.sums import sum_rows
 from confser.nn.functions.activations import Activation, Tanh
 from confser.nn.functions.initializers import XavierInit
 from confser.nn.functions.recorded import activated, gradient_through
@@ -93,25 +101,25 @@ class RecurrentLayer(Layer):
             state[...] = 0 if call.carry is None else call.carry[name]
 
     def forward(self, x: Array, call: Call) -> Array:
-        inputs = call.contiguous("inputs", to_steps(x, call.input_type))
-        steps, batch, size = inputs.shape
+        inputs = call.contiguous("inputs", to_time_major(x, call.input_type))
+        length, batch, size = inputs.shape
         width = self.gates * self.units
         rows = inputs.reshape(-1, size)
         projected = np.matmul(rows, call.params["weight"], out=call.empty("wide", (len(rows), width)))
         if self.bias:
             projected += call.params["bias"]
         recurrent = call.empty("recurrent", (batch, width))
-        states = call.empty("states", (len(self.state_names), steps + 1, batch, self.units))
+        states = call.empty("states", (len(self.state_names), length + 1, batch, self.units))
         self._start(states[:, 0], call)
         cell = self.cell(states, call)
         step = cell.forward(
-            self._by_gate(projected.reshape(steps, batch, width)), self._by_gate(recurrent[None])
+            self._by_gate(projected.reshape(length, batch, width)), self._by_gate(recurrent[None])
         )
         hidden, weight = states[0], call.params["recurrent_weight"]
-        skipped = _skipped_rows(call.mask, steps)
+        skipped = _skipped_rows(call.mask, length)
         with np.errstate(all="ignore"):
             for t, rest in enumerate(skipped):
-                np.matmul(hidden[t], weight, recurrent)
+                hidden[t].dot(weight, recurrent)
                 step(t)
                 if rest is not None:
                     states[:, t + 1, rest] = states[:, t, rest]
@@ -122,49 +130,49 @@ class RecurrentLayer(Layer):
         y = hidden[1:]
         if call.mask is not None:
             y = np.multiply(y, call.mask.T[..., None], out=call.empty("y", y.shape))
-        return from_steps(y, call.input_type)
+        return from_time_major(y, call.input_type)
 
     def backward(self, gradient: Array, call: Call) -> Array | None:
         rows, hidden, cell, skipped = call.saved
-        dy = to_steps(gradient, call.input_type)
+        dy = to_time_major(gradient, call.input_type)
         if call.mask is not None:
             dy = np.multiply(dy, call.mask.T[..., None], out=call.empty("dy", dy.shape))
         dy = call.contiguous("dy", dy)
-        steps, batch, units = dy.shape
+        length, batch, units = dy.shape
         # The projected inputs are no longer needed, so their buffer takes the gradients.
         dz = call.empty("wide", (len(rows), self.gates * units))
-        dz_by_step = dz.reshape(steps, batch, -1)
+        dz_by_step = dz.reshape(length, batch, -1)
         d_sums = self._by_gate(dz_by_step)
         d_states = call.zeros("state gradients", (len(self.state_names), batch, units))
         step_back = cell.backward(dy, d_states[:, None], d_sums)
         d_hidden, weight = d_states[0], call.params["recurrent_weight"].T
-        if steps >= _WORTH_TRANSPOSING:
+        if length >= _WORTH_TRANSPOSING:
             weight = call.contiguous("transposed weight", weight)
         with np.errstate(all="ignore"):
-            for t in reversed(range(steps)):
+            for t in reversed(range(length)):
                 if (rest := skipped[t]) is not None:
                     passing = d_states[:, rest]
                     d_states[:, rest] = 0
                 step_back(t)
                 if t:
-                    np.matmul(dz_by_step[t], weight, d_hidden)
+                    dz_by_step[t].dot(weight, d_hidden)
                 if rest is not None:
                     d_states[:, rest] = passing
         cell.finish(d_sums)
         np.matmul(rows.T, dz, out=call.grads["weight"])
         np.matmul(hidden[:-1].reshape(-1, units).T, dz, out=call.grads["recurrent_weight"])
         if self.bias:
-            np.add.reduce(dz, axis=0, out=call.grads["bias"])
+            sum_rows(dz, call.grads["bias"])
         if not call.needs_input_gradient:
             return None
         dx = np.matmul(dz, call.params["weight"].T, out=call.empty("dx", rows.shape))
-        return from_steps(dx.reshape(steps, batch, -1), call.input_type)
+        return from_time_major(dx.reshape(length, batch, -1), call.input_type)
 
 
-def _skipped_rows(mask: Array | None, steps: int) -> list[Array | None]:
+def _skipped_rows(mask: Array | None, length: int) -> list[Array | None]:
     """For each step, the examples in which it is masked, if any."""
     if mask is None:
-        return [None] * steps
+        return [None] * length
     return [None if real.all() else np.flatnonzero(~real) for real in mask.T]
 
 

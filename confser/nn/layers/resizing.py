@@ -67,8 +67,8 @@ class ZeroPadding(Bordering):
             return mask
         ((before, after),) = self._margins(call.input_type)
         start, stop = real_range(mask)
-        steps = np.arange(before + mask.shape[1] + after) - before
-        added = ((start - before <= steps) & (steps < start)) | ((stop <= steps) & (steps < stop + after))
+        times = np.arange(before + mask.shape[1] + after) - before
+        added = ((start - before <= times) & (times < start)) | ((stop <= times) & (times < stop + after))
         real: Array = np.pad(mask, [(0, 0), (before, after)]) | (added & mask.any(axis=1, keepdims=True))
         return real
 
@@ -94,8 +94,8 @@ class Cropping(Bordering):
             return mask
         ((before, after),) = self._margins(call.input_type)
         start, stop = real_range(mask)
-        steps = np.arange(before, mask.shape[1] - after)
-        real: Array = mask[:, steps] & (start + before <= steps) & (steps < stop - after)
+        times = np.arange(before, mask.shape[1] - after)
+        real: Array = mask[:, times] & (start + before <= times) & (times < stop - after)
         return real
 
     def forward(self, x: Array, call: Call) -> Array:

@@ -11,11 +11,11 @@ from confser.nn.core.call import Array, Call, without_prefix
 from confser.nn.core.layer import Layer, ParameterSpec, Vertex
 from confser.nn.core.shapes import (
     feature_count,
-    from_steps,
+    from_time_major,
     require_sequence,
     resized,
     spatial_axes,
-    to_steps,
+    to_time_major,
 )
 from confser.nn.layers.recurrent import RecurrentLayer
 from confser.nn.layers.vertices import ElementWise, Merge
@@ -34,7 +34,7 @@ _JOINS: dict[str, Vertex] = {
 
 
 def _reversed(x: Array, input: InputType) -> Array:
-    return from_steps(to_steps(x, input)[::-1], input)
+    return from_time_major(to_time_major(x, input)[::-1], input)
 
 
 @register("confser.Bidirectional")
@@ -113,20 +113,20 @@ class LastTimeStep(Layer):
         return None
 
     def forward(self, x: Array, call: Call) -> Array:
-        steps = to_steps(x, call.input_type)
+        time_major = to_time_major(x, call.input_type)
         mask = np.ones((len(x), 1), np.bool_) if call.mask is None else call.mask
         rows = np.flatnonzero(mask.any(axis=1))
-        last = len(steps) - 1 - mask[rows, ::-1].argmax(axis=1)
-        call.saved = steps.shape, last, rows
-        y = call.zeros("y", steps.shape[1:])
-        y[rows] = steps[last, rows]
+        last = len(time_major) - 1 - mask[rows, ::-1].argmax(axis=1)
+        call.saved = time_major.shape, last, rows
+        y = call.zeros("y", time_major.shape[1:])
+        y[rows] = time_major[last, rows]
         return y
 
     def backward(self, gradient: Array, call: Call) -> Array:
         shape, last, rows = call.saved
         dx = call.zeros("dx", shape)
         dx[last, rows] = gradient[rows]
-        return from_steps(dx, call.input_type)
+        return from_time_major(dx, call.input_type)
 
 
 _LAST = LastTimeStep()
@@ -143,12 +143,12 @@ class ReverseSteps(Layer):
     def forward(self, x: Array, call: Call) -> Array:
         if call.mask is None:
             return _reversed(x, call.input_type)
-        steps = to_steps(x, call.input_type)
+        time_major = to_time_major(x, call.input_type)
         rows, real = np.nonzero(call.mask)
         from_the_end = np.nonzero(call.mask[:, ::-1])[1]
-        y = steps.copy()
-        y[real, rows] = steps[-1 - from_the_end, rows]
-        return from_steps(y, call.input_type)
+        y = time_major.copy()
+        y[real, rows] = time_major[-1 - from_the_end, rows]
+        return from_time_major(y, call.input_type)
 
     def backward(self, gradient: Array, call: Call) -> Array:
         return self.forward(gradient, call)
@@ -166,12 +166,11 @@ class RepeatSteps(Vertex):
 
     def combine(self, inputs: Sequence[Array], call: Call) -> Array:
         vectors, sequence = inputs
-        steps = len(to_steps(sequence, call.input_types[1]))
-        call.saved = steps
-        return from_steps(np.repeat(vectors[None], steps, axis=0), call.input_types[1])
+        length = call.saved = len(to_time_major(sequence, call.input_types[1]))
+        return from_time_major(np.repeat(vectors[None], length, axis=0), call.input_types[1])
 
     def distribute(self, gradient: Array, call: Call) -> Sequence[Array | None]:
-        return to_steps(gradient, call.input_types[1]).sum(axis=0), None
+        return to_time_major(gradient, call.input_types[1]).sum(axis=0), None
 
     def output_mask(self, mask: Array, call: Call) -> Array:
         return np.broadcast_to(mask, (len(mask), call.saved))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from confser.optim.engine.blocked import PIECE, NumpyKernel
 from confser.optim.engine.compiled import DTYPES, Kernel, Upgradable, bits_of, fuse, probe_values
 from confser.optim.engine.formulas import Formula
-from confser.optim.engine.norms import WORTH_A_THREAD
+from confser.optim.engine.norms import WORTH_A_THREAD, task_count
 from confser.optim.engine.tracing import INPUT, Operation, Traced, as_one_operation, trace
 from confser.threads import Task, run_tasks, thread_count
 
@@ -61,7 +61,7 @@ def prepare(jobs: Sequence[Job]) -> Callable[[], None]:
     tasks: list[Task] = []
     for program, arrays, constants in jobs:
         kernel, size = kernels[program], len(arrays[0])
-        piece = PIECE if kernel is program.plain else max(PIECE, total // (4 * threads))
+        piece = PIECE if kernel is program.plain else -(-total // task_count(total, threads))
         if size <= piece:
             tasks.append((kernel, (*arrays, constants)))
         else:

@@ -109,24 +109,24 @@ class _Program:
             self._calls(*piece, *spare, *self._constants)
 
     def by_step(self, arrays: list[Array]) -> Callable[[int], None]:
-        steps, shape = max(map(len, arrays)), arrays[0].shape[1:]
-        work = steps * max(prod(shape), _LEAST_WORK_PER_STEP)
+        length, shape = max(map(len, arrays)), arrays[0].shape[1:]
+        work = length * max(prod(shape), _LEAST_WORK_PER_STEP)
         stages, extra = self._stages
         arrays = [*arrays, *(np.empty((1, *shape), self._dtype) for _ in range(extra))]
         all_loops = []
         if work >= WORTH_A_LOOP:
-            whole = _broadcast(arrays, (steps, *shape))
+            whole = _broadcast(arrays, (length, *shape))
             all_loops = [self._loops(stage, whole, work, keeps_first=True) for stage in stages]
 
         def with_numpy(recorded: Recorded, own: list[Array]) -> _Calls:
             function, spare = ufunc_calls(recorded.operations, recorded.results)
             fixed = [*(np.empty(shape, self._dtype) for _ in range(spare)), *self._constants]
-            rows = [array if len(array) > 1 else repeat(array[0], steps) for array in own]
+            rows = [array if len(array) > 1 else repeat(array[0], length) for array in own]
             return function, list(zip(*rows, *map(repeat, fixed), strict=False))
 
         if any(all_loops):
             calls = [
-                (loops[0], [(loops[1], t, t + 1) for t in range(steps)])
+                (loops[0], [(loops[1], t, t + 1) for t in range(length)])
                 if loops
                 else with_numpy(stage.recorded, [arrays[place] for place in stage.places])
                 for stage, loops in zip(stages, all_loops, strict=True)

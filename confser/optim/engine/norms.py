@@ -32,13 +32,18 @@ def chunk_bounds(start: int, size: int) -> list[tuple[int, int]]:
     return [(at, min(at + CHUNK, start + size)) for at in range(start, start + size, CHUNK)]
 
 
+def task_count(size: int, threads: int) -> int:
+    """How many tasks to cut compiled work into. More even out a late thread, but each takes the GIL."""
+    return 1 if threads == 1 else threads * min(max(size // (threads * 500_000), 2), 8)
+
+
 def fill_sums(jobs: Sequence[Chunks], size: int) -> None:
     """Compute the sum of squares of every chunk. The chunks hold `size` values in all."""
     threads = thread_count() if size >= 2 * WORTH_A_THREAD else 1
     kernels = {dtype: _kernel(dtype).choose(size) for dtype in {values.dtype for values, *_ in jobs}}
+    step = math.ceil(sum(len(sums) for *_, sums in jobs) / task_count(size, threads))
     tasks: list[Task] = []
     for values, starts, stops, sums in jobs:
-        step = len(sums) if threads == 1 else max(8, len(sums) // (8 * threads))
         for at in range(0, len(sums), step):
             part = slice(at, at + step)
             tasks.append((kernels[values.dtype], (values, starts[part], stops[part], sums[part])))

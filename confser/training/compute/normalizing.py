@@ -124,8 +124,8 @@ def _labels_mask(network: Network, batch: Batch, index: int) -> Array | None:
     """The label mask or, for padded sequences of labels, the feature mask that the loss will inherit."""
     mask: Array | None = batch.labels_mask[index]
     labels, axis = _labels(network, batch, index), network.output_types[index].feature_axis
-    steps = labels.shape[:axis] + labels.shape[axis + 1 :]
-    inherited = [given for given in batch.features_mask if given is not None and given.shape == steps]
+    positions = labels.shape[:axis] + labels.shape[axis + 1 :]
+    inherited = [given for given in batch.features_mask if given is not None and given.shape == positions]
     return np.any(inherited, axis=0) if mask is None and inherited else mask
 
 

@@ -44,18 +44,18 @@ def time_steps(batch: Batch, network: Network) -> int:
 
 def time_piece(batch: Batch, network: Network, start: int, stop: int) -> Batch:
     """Steps `start` to `stop` of every sequence."""
-    steps = time_steps(batch, network)
+    length = time_steps(batch, network)
     for name, kind in zip(network.output_names, network.output_types, strict=True):
         if not isinstance(kind, Recurrent):
-            raise DataError(f"truncate would cut these {steps} steps, but output {name!r} is not a sequence")
+            raise DataError(f"truncate would cut these {length} steps, but output {name!r} is not a sequence")
 
     def cut(arrays: Sequence[Any], kinds: Sequence[InputType]) -> list[Any]:
         pieces = []
         for array, kind in zip(arrays, kinds, strict=True):
             if array is not None and isinstance(kind, Recurrent):
                 axis = _time_axis(array, kind)
-                if array.ndim < 2 or array.shape[axis] != steps:
-                    raise DataError(f"labels or a mask of shape {array.shape} do not have the {steps} steps")
+                if array.ndim < 2 or array.shape[axis] != length:
+                    raise DataError(f"labels or a mask of shape {array.shape} do not have the {length} steps")
                 array = array[(slice(None),) * axis + (slice(start, stop),)]
             pieces.append(array)
         return pieces
