@@ -69,13 +69,15 @@ class _Explained(Exception):
     def worded(self, wording: Callable[[Remedy], str] = lambda remedy: remedy.text) -> str:
         """Its text, with each remedy as `wording` gives it. One for which that is empty is left out."""
 
-        def advised(text: str, remedy: Remedy | None) -> str:
+        def advised(text: str, remedy: Remedy | None, is_apart: bool = False) -> str:
             advice = wording(remedy) if remedy else ""
-            return ("\n" if "\n" in text + advice else "; ").join(filter(None, (text, advice)))
+            joint = "\n" if is_apart or "\n" in text + advice else " If not, " if text.endswith("?") else "; "
+            return joint.join(filter(None, (text, advice)))
 
         lines = [advised(problem.message, problem.remedy) for problem in self.problems]
         body = "\n  ".join([f"{self.message}:", *lines] if self.message and lines else lines) or self.message
-        return advised(": ".join(filter(None, (self.place, body))), self.remedy)
+        is_second = any(problem.remedy for problem in self.problems)
+        return advised(": ".join(filter(None, (self.place, body))), self.remedy, is_second)
 
     def at(self, place: object, **facts: Any) -> Self:
         """A copy that says first where it arose, and has these facts too."""

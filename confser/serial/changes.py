@@ -25,10 +25,10 @@ from confser.serial.yaml_text import parse_yaml
 
 T = TypeVar("T")
 
-_STEP = r"""\[(?:(-?\d+)|'([^']*)'|"([^"]*)")\]"""
+_SUBSCRIPT = r"""\[(?:(-?\d+)|'([^']*)'|"([^"]*)")\]"""
 _NAME = r"[^.\[\]=]+"
-_KEY = rf"{_STEP}|({_NAME})"
-_SETTING = rf"(?s)(?P<path>(?:{_NAME}|{_STEP})(?:\.{_NAME}|{_STEP})*)=(?P<text>.*)"
+_KEY = rf"{_SUBSCRIPT}|({_NAME})"
+_SETTING = rf"(?s)(?P<path>(?:{_NAME}|{_SUBSCRIPT})(?:\.{_NAME}|{_SUBSCRIPT})*)=(?P<text>.*)"
 _WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False, "False": False}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
+from confser.serial.json_text import parse_json
 from confser.errors import ConfigError, naming
 from confser.remote import FilePath, as_path
 from confser.serial import formats, texts
@@ -17,7 +18,7 @@ from confser.serial.yaml_text import parse_located_yaml
 T = TypeVar("T")
 
 PARSERS: dict[str, Callable[[bytes], tuple[Any, Locate | None]]] = {
-    ".json": lambda data: (formats.parse_json(data), None),
+    ".json": lambda data: (parse_json(data), None),
     ".yaml": parse_located_yaml,
     ".yml": parse_located_yaml,
     ".toml": parse_located_toml,

@@ -4,11 +4,10 @@ from typing import Any, TypeVar, overload
 
 import msgpack
 
-from confser.errors import ConfigError
+from confser.errors import ConfigError, Remedy
 from confser.serial import omegaconf_nodes
 from confser.serial.hints import field_for
 from confser.serial.json_text import decode_json, write_json
-from confser.serial.json_text import parse_json as parse_json
 from confser.serial.migrations import MigrationStep
 from confser.serial.problems import TOO_DEEP, Locate, Unreadable, reporting, show
 from confser.serial.reader import Reader
@@ -58,10 +57,15 @@ def load_tree(tree: Any, cls: Any, steps: Steps, opaque: bool, locate: Locate | 
     if isinstance(cls, str | list | bool):
         raise ConfigError(f"{show(cls)} is not a class to load")
     reader = Reader(opaque)
-    with reporting(locate=locate):
-        loaded = (DOCUMENT if cls is None else field_for(cls, frozen=False)).read(tree, reader)
+    try:
+        with reporting(locate=locate):
+            loaded = (DOCUMENT if cls is None else field_for(cls, frozen=False)).read(tree, reader)
+    except ConfigError as error:
+        if any(problem.remedy and problem.remedy.name == "import" for problem in error.problems):
+            raise error.at("", remedy=Remedy("opaque", "or load with opaque=True", True)) from None
+        raise
     if steps is not None:
-        steps.extend(reader.steps(loaded))
+        steps.extend(reader.applied(loaded))
     return loaded
 
 

@@ -53,7 +53,7 @@ class Reader:
         self._current = current
         self.is_saved = self.is_written = self.has_migrated = False
         self.unknown_count = 0
-        self._steps: list[MigrationStep] = []
+        self._applied: list[MigrationStep] = []
         # A union may ask for a node twice. Those made on the way are held, so that no id is reused.
         self._seen: dict[Any, Any] = {}
         self._nodes: list[Tree] = []
@@ -88,12 +88,12 @@ class Reader:
             return True
         return False
 
-    def steps(self, loaded: Any) -> list[MigrationStep]:
+    def applied(self, loaded: Any) -> list[MigrationStep]:
         """The migrations applied, a parent's before its children's, with their paths in `loaded`."""
-        if not self._steps:
+        if not self._applied:
             return []
         by_config: dict[int, list[MigrationStep]] = {}
-        for step in self._steps:
+        for step in self._applied:
             by_config.setdefault(id(step.config), []).append(step)
         placed = [
             dataclasses.replace(step, path=path)
@@ -101,7 +101,7 @@ class Reader:
             for step in by_config.pop(id(config), ())
         ]
         # A constructor may have copied the configs that it was given.
-        return placed + [step for steps in by_config.values() for step in steps]
+        return placed + [step for migrations in by_config.values() for step in migrations]
 
     def _build(self, tree: Tree, cls: type | None) -> Any:
         self._nodes.append(tree)
@@ -115,23 +115,23 @@ class Reader:
             return self._known(tree, cls)
         if cls is not None:
             tree = {TAG: HEADERS[cls][TAG], **tree}
-        steps: list[MigrationStep] = []
-        new, registration = self.upgrade(tree, steps)
+        migrations: list[MigrationStep] = []
+        new, registration = self.upgrade(tree, migrations)
         try:
             config = self._unknown(new) if registration is None else self._known(new, registration.cls)
         except ValidationError as error:
-            faults = error.messages if steps and isinstance(error.messages, dict) else {}
+            faults = error.messages if migrations and isinstance(error.messages, dict) else {}
             # Only a fault in a field that the migrations changed can come from taking the wrong version.
             if VERSION in tree or all(tree.get(key, ...) is new.get(key, ...) for key in faults):
                 raise
             raise ValidationError([faults, _taken_for_first(tree)]) from None
-        self._steps += [dataclasses.replace(step, config=config) for step in steps]
+        self._applied += [dataclasses.replace(step, config=config) for step in migrations]
         return config
 
-    def upgrade(self, node: Tree, steps: list[MigrationStep]) -> tuple[Tree, Registration | None]:
+    def upgrade(self, node: Tree, migrations: list[MigrationStep]) -> tuple[Tree, Registration | None]:
         """A tagged node in its class's current version, and that class if it is known. Nothing is built.
 
-        The configs inside the node stay as they are. The migrations that ran are appended to `steps`.
+        The configs inside the node stay as they are. The migrations that ran are appended to `migrations`.
         """
         tree = node
         while (registration := self._find(_tag(tree))) is not None:
@@ -139,7 +139,7 @@ class Reader:
             version = _version(tree, registration.tag, installed, installed if self._current else 1)
             if version == installed:
                 break
-            if any(step.tag == registration.tag and step.from_version == version for step in steps):
+            if any(step.tag == registration.tag and step.from_version == version for step in migrations):
                 raise ConfigError(f"the migrations of {registration.tag} lead back to version {version}")
             try:
                 tree, step = _migrate(tree, registration, version)
@@ -147,7 +147,7 @@ class Reader:
                 if VERSION in node:
                     raise
                 raise ConfigError(f"{error}; {_taken_for_first(node)}") from error.__cause__
-            steps.append(step)
+            migrations.append(step)
             self._nodes.append(tree)
             self.has_migrated = True
         return tree, registration
@@ -168,9 +168,10 @@ class Reader:
         if self._keep_unknown:
             return OpaqueReader().load(tree)
         hint = _near_tags(tree[TAG]) if self.unknown_count <= MAX_REPORTED else ""
-        remedy = Remedy("import", "import the module that registers it, or load with opaque=True", tree[TAG])
-        message = f"unknown tag {show(tree[TAG])}{hint}"
-        raise ValidationError(message) if hint else advised(message, remedy)
+        message, namespace = f"unknown tag {show(tree[TAG])}{hint}", namespace_of(tree[TAG])
+        if hint and ("." not in tree[TAG] or namespace in map(namespace_of, REGISTRY)):
+            raise ValidationError(message)
+        raise advised(message, Remedy("import", "import the module that registers it", tree[TAG]))
 
     def _find(self, tag: str) -> Registration | None:
         if tag not in REGISTRY:

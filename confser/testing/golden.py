@@ -42,9 +42,9 @@ class Golden:
         cls = class_to_load(config)
         is_recorded = False
         for path in (*_recordings(folders, ".json"), *_recordings(folders, ".msgpack")):
-            loaded, steps = _load(path, cls=cls)
+            loaded, migrations = _load(path, cls=cls)
             fail_if_any(serial.diff(loaded, config), f"{path} loads to another value (loaded -> expected)")
-            if not steps and _is_complete(path):
+            if not migrations and _is_complete(path):
                 is_recorded = True
                 # Two tags differ here only if one is now an alias of the other.
                 changes = serial.diff(json.loads(path.read_bytes()), tree)
@@ -84,12 +84,12 @@ class Golden:
         folders = self._folders(tree, name)
         is_recorded = False
         for path in _recordings(folders, ".h5"):
-            loaded, steps = _load(path)
+            loaded, migrations = _load(path)
             restoring = golden_runs.check_restore(path, tree)
             # Only a target has the weights that a migration adds, and knows the classes of an old file.
-            if not any(step.config is None for step in restoring):
+            if not any(migration.config is None for migration in restoring):
                 fail_if_any(checkpoint.differences(loaded, tree), f"{path} loads to another value")
-            is_recorded |= not steps and golden_runs.modules_in(path) == golden_runs.versions_in(
+            is_recorded |= not migrations and golden_runs.modules_in(path) == golden_runs.versions_in(
                 checkpoint.describe(tree)
             )
         if not is_recorded:
@@ -113,7 +113,8 @@ class Golden:
             after: A recording begins after so many steps.
             steps: It has a checkpoint for so many more.
             tolerance: Each recorded step is taken from its own checkpoint. An array may then be off by this
-                share of how far the step moved the arrays of its kind, and a number by this share of itself.
+                fraction of how far the step moved the arrays of its kind, and a number by this fraction of
+                itself.
         """
         __tracebackhide__ = True
         if after < 0 or steps < 1:
@@ -229,8 +230,8 @@ class Golden:
         covered = set()
         for path in _recordings(sorted(self.folder.glob("*/")), ".json"):
             if _is_complete(path) and _names_its_class(path):  # The folder may be shared.
-                loaded, steps = _load(path, opaque=True)
-                migrated = {id(step.config) for step in steps}
+                loaded, migrations = _load(path, opaque=True)
+                migrated = {id(migration.config) for migration in migrations}
                 covered |= {type(config) for _, config in serial.walk(loaded) if id(config) not in migrated}
         return covered
 
@@ -286,14 +287,14 @@ def _order(path: Path) -> tuple[int, str]:
 
 def _load(path: Path, opaque: bool = False, cls: type | None = None) -> tuple[Any, list[MigrationStep]]:
     __tracebackhide__ = True
-    steps: list[MigrationStep] = []
+    migrations: list[MigrationStep] = []
     try:
         if path.suffix == ".h5":
-            return checkpoint.load(path, steps=steps), steps
+            return checkpoint.load(path, steps=migrations), migrations
         read = serial.from_msgpack if path.suffix == ".msgpack" else serial.from_json
-        return read(path.read_bytes(), cls, steps=steps, opaque=opaque), steps
+        return read(path.read_bytes(), cls, steps=migrations, opaque=opaque), migrations
     except ConfserError as error:
-        raise AssertionError(f"{path} no longer loads: {error}\n{golden_runs.REMEDY}") from error
+        raise golden_runs.no_longer("loads", path, error) from error.__cause__
 
 
 def _without_defaults(value: Any, tree: Any) -> Any:

@@ -14,7 +14,11 @@ from confser.testing.following import departures, values_in
 
 T = TypeVar("T")
 
-REMEDY = "Files that users saved will fail alike: raise the version and add a migration, or an alias."
+
+def no_longer(verb: str, path: Path, error: ConfserError) -> AssertionError:
+    advice = "Files that users saved will fail alike: raise the version and add a migration, or an alias."
+    subject = "this golden file" if error.file else path  # The error names it then.
+    return AssertionError(f"{subject} no longer {verb}: {error}\n{advice}")
 
 
 def modules_in(path: Path) -> set[tuple[str, int]]:
@@ -28,14 +32,14 @@ def versions_in(root: checkpoint.nodes.Node) -> set[tuple[str, int]]:
 
 def _restore(path: Path, target: Any) -> list[MigrationStep]:
     __tracebackhide__ = True
-    steps: list[MigrationStep] = []
+    migrations: list[MigrationStep] = []
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConfserWarning)
-            checkpoint.restore(path, target, steps=steps)
+            checkpoint.restore(path, target, steps=migrations)
     except ConfserError as error:
-        raise AssertionError(f"{path} no longer restores: {error}\n{REMEDY}") from error
-    return steps
+        raise no_longer("restores", path, error) from error.__cause__
+    return migrations
 
 
 def check_restore(path: Path, tree: Any) -> list[MigrationStep]:
@@ -49,15 +53,13 @@ def check_restore(path: Path, tree: Any) -> list[MigrationStep]:
             remedies = (error.remedy, *(problem.remedy for problem in error.problems))
             if any(remedy and remedy.name == "mutable target" for remedy in remedies):
                 return []
-            raise AssertionError(
-                f"the example cannot be restored from its own checkpoint: {error}"
-            ) from error
-        steps = _restore(path, tree)
+            raise AssertionError(f"the example cannot be restored from its own checkpoint: {error}") from None
+        migrations = _restore(path, tree)
         with checkpoint.open(expected) as file:
             found = list(checkpoint.compare(checkpoint.describe(tree), file.nodes))
         checkpoint.restore(expected, tree)
     fail_if_any(found, f"{path} restores to another value")
-    return steps
+    return migrations
 
 
 def record(run: Path, make: Callable[[], T], step: Callable[[T], Any], after: int, steps: int) -> None:
@@ -82,11 +84,11 @@ def record(run: Path, make: Callable[[], T], step: Callable[[T], Any], after: in
 def follow(run: Path, make: Callable[[], T], step: Callable[[T], Any], tolerance: float) -> bool:
     """Returns whether the recording is of the current versions."""
     __tracebackhide__ = True
-    steps: list[MigrationStep] = []
+    migrations: list[MigrationStep] = []
     count = len(list(run.glob("*.result.h5")))
     fail_if_any([] if count else ["record it anew"], f"{run} has no steps")
     for done in range(1, count + 1):
-        steps += _restore(run / f"{done - 1}.h5", state := make())
+        migrations += _restore(run / f"{done - 1}.h5", state := make())
         before = values_in(checkpoint.describe(state))
         state, result = advance(step, state)
         actual, results = values_in(checkpoint.describe(state)), _numbers_in(result)
@@ -97,7 +99,7 @@ def follow(run: Path, make: Callable[[], T], step: Callable[[T], Any], tolerance
             *departures(before, actual, values_in(checkpoint.describe(state)), tolerance),
         ]
         fail_if_any(found, f"resumed from {run}, step {done} departs from the recorded one")
-    return not steps and modules_in(run / "0.h5") == versions_in(checkpoint.describe(state))
+    return not migrations and modules_in(run / "0.h5") == versions_in(checkpoint.describe(state))
 
 
 def _numbers_in(result: Any) -> dict[str, Any]:

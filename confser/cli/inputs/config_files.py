@@ -30,9 +30,9 @@ class ConfigFile:
         self.is_tagged = is_tagged(self.tree)
         self.cls = None if self.is_tagged else cls
 
-    def load(self, steps: Steps = None, opaque: bool = False) -> Any:
+    def load(self, migrations: Steps = None, opaque: bool = False) -> Any:
         with naming(self.path):
-            config = load_tree(decode(self.tree), self.cls, steps, opaque, self._locate)
+            config = load_tree(decode(self.tree), self.cls, migrations, opaque, self._locate)
             if not any(serial.walk(config)):
                 raise ConfigError(
                     f'it holds no config; add a tag, such as "{TAG}": "{TRAINER_TAG}", or use --class'

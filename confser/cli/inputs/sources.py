@@ -4,11 +4,14 @@ import io
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
 import confser as cs
+from confser import serial
+from confser.errors import ConfigError
 from confser import checkpoint
 from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join
 from confser.cli.inputs import dl4j_files
@@ -18,6 +21,7 @@ from confser.serial.values import TAG, children
 T = TypeVar("T")
 
 CHECKPOINT_SUFFIXES = (".h5", ".hdf5")
+CHECKPOINT_START = b"\x89CONFSER"
 TRAINER_TAG = "confser.TrainerConfig"
 
 # Byte order marks, white space, and the zeros of UTF-16 and UTF-32.
@@ -61,7 +65,7 @@ def kind_of(path: Path) -> Kind:
         raise ConfserError(f"{path} is not a regular file")
     with path.open("rb") as file:
         start = file.read(256)
-    if start.startswith(b"\x89CONFSER"):
+    if start.startswith(CHECKPOINT_START):
         return Kind.CHECKPOINT
     if dl4j_files.is_dl4j(path):
         return Kind.DL4J
@@ -150,6 +154,13 @@ def history_in(index: CheckpointIndex) -> Any:
                 if listener[TAG] == "confser.History":
                     return kept
     return None
+
+
+def loaded_or_as_written(tree: Any) -> Any:
+    """A config from a newer release stays a tree."""
+    with suppress(ConfigError):
+        return serial.from_dict(tree, opaque=True)
+    return tree
 
 
 def tagged_in(tree: Any) -> Iterator[Mapping[str, Any]]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from confser.cli.inputs.sources import CHECKPOINT_START
 from confser.cli.output.messages import explain
 from confser.cli.output.printing import Tables, print_json
 from confser.errors import CheckpointError
@@ -32,7 +33,7 @@ def _is_one(path: Path) -> bool:
     if path.suffix != ".ckpt" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(8) != b"\x89CONFSER"
+        return file.read(len(CHECKPOINT_START)) != CHECKPOINT_START
 
 
 def verify(path: Path) -> dict[str, Any]:

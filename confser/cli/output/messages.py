@@ -26,6 +26,7 @@ _REMEDIES: dict[str, str | Callable[[Any], str]] = {
     "loss": "set one with --set loss=...",
     "new_data": "if that is meant, add --new-data",
     "only": "",
+    "opaque": "",
     "part": "choose one with --part",
     "raw": "",
     "reader": "",

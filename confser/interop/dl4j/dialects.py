@@ -241,7 +241,7 @@ def _batch_norm_variables(conf: Json, layer: Json) -> bool:
     return stated is not layer["useLogStd"]
 
 
-_STEPS: dict[str, Callable[[Json, Json], bool]] = {
+_UPGRADES: dict[str, Callable[[Json, Json], bool]] = {
     "activation names became objects": _activation_names,
     "loss names became objects": _loss_names,
     "updater names, per-parameter rates and rate policies became updater objects": _updater_objects,
@@ -261,8 +261,8 @@ _SPENT_CONF_KEYS = (
 def upgrade(conf: Json, path: str) -> Iterator[str]:
     """Bring one layer's conf up to date, and name the steps that this took."""
     with blaming(path):
-        for text, step in _STEPS.items():
-            if sum(step(conf, layer) for layer in layers_of(conf)):
+        for text, apply in _UPGRADES.items():
+            if sum(apply(conf, layer) for layer in layers_of(conf)):
                 yield text
     for key in _SPENT_CONF_KEYS:
         conf.pop(key, None)

@@ -36,12 +36,12 @@ def _wanted(name: str, topology: Topology) -> pp.InputType | None:
     for entry in _readers(name, topology):
         core = wrappers_and_core(entry.java)[1]
         with blaming(core.path):
-            step = _first_step(entry)
-            if whole := _taken_by(step):
+            preprocessor = _first_preprocessor(entry)
+            if whole := _taken_by(preprocessor):
                 if layout is None:
                     return whole
                 features = features or feature_count(whole)
-            layout = layout or _layout(entry, step)
+            layout = layout or _layout(entry, preprocessor)
             features = features or (1 if core.name.startswith("Embedding") else core.get("nin"))
         if layout and features:
             break
@@ -49,12 +49,12 @@ def _wanted(name: str, topology: Topology) -> pp.InputType | None:
     return type_of_shape(lay_out(features, (None,) * rank, last), last) if features else None
 
 
-def _layout(entry: Entry, step: pp.InputPreProcessor | None) -> tuple[int, bool] | None:
+def _layout(entry: Entry, preprocessor: pp.InputPreProcessor | None) -> tuple[int, bool] | None:
     """How many axes of time or space the entry takes, and whether the channels come last."""
     wrappers, core = wrappers_and_core(entry.java)
-    if isinstance(step, pp.RnnToFeedForward):
-        return 1, step.channels_last
-    if isinstance(step, pp.FeedForwardToRnn) or core.name == "DuplicateToTimeSeriesVertex":
+    if isinstance(preprocessor, pp.RnnToFeedForward):
+        return 1, preprocessor.channels_last
+    if isinstance(preprocessor, pp.FeedForwardToRnn) or core.name == "DuplicateToTimeSeriesVertex":
         return 0, False
     if "TimeDistributed" in wrappers or core.name in ("LastTimeStepVertex", "ReverseTimeSeriesVertex"):
         return 1, entry.java.get("rnnDataFormat") == "NWC"
@@ -103,7 +103,7 @@ def _readers(name: str, topology: Topology) -> Iterator[Entry]:
                     sources.append(entry.name)
 
 
-def _first_step(entry: Entry) -> pp.InputPreProcessor | None:
+def _first_preprocessor(entry: Entry) -> pp.InputPreProcessor | None:
     java = entry.java if entry.java.name.lower().endswith("preprocessor") else entry.preprocessor
     if java is None:
         return None
@@ -112,27 +112,27 @@ def _first_step(entry: Entry) -> pp.InputPreProcessor | None:
         return pp.Reshape(shape)
     if java.own_name == "TensorFlowCnnToFeedForwardPreProcessor":
         return pp.CnnToFeedForward(java["numChannels"], java["inputHeight"], java["inputWidth"])
-    step: pp.InputPreProcessor = java.translated()
-    while isinstance(step, pp.Composable):
-        step = step.preprocessors[0]
-    return step
+    preprocessor: pp.InputPreProcessor = java.translated()
+    while isinstance(preprocessor, pp.Composable):
+        preprocessor = preprocessor.preprocessors[0]
+    return preprocessor
 
 
-def _taken_by(step: pp.InputPreProcessor | None) -> pp.InputType | None:
+def _taken_by(preprocessor: pp.InputPreProcessor | None) -> pp.InputType | None:
     """The input type of a preprocessor that knows its sizes."""
-    match step:
+    match preprocessor:
         case pp.Reshape(shape):
             return type_of_shape(shape)
         case pp.FeedForwardToCnn(int(channels), int(height), int(width)):
-            return pp.ConvolutionalFlat(channels, height, width, step.channels_last)
+            return pp.ConvolutionalFlat(channels, height, width, preprocessor.channels_last)
         case pp.FeedForwardToCnn3D(int(channels), int(depth), int(height), int(width)):
             return pp.FeedForward(math.prod((channels, depth, height, width)))
         case pp.RnnToCnn(int(channels), int(height), int(width)):
-            return pp.Recurrent(channels * height * width, None, step.channels_last)
+            return pp.Recurrent(channels * height * width, None, preprocessor.channels_last)
         case pp.CnnToFeedForward(int(channels), height, width):
-            return pp.Convolutional(channels, height, width, step.channels_last)
+            return pp.Convolutional(channels, height, width, preprocessor.channels_last)
         case pp.CnnToRnn(int(channels), height, width):
             return pp.Convolutional(channels, height, width)
         case pp.Cnn3DToFeedForward(int(channels), depth, height, width):
-            return pp.Convolutional3D(channels, depth, height, width, step.channels_last)
+            return pp.Convolutional3D(channels, depth, height, width, preprocessor.channels_last)
     return None

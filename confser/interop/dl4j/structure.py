@@ -91,12 +91,12 @@ class Structure:
 
     def _prepare(self, entry: Entry, core: JavaObject, source: str) -> str:
         """Add what makes the layer's input of `source`, and check that against the layer's own size."""
-        step = None if entry.preprocessor is None else entry.preprocessor.translated()
+        preprocessor = None if entry.preprocessor is None else entry.preprocessor.translated()
         size = None if core.name.startswith("Embedding") else core.get("nin")
         if size and RANKS.get(core.own_name or "") == 0 and len(spatial_axes(self.types[source])) > 1:
-            step = _flattening(step, size, core)
-        if step is not None:
-            source = self._add(entry, "input", nn.Preprocessing(step), [source])
+            preprocessor = _flattening(preprocessor, size, core)
+        if preprocessor is not None:
+            source = self._add(entry, "input", nn.Preprocessing(preprocessor), [source])
         kind, last = self.types[source], takes_channels_last(core)
         if spatial_axes(kind) and last is not None and last != (kind.feature_axis != 1):
             # DL4J reads the axes as the layer says, whatever they meant before.
@@ -111,20 +111,20 @@ class Structure:
         name = entry.name if part is None else unused_name(f"{entry.name}/{part}", self._taken)
         self._taken.add(name)
         types = [self.types[source] for source in sources]
-        if isinstance(layer, nn.Layer) and (step := layer.preprocessor(types[0])):
-            types[0] = step.output_type(types[0])
+        if isinstance(layer, nn.Layer) and (preprocessor := layer.preprocessor(types[0])):
+            types[0] = preprocessor.output_type(types[0])
         self.types[name] = layer.combined_type(types)
         self.nodes[name] = nn.Node(name, layer, sources)
         return name
 
 
-def _flattening(step: Any, size: int, core: JavaObject) -> Any:
+def _flattening(preprocessor: Any, size: int, core: JavaObject) -> Any:
     """Old files may have no flattening in front of a dense layer, or one with the wrong sizes."""
-    if isinstance(step, pp.CnnToFeedForward):
-        if math.prod(one or 0 for one in (step.channels, step.height, step.width)) == size:
-            return step
-    elif step is not None:
-        return step
+    if isinstance(preprocessor, pp.CnnToFeedForward):
+        if math.prod(one or 0 for one in (preprocessor.channels, preprocessor.height, preprocessor.width)) == size:
+            return preprocessor
+    elif preprocessor is not None:
+        return preprocessor
     core.context.steps.add("images are flattened to the size that the dense layer takes", core.layer)
     return pp.Reshape([size])
 

@@ -73,11 +73,11 @@ def _chain(top: JavaObject) -> tuple[list[str], list[Entry], list[str]]:
     taken = set(filter(None, usable))
     names = [name or unused_name(f"layer{index}", taken) for index, name in enumerate(usable)]
     sources = [unused_name("input", names), *names]
-    steps = dict(top.get("inputPreProcessors", {}))
+    preprocessors = dict(top.get("inputPreProcessors", {}))
     entries = []
     for index, name in enumerate(names):
         conf = JavaObject(top["confs"][index], f"confs[{index}]", top.context, name)
-        step = steps.pop(str(index), None)
+        step = preprocessors.pop(str(index), None)
         preprocessor = step and JavaObject(step, f"inputPreProcessors[{index}]", top.context, name)
         entries.append(Entry(name, conf.child("layer"), conf, preprocessor, (sources[index],)))
     if not entries:

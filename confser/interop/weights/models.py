@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from confser.interop.saved_modules import notes_among
 from confser.checkpoint import UNTAGGED, Parts, describe, is_within, join, nodes, outline, parts_of
 from confser.errors import CheckpointError, Remedy, listing
 from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, is_bare
@@ -105,8 +106,7 @@ def _is_module(node: Node) -> bool:
 
 def _notes(model: Node) -> Mapping[str, Any]:
     runtime = nodes.children_of(model).get(RUNTIME) if _is_module(model) else None
-    notes = nodes.children_of(runtime).get(nodes.NOTES) if runtime else None
-    return outline(notes) if notes else {}
+    return notes_among(nodes.children_of(runtime)) if runtime else {}
 
 
 def _parts(root: Node, path: str) -> Iterator[Node]:

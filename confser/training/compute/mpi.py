@@ -71,8 +71,9 @@ def _launched_size() -> int:
 
 @cache
 def _library() -> Any:
+    purpose = "training with MPI (for separate runs under mpiexec, pass executor=ThreadPoolExecutor())"
     try:
-        with needing_extra("mpi", "training with MPI"):
+        with needing_extra("mpi", purpose):
             from mpi4py import MPI
     except RuntimeError as error:
         raise ConfigError(f"mpi4py finds no MPI library: {error}", remedy=installing("mpich")) from error

@@ -30,10 +30,10 @@ def inspect(
     index = None
     if kind.is_config:
         file = ConfigFile(path, cls)
-        steps: list[MigrationStep] = []
-        config = file.load(steps, opaque=True)
+        migrations: list[MigrationStep] = []
+        config = file.load(migrations, opaque=True)
         with naming(path):
-            report |= summary.of_config(config, file.tree, steps)
+            report |= summary.of_config(config, file.tree, migrations)
     elif kind is Kind.FOLDER:
         report["checkpoints"], report["path"], index = _folder(path)
     else:

@@ -16,8 +16,8 @@ from confser.serial.registry import REGISTRY
 from confser.serial.values import TAG, VERSION, children
 
 
-def of_config(config: Any, written: Any, steps: Sequence[MigrationStep]) -> Report:
-    versions = _versions([written, _implied_headers(config, written, steps)])
+def of_config(config: Any, written: Any, migrations: Sequence[MigrationStep]) -> Report:
+    versions = _versions([written, _implied_headers(config, written, migrations)])
     report: Report = {"runs": [], "optimizers": [], "configs": {"": as_call(config)}, "versions": versions}
     return report | _of_trainers().of_config(config) if _has_ours(versions) else report
 
@@ -72,18 +72,18 @@ def _plain_values(tree: Any, path: str) -> Iterable[tuple[str, str]]:
         yield path, as_call(tree)
 
 
-def _implied_headers(config: Any, written: Any, steps: Sequence[MigrationStep]) -> list[Report]:
+def _implied_headers(config: Any, written: Any, migrations: Sequence[MigrationStep]) -> list[Report]:
     """The tags and versions of the classes that only annotations name."""
     found = {
         serial.tag_of(part): serial.version_of(part)
         for _, part in serial.walk(config)
         if serial.is_config(part)
     }
-    found |= {step.tag: step.from_version for step in reversed(steps)}
+    found |= {migration.tag: migration.from_version for migration in reversed(migrations)}
     named = {
         REGISTRY[tag].tag if (tag := node[TAG]) in REGISTRY else tag for node in sources.tagged_in(written)
     }
-    named |= {step.new_tag for step in steps}
+    named |= {migration.new_tag for migration in migrations}
     return [{TAG: tag, VERSION: version} for tag, version in found.items() if tag not in named]
 
 

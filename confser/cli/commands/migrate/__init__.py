@@ -30,7 +30,7 @@ from confser.serial.values import TAG
 
 
 class _Plan(NamedTuple):
-    steps: list[str]
+    outdated: list[str]
     diff: list[str]
     write: Callable[[Callable[[], None]], None]
     """Does all that can fail for what the file holds, calls its argument, and then replaces the file."""
@@ -97,8 +97,8 @@ def _migrate_file(path: Path, cls: type | None, apply: bool) -> dict[str, Any]:
         if kind is Kind.DL4J:
             raise ConfserError(f"{path} is a DL4J file; `confser convert` makes a checkpoint of it")
         plan = _plan_config(ConfigFile(path, cls)) if kind.is_config else _plan_checkpoint(path)
-        if plan.steps:
-            result |= {"status": "out of date", "steps": plan.steps, "diff": plan.diff}
+        if plan.outdated:
+            result |= {"status": "out of date", "steps": plan.outdated, "diff": plan.diff}
             if apply:
                 plan.write(lambda: result.update(backup=_back_up(path)))
                 result["status"] = "migrated"
@@ -109,19 +109,19 @@ def _migrate_file(path: Path, cls: type | None, apply: bool) -> dict[str, Any]:
     return result
 
 
-def _outdated(tree: Any, steps: Sequence[MigrationStep]) -> list[str]:
+def _outdated(tree: Any, migrations: Sequence[MigrationStep]) -> list[str]:
     """What is out of date in how a config was written: former tags, and old versions."""
     tags = dict.fromkeys(node[TAG] for node in sources.tagged_in(tree))
     renamed = [
         f"{tag} is now {REGISTRY[tag].tag}" for tag in tags if tag in REGISTRY and REGISTRY[tag].tag != tag
     ]
-    return [*renamed, *map(str, steps)]
+    return [*renamed, *map(str, migrations)]
 
 
 def _plan_config(file: ConfigFile) -> _Plan:
-    steps: list[MigrationStep] = []
-    config = file.load(steps)
-    if not (outdated := _outdated(file.tree, steps)):
+    migrations: list[MigrationStep] = []
+    config = file.load(migrations)
+    if not (outdated := _outdated(file.tree, migrations)):
         return _Plan([], [], lambda back_up: None)
     with naming(file.path):
         new = upgraded_tree(file, config)
@@ -157,15 +157,15 @@ def _as_text(file: ConfigFile, tree: Any) -> str:
 
 def _plan_checkpoint(path: Path) -> _Plan:
     index = checkpoint.read_index(path)
-    all_steps, lines = list(map(str, checkpoint.due_weights_migrations(path))), []
+    due, lines = list(map(str, checkpoint.due_weights_migrations(path))), []
     for place, tree in index.configs.items():
-        steps: list[MigrationStep] = []
+        migrations: list[MigrationStep] = []
         with naming(f"{path}, at {place!r}" if place else path):
-            config = serial.from_dict(tree, steps=steps)
-        if outdated := _outdated(tree, steps):
-            all_steps += [f"{place}: {step}" if place else step for step in outdated]
+            config = serial.from_dict(tree, steps=migrations)
+        if outdated := _outdated(tree, migrations):
+            due += [f"{place}: {migration}" if place else migration for migration in outdated]
             lines += _diff(_as_json(tree), serial.to_json(config))
-    return _Plan(all_steps, lines, partial(checkpoint.migrate, path))
+    return _Plan(due, lines, partial(checkpoint.migrate, path))
 
 
 def _as_json(tree: Any) -> str:

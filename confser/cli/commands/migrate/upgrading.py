@@ -29,12 +29,12 @@ def upgraded_tree(file: ConfigFile, config: Any) -> Any:
     # Such as a time or a random id that the class fills in.
     varying = {change.path for change in serial.diff(config, file.load())}
     for tree in _candidates(file, config):
-        steps: list[serial.MigrationStep] = []
+        migrations: list[serial.MigrationStep] = []
         content = rewritten(file, tree)
         with suppress(ConfigError):
-            again = ConfigFile(file.path, file.cls, content).load(steps)
+            again = ConfigFile(file.path, file.cls, content).load(migrations)
             is_same = all(change.path in varying for change in serial.diff(config, again))
-            if is_same and not steps and secrets_in(again) == secrets_in(config):
+            if is_same and not migrations and secrets_in(again) == secrets_in(config):
                 return tree
     raise ConfigError(
         "no new form of it was found that loads with the same values and secrets; edit it by hand"

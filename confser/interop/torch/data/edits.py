@@ -17,6 +17,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from confser.serial.layouts import tokens_in
 from confser.checkpoint import nodes
 from confser.errors import CheckpointError, Remedy
 from confser.interop.torch.data.loader import ResumableLoader
@@ -203,8 +204,10 @@ def _filled(old: Any, value: Any) -> bool:
     elif isinstance(old, list):
         old[:] = value
     elif isinstance(old, dict | set):
+        tokens = tokens_in(old) if isinstance(old, dict) else {}
         old.clear()
         old.update(value)
+        old.update(tokens)
     else:
         return False
     return True

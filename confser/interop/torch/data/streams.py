@@ -20,7 +20,6 @@ from confser.interop.torch.state.seeding import GLOBALS, Generators, Pass
 
 NO_BATCH = "confser: no batch"
 """Stands in for one where only the mark has moved. It is text, so that it survives a worker's queue."""
-_TRACKS = ("tracks", "before")
 
 
 @dataclass(frozen=True)

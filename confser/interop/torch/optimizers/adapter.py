@@ -8,6 +8,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Action,
     Adapt,
@@ -109,7 +110,7 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
             require_kind(value, saved, {"state", "param_groups"}),
             names_of(value, matcher.peers),
         )
-        notes = outline(children[nodes.NOTES]) if nodes.NOTES in children else {}
+        notes = notes_among(children)
         judge = Judge(_as_built(value, is_exact=True), notes, matcher, path)
         options = OptionJudge(value, judge, matcher)
         if "param_groups" in children and "state" in children:
@@ -143,8 +144,7 @@ class OptimizerAdapter(OptimizerParts, CompletingAdapter):
         groups = matcher.build(children["param_groups"], None, nodes.join(path, "param_groups"))
         if KIND in children:
             shapes = outline(children[SHAPES])
-            notes = nodes.children_of(children.get(nodes.NOTES, nodes.Leaf(None)))
-            added = under(names.all.keys() - shapes.keys(), outline(notes[ADDED]) if ADDED in notes else ())
+            added = under(names.all.keys() - shapes.keys(), notes_among(children).get(ADDED, ()))
             for number, ours in enumerate(names.groups):
                 if number == len(groups) and ours and ours.keys() <= set(added):
                     groups.append({**value.param_groups[number], "params": []})

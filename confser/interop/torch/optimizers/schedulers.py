@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Action,
     AsBuilt,
@@ -109,7 +110,7 @@ class _StateDictAdapter(CompletingAdapter):
     def _plan_loading(
         self, value: Any, children: Mapping[Any, nodes.Node], own: Any, path: str, matcher: Matcher
     ) -> tuple[LoadStateDict, Judge]:
-        notes = outline(children[nodes.NOTES]) if nodes.NOTES in children else {}
+        notes = notes_among(children)
         judge, ours = Judge(self._as_built(value, is_exact=True), notes, matcher, path), self._judged(value)
         saved = nodes.DictNode({key: node for key, node in children.items() if key not in _OURS})
         state = matcher.build(saved, _without_code(dict(value.state_dict())), path)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from confser.interop.torch.state.seeding import GENERATORS
 from confser.checkpoint import has_own_state, is_of_the_machine, nodes
 from confser.interop.torch import internals
 from confser.interop.torch.ranks.distributed import count_of_ranks
@@ -24,7 +25,6 @@ from confser.interop.torch.state.tensors import has_values
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _VALUES = (complex, Decimal, range, torch.dtype)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 RUN_OBJECTS = (Optimizer, LRScheduler, torch.amp.GradScaler)
 """A restore cannot build these; it only fills them."""
 # Shapes say the first two as well, and the others are marks that libraries leave.
@@ -118,7 +118,7 @@ def _is_state(value: Any, owner: Any, depth: int) -> bool:
     if isinstance(value, Enum):
         return type(value.value) in nodes.PRIMITIVES
     return isinstance(value, _VALUES) or (
-        isinstance(value, (*_GENERATORS, torch.amp.GradScaler)) and has_own_state(value)
+        isinstance(value, (*GENERATORS, torch.amp.GradScaler)) and has_own_state(value)
     )
 
 
@@ -130,7 +130,7 @@ def _items_of(container: Any) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-def holds(value: Any, kinds: tuple[type, ...] = (*_GENERATORS, *RUN_OBJECTS), depth: int = 0) -> bool:
+def holds(value: Any, kinds: tuple[type, ...] = (*GENERATORS, *RUN_OBJECTS), depth: int = 0) -> bool:
     """By default, whether there is an object in it that is restored in place."""
     if isinstance(value, _CONTAINERS):
         return depth < _MAX_DEPTH and any(holds(item, kinds, depth + 1) for item in _items_of(value))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Editing,
     Found,
@@ -245,7 +246,7 @@ class SavedModule(SavedModel):
 
     @cached_property
     def _notes(self) -> dict[str, Any]:
-        return outline(self._runtime[nodes.NOTES]) if nodes.NOTES in self._runtime else {}
+        return notes_among(self._runtime)
 
     @property
     def _weights(self) -> list[tuple[str, Place]]:

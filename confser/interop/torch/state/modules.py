@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Action,
     Judge,
@@ -75,7 +76,7 @@ class ModuleAdapter(ModuleParts, SavedAsModule, PlanningAdapter):
         built = table.as_built(is_exact=True)
         # A bare state dict has no such part.
         runtime = nodes.children_of(entries.pop(RUNTIME)) if RUNTIME in entries else {}
-        notes = outline(runtime[nodes.NOTES]) if nodes.NOTES in runtime else {}
+        notes = notes_among(runtime)
         assignments, added, versions = Assignments(matcher), notes.get(ADDED, ()), notes.get("versions")
         if "eval" not in runtime:
             versions = versions and plainly_named(versions, entries, table)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from confser.interop.saved_modules import notes_among
 from confser.checkpoint import Found, Origin, describe, load_arrays, nodes, outline, parts_of
 from confser.errors import CheckpointMismatchError
 from confser.interop.saved_modules import ADDED
@@ -42,7 +43,7 @@ def _follows(model: SavedModule, other: Found) -> bool:
         return path in names_of(other.live, model.peers).modules
     if SHAPES not in children:
         return True
-    names, owner = nodes.children_of(children[SHAPES]), _notes(children).get(MODULE)
+    names, owner = nodes.children_of(children[SHAPES]), notes_among(children).get(MODULE)
     if owner is None and any(str(name).startswith(f"{path}/") for name in names):
         return True
     own = {name for name in names if not str(name).startswith("#")}
@@ -105,7 +106,7 @@ def _carried(model: SavedModule, saved: Found) -> Node:
                 new_state[prefix + name] = nodes.DictNode(dict(carried))
     for group, own in zip(groups, members, strict=True):
         group["params"] = describe(own)
-    notes = _notes(children)
+    notes = notes_among(children)
     notes[ADDED] = [
         *(at for at in notes.get(ADDED, ()) if not at.startswith(prefix)),
         *(prefix + at for at in model.added),
@@ -117,10 +118,6 @@ def _carried(model: SavedModule, saved: Found) -> Node:
         nodes.NOTES: describe(notes),
     }
     return nodes.Adapted("torch.Optimizer", nodes.DictNode(children))
-
-
-def _notes(children: Mapping[Any, Node]) -> dict[str, Any]:
-    return outline(children[nodes.NOTES]) if nodes.NOTES in children else {}
 
 
 def _require_separate(state: Mapping[Any, Node], shapes: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import torch
 
+from confser.interop import seals
 from confser.checkpoint import nodes
 from confser.errors import CheckpointError, CorruptCheckpointError, Remedy, installing
 from confser.interop.torch import internals
@@ -112,8 +113,9 @@ def _unpickle(path: Path) -> Any:
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
     with file:
+        seals.check_file(file, path)  # torch writes checksums, and never compares them.
+        file.seek(0)
         try:
-            _require_checksums(file)
             return torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
@@ -129,17 +131,6 @@ def _unpickle(path: Path) -> Any:
                     remedy=Remedy("safe_globals", advice, found[1]),
                 ) from None
             raise CorruptCheckpointError(f"{path} is no sound file of torch.save: {error!r:.300}") from error
-
-
-def _require_checksums(file: IO[bytes]) -> None:
-    """torch writes one for each part of its zip, unless it is told not to, and never compares them."""
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if all(each.CRC or not each.file_size for each in archive.infolist()) and (
-                name := archive.testzip()
-            ):
-                raise ValueError(f"{name} does not have its checksum")
-    file.seek(0)
 
 
 def _with_versions(tree: Any, depth: int = 0) -> Any:

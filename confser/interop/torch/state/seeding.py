@@ -16,7 +16,7 @@ import xxhash
 T = TypeVar("T")
 
 GLOBALS = (random, np.random, torch.default_generator)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # A longer container holds samples, not transforms.
 _MAX_ITEMS = 1000
 _MAX_SEARCHED = 100_000
@@ -117,7 +117,7 @@ class Generators:
             if id(value) in seen or isinstance(value, random.SystemRandom):
                 continue
             seen.add(id(value))
-            if isinstance(value, _GENERATORS):
+            if isinstance(value, GENERATORS):
                 self.held[path] = value
             elif inspect.ismethod(value):
                 waiting.append((path, value.__self__, False))
@@ -138,7 +138,7 @@ class Generators:
                     if isinstance(holder, dict)
                     for name, item in holder.items()
                     if item is None
-                    or (isinstance(item, _GENERATORS) and f"{path}/{name}" not in self._remade)
+                    or (isinstance(item, GENERATORS) and f"{path}/{name}" not in self._remade)
                 ]
         self._lengths = list(map(len, self._containers))
         self._holders, self._names, self._values = ([slot[at] for slot in slots] for at in range(3))
