@@ -41,7 +41,7 @@ _class_name = option(
     "--class", "cls", metavar="NAME", help='The class of a config with no "@class": a tag, or MODULE:CLASS.'
 )
 _json = _flag("--json", "as_json", help="Report as JSON.")
-_everything = _flag("--all", "everything", help="Cut no table short.")
+_everything = _flag("--all", "everything", help="Cut no table short, and hide no row.")
 _force = _flag("--force", "-f", help="Overwrite the output.")
 _arrays = option(
     "--array", "arrays", metavar="ROLE=NAME", multiple=True, help="Which array plays a role, as in x=x_train."

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
-from confser.serial.json_text import parse_json
 from confser.errors import ConfigError, naming
 from confser.remote import FilePath, as_path
 from confser.serial import formats, texts
 from confser.serial.formats import Steps
+from confser.serial.json_text import parse_json
 from confser.serial.problems import Locate
 from confser.serial.toml_text import parse_located_toml
 from confser.serial.tree import decode

@@ -25,6 +25,9 @@ def rewrite_yaml(data: str | bytes, tree: Any) -> str:
     with explained(lines):
         document = _updated(yaml.load(lines[len(head) :]), old, tree, {})
     new = head + dump(document, *_indents(lines))
+    # After a longer key, ruamel leaves one space before the comment.
+    spaced = set(re.findall(r"(?m)(?<=  )#.*$", lines)).intersection(_comments(lines))
+    new = re.sub(r"(?m)(?<=\S) (#.*)$", lambda found: " " * (found[1] in spaced) + found[0], new)
     # A comment that ruamel had tied to a key that is gone moves to the end.
     lost = Counter(_comments(lines)) - Counter(_comments(new))
     new += "".join(f"{comment}\n" for comment in lost.elements())

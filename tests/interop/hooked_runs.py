@@ -96,7 +96,18 @@ class Saver(L.Callback):
             die()
 
 
-def fit(root, at=None, *, reload=0, persistent=False, unfreezes=False, own=None, accepts=False, **hooks):
+def fit(
+    root,
+    at=None,
+    *,
+    reload=0,
+    persistent=False,
+    unfreezes=False,
+    own=None,
+    accepts=False,
+    skips=False,
+    **hooks,
+):
     """With `own`, it saves by itself to that one file, and is killed just after that."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     L.seed_everything(0, verbose=False)
@@ -112,7 +123,7 @@ def fit(root, at=None, *, reload=0, persistent=False, unfreezes=False, own=None,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.accept_inexact = accepts
+    trainer.accept_inexact, trainer.ignore_data_skip = accepts, skips
     model = Hooked(hooks, {"num_workers": int(persistent), "persistent_workers": persistent})
     trainer.fit(model, ckpt_path="last" if not own else own if os.path.exists(own) else None)
     return {"result": (digest(model.state_dict()), float(trainer.callback_metrics["val"]))}
@@ -132,7 +143,7 @@ class Annealing(transformers.Trainer):
         return loss * self.scale
 
 
-def train(root, at=None, *, start=None, end=None, shrinks=False, stops=None, anneals=False):
+def train(root, at=None, *, start=None, end=None, shrinks=False, stops=None, anneals=False, skips=False):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
@@ -163,6 +174,7 @@ def train(root, at=None, *, start=None, end=None, shrinks=False, stops=None, ann
         per_device_train_batch_size=4,
         learning_rate=0.02,
         save_steps=2,
+        ignore_data_skip=skips,
         **quiet,
     )
     cls = exact(Annealing if anneals else transformers.Trainer)

@@ -40,8 +40,12 @@ def test_a_killed_run_ends_the_same(tmp_path, case):
 @pytest.mark.parametrize("run", [fit, train])
 def test_a_transform_that_no_hook_makes_again_is_an_error(tmp_path, run):
     assert alone(run, tmp_path, 7, end="a transform") == KILLED
-    with pytest.raises(cs.CheckpointError, match=r"replaced train_dataloader.*\.dataset\.transform"):
+    with pytest.raises(
+        cs.CheckpointError, match=r"replaced train_dataloader.*\.dataset\.transform"
+    ) as caught:
         alone(run, tmp_path, end="a transform")
+    assert caught.value.remedy.name == "ignore_data_skip"
+    assert "result" in alone(run, tmp_path, end="a transform", skips=True)
 
 
 def test_a_scripts_own_save_in_a_step_that_never_ends_falls_back_or_is_refused(tmp_path):

@@ -165,3 +165,9 @@ def test_rewriting_one_use_of_an_anchor_leaves_the_others(changed):
     assert cs.rewrite_yaml(text, tree) == text
     tree[changed]["x"] = 5
     assert parse_yaml(cs.rewrite_yaml(text, tree)) == tree
+
+
+def test_a_longer_key_keeps_two_spaces_before_its_comment():
+    text = "lr: 0.01  # the rate\nwd: 0 # none\n"
+    new = cs.rewrite_yaml(text, {"learning_rate": 0.01, "weight_decay": 0})
+    assert new == "learning_rate: 0.01  # the rate\nweight_decay: 0 # none\n"

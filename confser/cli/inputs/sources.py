@@ -4,14 +4,11 @@ import io
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
 import confser as cs
-from confser import serial
-from confser.errors import ConfigError
 from confser import checkpoint
 from confser.checkpoint import BLUEPRINT_KEY, CheckpointIndex, Checkpoints, File, join
 from confser.cli.inputs import dl4j_files
@@ -123,17 +120,19 @@ def _run_in(file: File, path: Path, ranks: "cs.Mpi | None") -> "cs.Trainer":
     if ranks and places == [""]:
         return cs.Trainer.load(file, executor=ranks)
     runs = (
-        [value for value in _values(checkpoint.load(file)) if isinstance(value, cs.Trainer)] if places else []
+        [value for value in values_in(checkpoint.load(file)) if isinstance(value, cs.Trainer)]
+        if places
+        else []
     )
     if len(runs) != 1:
         raise CheckpointError(f"{path} must hold one Trainer, but has {len(runs) or 'none'}")
     return runs[0]
 
 
-def _values(tree: Any) -> Iterator[Any]:
+def values_in(tree: Any) -> Iterator[Any]:
     yield tree
     for _, child in children(tree):
-        yield from _values(child)
+        yield from values_in(child)
 
 
 def objects_in(raw: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -156,16 +155,9 @@ def history_in(index: CheckpointIndex) -> Any:
     return None
 
 
-def loaded_or_as_written(tree: Any) -> Any:
-    """A config from a newer release stays a tree."""
-    with suppress(ConfigError):
-        return serial.from_dict(tree, opaque=True)
-    return tree
-
-
 def tagged_in(tree: Any) -> Iterator[Mapping[str, Any]]:
     """The tagged mappings of a tree as it was written."""
-    return (value for value in _values(tree) if isinstance(value, dict) and isinstance(value.get(TAG), str))
+    return (value for value in values_in(tree) if isinstance(value, dict) and isinstance(value.get(TAG), str))
 
 
 def main_config(file: Path, configs: Mapping[str, Any]) -> str:

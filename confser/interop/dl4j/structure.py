@@ -121,7 +121,10 @@ class Structure:
 def _flattening(preprocessor: Any, size: int, core: JavaObject) -> Any:
     """Old files may have no flattening in front of a dense layer, or one with the wrong sizes."""
     if isinstance(preprocessor, pp.CnnToFeedForward):
-        if math.prod(one or 0 for one in (preprocessor.channels, preprocessor.height, preprocessor.width)) == size:
+        if (
+            math.prod(one or 0 for one in (preprocessor.channels, preprocessor.height, preprocessor.width))
+            == size
+        ):
             return preprocessor
     elif preprocessor is not None:
         return preprocessor

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from confser.interop.saved_modules import notes_among
-from confser.checkpoint import UNTAGGED, Parts, describe, is_within, join, nodes, outline, parts_of
+from confser.checkpoint import UNTAGGED, Parts, describe, is_within, join, nodes, parts_of
 from confser.errors import CheckpointError, Remedy, listing
-from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, is_bare
+from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, is_bare, notes_among
 from confser.interop.weights.files import Notes
 
 T = TypeVar("T")

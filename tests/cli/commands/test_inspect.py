@@ -168,3 +168,16 @@ def test_an_incremental_checkpoint_shows_its_packs_and_converts_to_one_file(conf
     cs.read_index(path).packs[0].unlink()
     assert "; 1 missing" in confser("inspect lora").out
     assert confser("verify lora --json").json["files"][0]["arrays"] == ["a"]
+
+
+def test_a_torch_run_shows_its_own_values_and_its_modules_versions(confser):
+    torch = pytest.importorskip("torch")
+
+    @cs.versioned("inspected.Net")
+    class Net(torch.nn.Linear): ...
+
+    model = Net(2, 2)
+    cs.save("run.h5", {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "step": 7})
+    shown = confser("inspect run.h5").out
+    assert "@" not in shown and "step" in shown and "version 1, current  inspected.Net" in shown
+    assert "model/@runtime/@notes" in confser("inspect run.h5 --all").out

@@ -260,7 +260,7 @@ def test_commands_take_a_checkpoint_that_holds_an_adopted_class(confser, registr
 @pytest.mark.parametrize(
     ("name", "before", "after"),
     [
-        ("a.yaml", "lr: 1  # TODO\nold: 2  # TODO\n", '"@version": 2\nrate: 1 # TODO\n# TODO\n'),
+        ("a.yaml", "lr: 1  # TODO\nold: 2  # TODO\n", '"@version": 2\nrate: 1  # TODO\n# TODO\n'),
         ("a.json", '{"lr": 1e-3}', '{"@version": 2, "rate": 1e-3}'),
     ],
 )

@@ -16,6 +16,9 @@ from confser.cli.output.printing import Tables, counted, print_json, show_metric
 from confser.errors import CheckpointError, naming
 from confser.serial import MigrationStep
 
+# What a restore needs to know of torch's and JAX's objects would crowd out the run's own values.
+_BOOKKEEPING = frozenset({"@notes", "@runtime", "@shapes", "@kind"})
+
 
 def inspect(
     path: Path, cls: type | None, plot: Path | None, force: bool, everything: bool, as_json: bool
@@ -53,7 +56,7 @@ def inspect(
     if as_json:
         print_json(report)
     else:
-        _show(report, Tables(everything))
+        _show(report, Tables(everything), everything)
 
 
 def _folder(folder: Path) -> tuple[list[Report], Path, CheckpointIndex]:
@@ -74,7 +77,7 @@ def _folder(folder: Path) -> tuple[list[Report], Path, CheckpointIndex]:
     return listed, *latest
 
 
-def _show(report: Report, tables: Tables) -> None:
+def _show(report: Report, tables: Tables, everything: bool) -> None:
     rows = [
         (each["path"].name, each["problem"] or show_metrics(each["metrics"]))
         for each in reversed(report.get("checkpoints", []))
@@ -91,7 +94,10 @@ def _show(report: Report, tables: Tables) -> None:
         for path, array in report.get("arrays", {}).items()
     ]
     tables.show("Arrays", rows, ("path", "shape", "dtype", "size"))
-    tables.show("Values", report.get("values", {}).items())
+    values = report.get("values", {}).items()
+    tables.show(
+        "Values", [pair for pair in values if everything or _BOOKKEEPING.isdisjoint(pair[0].split("/"))]
+    )
     tables.show("Versions", _about_versions(report["versions"]))
     for run in report["runs"]:
         if run.get("import"):

@@ -6,7 +6,15 @@ from importlib import import_module
 from typing import Any
 
 from confser import serial
-from confser.checkpoint import BLUEPRINT_KEY, ArrayInfo, CheckpointIndex, join
+from confser.checkpoint import (
+    BLUEPRINT_KEY,
+    UNTAGGED,
+    ArrayInfo,
+    CheckpointIndex,
+    join,
+    nodes,
+    versioned_classes,
+)
 from confser.cli.inputs import sources
 from confser.cli.output.describing import Report as Report
 from confser.cli.output.describing import about_array, as_call
@@ -40,8 +48,24 @@ def of_checkpoint(index: CheckpointIndex) -> Report:
         "configs": {path: as_call(config) for path, config in configs.items() if path not in described},
         "arrays": {path: about_array(info) for path, info in others(index.arrays.items())},
         "values": dict(others(_plain_values(index.tree, ""))),
-        "versions": versions,
+        "versions": [*versions, *_module_versions(index.tree)],
     }
+
+
+def _module_versions(tree: Any) -> list[Report]:
+    """From the notes of versioned modules, with no need for their library."""
+    found = set()
+    for value in sources.values_in(tree):
+        notes = value.get(nodes.NOTES) if isinstance(value, dict) else None
+        for tag, noted in ((notes.get(nodes.VERSIONS) if isinstance(notes, dict) else None) or {}).items():
+            # torch's modules note the paths of each version.
+            found |= {(tag, int(version)) for version in (noted if isinstance(noted, dict) else [noted])}
+    installed = {name: each.version for each in versioned_classes().values() for name in each.names}
+    return [
+        {"tag": tag, "version": version, "installed": installed.get(tag)}
+        for tag, version in sorted(found)
+        if not tag.startswith(UNTAGGED)
+    ]
 
 
 def _has_ours(versions: list[Report]) -> bool:

@@ -17,11 +17,11 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from confser.serial.layouts import tokens_in
 from confser.checkpoint import nodes
 from confser.errors import CheckpointError, Remedy
 from confser.interop.torch.data.loader import ResumableLoader
 from confser.interop.torch.state.attributes import is_plain
+from confser.serial.layouts import tokens_in
 
 _IN_WORKERS = ("dataset", "collate_fn")
 _PARTS = (*_IN_WORKERS, "sampler", "batch_sampler")

@@ -8,7 +8,6 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Action,
     Adapt,
@@ -25,7 +24,7 @@ from confser.checkpoint import (
     outline,
 )
 from confser.errors import CheckpointError
-from confser.interop.saved_modules import ADDED
+from confser.interop.saved_modules import ADDED, notes_among
 from confser.interop.torch import internals
 from confser.interop.torch.optimizers.flat_optimizer import FlatOptimizer
 from confser.interop.torch.optimizers.options import NO_OPTIONS, OptionJudge, SetOptions, options_of

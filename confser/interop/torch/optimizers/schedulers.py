@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Action,
     AsBuilt,
@@ -22,11 +21,10 @@ from confser.checkpoint import (
     helpers_of,
     mark,
     nodes,
-    outline,
     same,
 )
 from confser.errors import CheckpointError, Remedy
-from confser.interop.saved_modules import RUNTIME
+from confser.interop.saved_modules import RUNTIME, notes_among
 from confser.interop.torch import internals
 from confser.interop.torch.optimizers.functions import constants_of, is_function
 from confser.interop.torch.optimizers.options import kept_options_key

@@ -1,6 +1,5 @@
 """The plain attributes of modules, optimizers and schedulers: which of them a checkpoint holds."""
 
-import random
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -16,11 +15,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from confser.interop.torch.state.seeding import GENERATORS
 from confser.checkpoint import has_own_state, is_of_the_machine, nodes
 from confser.interop.torch import internals
 from confser.interop.torch.ranks.distributed import count_of_ranks
 from confser.interop.torch.ranks.dtensors import is_dtensor
+from confser.interop.torch.state.seeding import GENERATORS
 from confser.interop.torch.state.tensors import has_values
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Editing,
     Found,
@@ -28,7 +27,7 @@ from confser.checkpoint import (
     parts_of,
 )
 from confser.errors import CheckpointMismatchError
-from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, TENSOR_ADAPTER, is_bare
+from confser.interop.saved_modules import ADDED, MODULE_ADAPTER, RUNTIME, TENSOR_ADAPTER, is_bare, notes_among
 from confser.interop.torch import internals
 from confser.interop.torch.state.module_notes import CONFIG, by_tag, plainly_named, records_in, under
 from confser.interop.torch.state.module_table import ModuleTable, table_of

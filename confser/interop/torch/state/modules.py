@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from confser.interop.saved_modules import notes_among
 from confser.checkpoint import (
     Action,
     Judge,
@@ -20,7 +19,7 @@ from confser.checkpoint import (
     record_of,
 )
 from confser.errors import CheckpointError
-from confser.interop.saved_modules import ADDED, RUNTIME
+from confser.interop.saved_modules import ADDED, RUNTIME, notes_among
 from confser.interop.torch import internals
 from confser.interop.torch.ranks.ddp_buckets import bucket_state, set_bucket_state
 from confser.interop.torch.ranks.distributed import count_of_ranks

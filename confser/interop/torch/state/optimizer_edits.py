@@ -6,10 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from confser.interop.saved_modules import notes_among
 from confser.checkpoint import Found, Origin, describe, load_arrays, nodes, outline, parts_of
 from confser.errors import CheckpointMismatchError
-from confser.interop.saved_modules import ADDED
+from confser.interop.saved_modules import ADDED, notes_among
 from confser.interop.torch.state.module_edits import SavedModule
 from confser.interop.torch.state.optimizer_names import KIND, MODULE, SHAPES, kind_of, names_of
 

@@ -3,16 +3,15 @@
 import json
 import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-from confser.interop import seals
 from confser.checkpoint import nodes
 from confser.errors import CheckpointError, CorruptCheckpointError, Remedy, installing
+from confser.interop import seals
 from confser.interop.torch import internals
 from confser.interop.torch.state.module_notes import state_dict_notes
 from confser.interop.torch.state.state_dicts import StateDict

@@ -137,8 +137,7 @@ class Generators:
                     for holder in watched
                     if isinstance(holder, dict)
                     for name, item in holder.items()
-                    if item is None
-                    or (isinstance(item, GENERATORS) and f"{path}/{name}" not in self._remade)
+                    if item is None or (isinstance(item, GENERATORS) and f"{path}/{name}" not in self._remade)
                 ]
         self._lengths = list(map(len, self._containers))
         self._holders, self._names, self._values = ([slot[at] for slot in slots] for at in range(3))
