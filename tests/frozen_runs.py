@@ -1,7 +1,4 @@
-"""The runs behind fixtures/format-1, each saved at step `STOP` and at step `STEPS`.
-
-`python -m tests.frozen_runs` writes those that are missing; under `mpiexec -n 2`, the sharded one.
-"""
+"""The runs behind fixtures/format-1 and fixtures/format-2, which were saved at `STOP` and end at `STEPS`."""
 
 from pathlib import Path
 
@@ -90,18 +87,3 @@ def step_torch(state, until):
             state["step"] += 1
             if state["step"] == until:
                 return state
-
-
-def add(name, tree):
-    if not (FOLDER / name).exists():
-        cs.save(FOLDER / name, tree)
-
-
-if __name__ == "__main__":
-    if cs.Mpi().size > 1:
-        add("sharded.h5", fit(trainer(), STOP))
-    else:
-        for suffix, until in (("", STOP), ("-finished", STEPS)):
-            add(f"optimizer{suffix}.h5", step_optimizer(optimizer(), until))
-            add(f"trainer{suffix}.h5", fit(trainer(), until))
-            add(f"torch{suffix}.h5", step_torch(torch_state(), until))
