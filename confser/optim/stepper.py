@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.checkpoint import FlatViews, ShardedViews
-from confser.optim import engine, regularization, updaters
+from confser.optim import engine
 from confser.optim.engine import Elementwise
 from confser.optim.engine.blocked import PIECE
 from confser.optim.engine.norms import total
-from confser.optim.engine.numbers import Arithmetic
 from confser.optim.gradients import Places, Sources
 from confser.optim.layout import MASTER, locations, slots_of, working_dtype
 from confser.optim.plan import Settings
@@ -23,7 +22,7 @@ from confser.optim.scaling import Scaling, multipliers
 from confser.optim.schedules import field_at
 from confser.optim.selectors import Parameter
 from confser.optim.sharding import Shard
-from confser.optim.updater import regularized_update
+from confser.optim.updater import RecordedStep, regularized_update
 
 Adjust = Callable[[Settings], Settings]
 
@@ -56,36 +55,6 @@ class _Block(NamedTuple):
     values: NDArray[Any]  # the first of those, with the parts that other ranks update
     sizes: tuple[int, ...]  # of each parameter in `values`
     in_fortran_order: list[tuple[slice, tuple[int, ...]]]  # the places and shapes of those that are
-
-
-class _Recording:
-    """The step for some settings. It is recorded once, unless a user's code gets numbers that change."""
-
-    def __init__(self, settings: Settings, scales: int, arrays: int, dtype: np.dtype[Any]) -> None:
-        self.settings = settings
-        self._scales, self._arrays, self._dtype = scales, arrays, dtype
-        self._program = None
-        updater = settings.updater
-        penalties = (*settings.regularization, *updater.own_regularization())
-        if all(map(_is_built_in, (updater, *penalties))) or (updater.is_steady and not penalties):
-            arithmetic = Arithmetic(inputs=3)
-            self._program, constants = self._record(*arithmetic.inputs)
-            self._constants = arithmetic.function_for(constants)
-
-    def at(self, iteration: int, epoch: int, t: int) -> engine.Recording:
-        if self._program is None:
-            return self._record(iteration, epoch, t)
-        return self._program, self._constants(iteration, epoch, t)
-
-    def _record(self, *counters: Any) -> engine.Recording:
-        return engine.record(
-            partial(_step, self.settings, self._scales, *counters), self._arrays, self._dtype
-        )
-
-
-def _is_built_in(config: object) -> bool:
-    """These never branch on a counter or a scheduled number, as a user's may."""
-    return type(config).__module__ in (updaters.__name__, regularization.__name__)
 
 
 class Stepper:
@@ -125,7 +94,8 @@ class Stepper:
             span = slice(start + own.start, start + own.stop)
             block = _Block(run.group, source, span, arrays, values, sizes, in_fortran_order)
             self._kinds.setdefault(run.kind, (run.settings, []))[1].append(block)
-        self._recordings: dict[tuple[_Kind, int], _Recording] = {}  # also by how many factors they take
+        # By kind, and by how many factors they take.
+        self._recorded: dict[tuple[_Kind, int], tuple[Settings, RecordedStep]] = {}
         self._constraints = [
             (constraint, _master(state, p) if p.dtype.itemsize == 2 else params[p.name])
             for p in parameters
@@ -146,12 +116,15 @@ class Stepper:
                 scale = () if group is None else multipliers(factors[group], dtype)
                 count = len(scale)
                 if count not in recordings:
-                    known = self._recordings.get((kind, count))
-                    if known is None or known.settings is not current:
-                        known = self._recordings[kind, count] = _Recording(
-                            current, count, len(arrays) + 1, dtype
+                    known = self._recorded.get((kind, count))
+                    if known is None or known[0] is not current:
+                        function, rules = (
+                            partial(_step, current, count),
+                            (current.updater, current.regularization),
                         )
-                    recordings[count] = known.at(iteration, epoch, t)
+                        known = current, RecordedStep(function, len(arrays) + 1, dtype, *rules)
+                        self._recorded[kind, count] = known
+                    recordings[count] = known[1].at(iteration, epoch, t)
                 program, constants = recordings[count]
                 if span.start < span.stop:
                     jobs.append((program, [*arrays, sources[source][span]], scale + constants[count:]))

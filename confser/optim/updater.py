@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from confser.checkpoint import Order
 from confser.errors import ConfigError, DataError
 from confser.optim import engine
 from confser.optim.engine import Elementwise
+from confser.optim.engine.numbers import Arithmetic
 from confser.optim.regularization import Regularization
 from confser.optim.schedules import field_at, value_at
 from confser.serial import Config
@@ -159,12 +160,7 @@ class GradientUpdater:
             if parameter is None or parameter.shape != gradient.shape:
                 raise DataError(f"{type(updater).__name__} needs `parameter`, of shape {gradient.shape}")
             arrays.append(parameter.astype(gradient.dtype, copy=False).ravel(self._order))
-
-        def update(g: Elementwise, *others: Elementwise) -> Sequence[Elementwise]:
-            state, p = (others[:-1], others[-1]) if penalties else (others, None)
-            return regularized_update(updater, penalties, g, p, state, iteration, epoch, iteration + 1)
-
-        program, constants = engine.record(update, len(arrays), gradient.dtype)
+        program, constants = _recorded_update(updater, gradient.dtype).at(iteration, epoch, iteration + 1)
         with Uninterrupted():
             engine.prepare([(program, arrays, constants)])()
             if not np.may_share_memory(arrays[0], gradient):
@@ -184,6 +180,53 @@ class GradientUpdater:
                 raise DataError(
                     f"{what} is {array.dtype}{array.shape}, but the state is {slot.dtype}{slot.shape}"
                 )
+
+
+class RecordedStep:
+    """`function(iteration, epoch, t, *arrays)` for the engine. It is recorded once, unless a user's code gets
+    numbers that change, on which it may branch."""
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Elementwise]],
+        arrays: int,
+        dtype: np.dtype[Any],
+        updater: Updater,
+        penalties: Sequence[Regularization] = (),
+    ) -> None:
+        self._function, self._arrays, self._dtype = function, arrays, dtype
+        self._program = None
+        penalties = (*penalties, *updater.own_regularization())
+        if all(map(_is_built_in, (updater, *penalties))) or (updater.is_steady and not penalties):
+            arithmetic = Arithmetic(inputs=3)
+            self._program, constants = self._record(*arithmetic.inputs)
+            self._constants = arithmetic.function_for(constants)
+
+    def at(self, iteration: int, epoch: int, t: int) -> engine.Recording:
+        if self._program is None:
+            return self._record(iteration, epoch, t)
+        return self._program, self._constants(iteration, epoch, t)
+
+    def _record(self, *counters: Any) -> engine.Recording:
+        return engine.record(partial(self._function, *counters), self._arrays, self._dtype)
+
+
+def _is_built_in(config: Config) -> bool:
+    return type(config).__module__.startswith("confser.optim.")
+
+
+@lru_cache(maxsize=64)
+def _recorded_update(updater: Updater, dtype: np.dtype[Any]) -> RecordedStep:
+    """Of the gradient, the slots and, if the updater has penalties, the parameter."""
+    penalties = updater.own_regularization()
+
+    def update(
+        iteration: int, epoch: int, t: int, g: Elementwise, *others: Elementwise
+    ) -> Sequence[Elementwise]:
+        state, p = (others[:-1], others[-1]) if penalties else (others, None)
+        return regularized_update(updater, penalties, g, p, state, iteration, epoch, t)
+
+    return RecordedStep(update, 1 + len(updater.slots) + bool(penalties), dtype, updater)
 
 
 def regularized_update(

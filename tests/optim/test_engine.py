@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import confser as cs
-from confser.optim import engine, stepper
+from confser.optim import engine
 from confser.optim.engine import compiled, norms
 from tests.optim.cases import OPERATIONS, UPDATERS, TextbookAdam, arrays, bits, chained, train
 
@@ -100,7 +100,7 @@ def test_a_built_in_rule_is_recorded_once_and_gives_the_bits_of_a_recording_at_e
     monkeypatch.setattr(engine, "record", lambda *arguments: recordings.append(1) or record(*arguments))
     once = bits(train(cs.Optimizer(arrays(0), updater, **settings), 5))
     assert len(recordings) <= 1
-    monkeypatch.setattr(stepper, "_is_built_in", lambda config: False)
+    monkeypatch.setattr("confser.optim.updater._is_built_in", lambda config: False)
     assert bits(train(cs.Optimizer(arrays(0), updater, **settings), 5)) == once
 
 

@@ -20,7 +20,7 @@ def normal(*shape, seed=0):
 
 
 def scaled_and_clipped(x, factor):
-    return np.maximum(x * factor + 0.1, 0) / 3
+    return np.maximum(np.maximum(x * factor, x), 0) / 3
 
 
 LAYOUTS = {
@@ -35,6 +35,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_formula_gives_the_bits_of_plain_numpy_in_any_layout(engine, layout):
     x, factor = LAYOUTS[layout]()
+    x[..., ::3], x[..., ::5] = -0.0, 0.0
     formula, expected = Formula(scaled_and_clipped), scaled_and_clipped(x, factor).tobytes()
     assert formula(x, factor).tobytes() == expected
     if layout == "contiguous":

@@ -143,7 +143,8 @@ class Call:
 
 
 def _is_worth_fusing(activation: Activation, z: Array) -> bool:
-    return z.size >= WORTH_A_LOOP and is_recordable(activation)
+    # An activation is only a pass or two, so it takes more values than other formulas to gain.
+    return z.size >= 4 * WORTH_A_LOOP and is_recordable(activation)
 
 
 def without_prefix(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:

@@ -17,6 +17,10 @@ Padding: TypeAlias = Literal["valid", "same", "causal"] | Margins
 """None; enough for ⌈size / stride⌉ outputs, any odd cell at the end; all in front; or cells on each side."""
 
 
+# Below this, clearing all the columns is faster than clearing the margins of each cell.
+_WORTH_MARGINS = 1 << 17
+
+
 class Axis(NamedTuple):
     """How a window moves along one axis."""
 
@@ -136,9 +140,11 @@ class Placement(NamedTuple):
         return columns
 
     def gather_into(self, columns: Array, planes: Array) -> None:
+        if at_once := columns.size < _WORTH_MARGINS and self.padded_sizes != self.sizes:
+            columns.fill(0)
         for cell, overlap in zip(columns.swapaxes(0, 1), self.overlaps, strict=True):
             cell[overlap.output] = planes[overlap.planes]
-            for margin in overlap.margins:
+            for margin in () if at_once else overlap.margins:
                 cell[margin] = 0
 
     def scatter(self, key: str, columns: Array, call: Call) -> Array:

@@ -220,8 +220,8 @@ def _prepare(node: NetworkNode, call: Call, params: Mapping[str, Array], masks: 
         if values.shape != spec.shape:
             raise DataError(f"parameter {spec.name!r} has shape {values.shape}, not {spec.shape}")
         call.params[key] = np.asarray(values, node.dtype, "C")
-    call.input_masks = [masks.get(source) for source in node.inputs]
-    for mask in call.input_masks:
+    call.input_masks = list(map(masks.get, node.inputs))
+    for mask in call.input_masks if masks else ():
         if mask is None:
             continue
         if call.mask is not None and call.mask.shape != mask.shape:

@@ -1,7 +1,7 @@
 """Elementwise functions of arrays of any layout, as layers need them, with the same bits on both engines."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import repeat
 from math import prod
 from typing import Any, cast
@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.optim.engine.blocked import PIECE, scratch, silently, ufunc_calls
-from confser.optim.engine.compiled import DTYPES, Kernel
+from confser.optim.engine.compiled import DTYPES, Kernel, Upgradable
 from confser.optim.engine.stages import Stage, stages_of
-from confser.optim.engine.strided import plan_loops, strided_kernel, table_of
+from confser.optim.engine.strided import Shape, plan_loops, strided_kernel, table_of
 from confser.optim.engine.tracing import Recorded, Traced, trace
 
 Array = NDArray[Any]
@@ -22,8 +22,11 @@ _Calls = tuple[Callable[..., None], list[Any]]
 
 # Below this, describing the arrays to a compiled loop takes longer than numpy's passes over them.
 WORTH_A_LOOP = 1 << 14
+_WORTH_LOOPS_BY_STEP = 6
+# A model has a dozen formulas to compile, so each waits for this many times the values that a rule waits for.
+_PATIENCE = 16
 # How many values numpy could have done in the time that it takes to start one step's calls.
-_LEAST_WORK_PER_STEP = 1 << 11
+_LEAST_WORK_PER_STEP = 1 << 13
 
 
 class Formula:
@@ -83,29 +86,28 @@ class _Program:
         self._recorded, self._dtype = recorded, dtype
         self._calls, self._spare = ufunc_calls(recorded.operations, recorded.results)
         self._constants = [np.array(number, dtype) for number in recorded.constants]
+        self._plan = lru_cache(maxsize=256)(self._make_plan)
 
     @silently
     def run(self, arrays: list[Array]) -> None:
         first = arrays[0]
-        if first.size < WORTH_A_LOOP:
+        if first.size >= WORTH_A_LOOP and len(self._stages[0]) == 1:
+            outputs = arrays[: len(self._recorded.results)]
+            if not all(out.flags.writeable and out.shape == first.shape for out in outputs):
+                raise ValueError("the outputs must be writable, and have one shape")
+            if loops := self._loops(0, arrays, first.shape, first.size, keeps_first=False):
+                # On this thread alone: between two matrix products, BLAS's threads spin on the other cores.
+                kernel, table = loops
+                kernel(table, 0, table[0])
+                return
+        if first.size <= PIECE // 2:
             self._calls(*arrays, *[np.empty_like(first) for _ in range(self._spare)], *self._constants)
             return
-        if not all(
-            out.flags.writeable and out.shape == first.shape for out in arrays[: len(self._recorded.results)]
-        ):
-            raise ValueError("the outputs must be writable, and have one shape")
-        arrays = _broadcast(arrays, first.shape)
-        (stage, *others), _ = self._stages
-        # On this thread alone: between two matrix products, BLAS's threads spin on the other cores.
-        if not others and (loops := self._loops(stage, arrays, first.size, keeps_first=False)):
-            kernel, table = loops
-            kernel(table, 0, table[0])
-            return
         order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
-        for piece in _pieces([array.transpose(order) for array in arrays]):
-            spare = [
-                flat[: piece[0].size].reshape(piece[0].shape) for flat in scratch(self._dtype, self._spare)
-            ]
+        whole = [a if a.shape == first.shape else np.broadcast_to(a, first.shape) for a in arrays]
+        buffers = scratch(self._dtype, self._spare)
+        for piece in _pieces([array.transpose(order) for array in whole]):
+            spare = [flat[: piece[0].size].reshape(piece[0].shape) for flat in buffers]
             self._calls(*piece, *spare, *self._constants)
 
     def by_step(self, arrays: list[Array]) -> Callable[[int], None]:
@@ -114,9 +116,8 @@ class _Program:
         stages, extra = self._stages
         arrays = [*arrays, *(np.empty((1, *shape), self._dtype) for _ in range(extra))]
         all_loops = []
-        if work >= WORTH_A_LOOP:
-            whole = _broadcast(arrays, (length, *shape))
-            all_loops = [self._loops(stage, whole, work, keeps_first=True) for stage in stages]
+        if length >= _WORTH_LOOPS_BY_STEP or prod(shape) >= WORTH_A_LOOP:
+            all_loops = [self._loops(at, arrays, (length, *shape), work, True) for at in range(len(stages))]
 
         def with_numpy(recorded: Recorded, own: list[Array]) -> _Calls:
             function, spare = ufunc_calls(recorded.operations, recorded.results)
@@ -140,30 +141,30 @@ class _Program:
         return stages_of(self._recorded)
 
     def _loops(
-        self, stage: Stage, arrays: list[Array], work: int, keeps_first: bool
+        self, stage: int, arrays: list[Array], shape: Shape, work: int, keeps_first: bool
     ) -> tuple[Kernel, Array] | None:
-        """The stage's kernel and table, if it is compiled by now."""
-        own, dtype = [arrays[place] for place in stage.places], self._dtype
-        if (
-            not stage.is_fusable
-            or dtype not in DTYPES
-            or any(a.dtype != dtype or not a.flags.aligned for a in own)
-        ):
+        """The kernel and the table of the stage with this number, if it is compiled by now."""
+        own = [arrays[place] for place in self._stages[0][stage].places]
+        layouts = tuple([(a.shape, a.strides, a.dtype, a.flags.aligned) for a in own])
+        if (plan := self._plan(stage, shape, layouts, keeps_first)) is None:
             return None
-        layouts = tuple((array.shape, array.strides) for array in own)
-        nest, sizes, strides = plan_loops(layouts, dtype.itemsize, keeps_first)
-        kernels = strided_kernel(stage.recorded, dtype, nest)
-        kernel = kernels.choose(work)
+        kernels, sizes, strides = plan
+        kernel = kernels.choose(work // _PATIENCE)
         return None if kernel is kernels.plain else (kernel, table_of(own, sizes, strides))
+
+    def _make_plan(
+        self, stage: int, shape: Shape, layouts: tuple[Any, ...], keeps_first: bool
+    ) -> tuple[Upgradable, list[int], list[int]] | None:
+        (recorded, _, is_fusable), dtype = self._stages[0][stage], self._dtype
+        if not is_fusable or dtype not in DTYPES or any(each[2:] != (dtype, True) for each in layouts):
+            return None
+        nest, sizes, strides = plan_loops(shape, [each[:2] for each in layouts], dtype.itemsize, keeps_first)
+        return strided_kernel(recorded, dtype, nest), sizes, strides
 
 
 def _run_step(calls: list[_Calls], kept_alive: list[Array], t: int) -> None:
     for function, arguments in calls:
         function(*arguments[t])
-
-
-def _broadcast(arrays: list[Array], shape: tuple[int, ...]) -> list[Array]:
-    return [array if array.shape == shape else np.broadcast_to(array, shape) for array in arrays]
 
 
 def _pieces(arrays: list[Array]) -> Iterator[list[Array]]:

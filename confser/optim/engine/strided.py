@@ -33,30 +33,33 @@ class Nest(NamedTuple):
     innermost: tuple[int | None, ...]  # each array's stride there, in values, if that is 0 or 1
 
 
-@lru_cache(maxsize=1024)
 def plan_loops(
-    layouts: tuple[tuple[Shape, Shape], ...], itemsize: int, keeps_first: bool
+    shape: Shape, layouts: Sequence[tuple[Shape, Shape]], itemsize: int, keeps_first: bool
 ) -> tuple[Nest, list[int], list[int]]:
-    """The loops for arrays of these shapes and strides, their sizes, and the strides in each.
+    """The loops over `shape` for arrays of these shapes and strides, their sizes, and the strides in each.
 
     They follow the first array's memory. Axes become one loop where every array allows it.
     """
-    shape, leading = layouts[0]
-    strides = [[0 if size == 1 else step for size, step in zip(*layout, strict=True)] for layout in layouts]
+    if np.broadcast_shapes(shape, *(own for own, _ in layouts)) != shape:
+        raise ValueError(f"the arrays do not broadcast to the shape {shape}")
+    strides = [
+        [0] * (len(shape) - len(own)) + [stride * (size > 1) for size, stride in zip(own, each, strict=True)]
+        for own, each in layouts
+    ]
     kept = [0] if keeps_first else []
-    others = sorted(range(len(kept), len(shape)), key=lambda axis: -abs(leading[axis]))
+    others = sorted(range(len(kept), len(shape)), key=lambda axis: -abs(strides[0][axis]))
     sizes: list[int] = []
     loops: list[list[int]] = []
     for axis in kept + ([axis for axis in others if shape[axis] > 1] or others[:1]):
         inner = [each[axis] for each in strides]
-        if len(loops) > len(kept) and loops[-1] == [step * shape[axis] for step in inner]:
+        if len(loops) > len(kept) and loops[-1] == [stride * shape[axis] for stride in inner]:
             sizes[-1] *= shape[axis]
             loops[-1] = inner
         else:
             sizes.append(shape[axis])
             loops.append(inner)
-    innermost = tuple({0: 0, itemsize: 1}.get(step) for step in loops[-1])
-    return Nest(len(sizes), innermost), sizes, [step for loop in loops for step in loop]
+    innermost = tuple({0: 0, itemsize: 1}.get(stride) for stride in loops[-1])
+    return Nest(len(sizes), innermost), sizes, [stride for loop in loops for stride in loop]
 
 
 def table_of(arrays: Sequence[NDArray[Any]], sizes: list[int], strides: list[int]) -> NDArray[np.int64]:
@@ -71,7 +74,7 @@ def strided_kernel(recorded: Recorded, dtype: np.dtype[Any], nest: Nest) -> Upgr
 
     def probe(kernel: Kernel) -> bytes:
         values = probe_values(len(nest.innermost), dtype)
-        strides = [0 if step == 0 else dtype.itemsize for step in nest.innermost]
+        strides = [0 if stride == 0 else dtype.itemsize for stride in nest.innermost]
         values[np.equal(strides, 0)] = 0.7
         if kernel is plain:
             kernel(*values, recorded.constants)
@@ -101,8 +104,10 @@ def _compile(recorded: Recorded, dtype: np.dtype[Any], nest: Nest) -> Kernel:
     row = [f"a{a} = pointer({rows[a]}, T(0))" for a in arrays if innermost[a] is not None]
     row += [f"v{a} = a{a}[0]" for a in arrays if innermost[a] == 0]
     entries = [
-        f"pointer({rows[a]} + i{last} * s{last}_{a}, T(0))[0]" if step is None else f"a{a}[i{last} * {step}]"
-        for a, step in enumerate(innermost)
+        f"pointer({rows[a]} + i{last} * s{last}_{a}, T(0))[0]"
+        if stride is None
+        else f"a{a}[i{last} * {stride}]"
+        for a, stride in enumerate(innermost)
     ]
     body = [f"v{a} = {entries[a]}" for a in arrays if innermost[a] != 0] + statements(operations)
     body += [f"{entries[home]} = v{result}" for home, result in enumerate(results)]

@@ -174,6 +174,7 @@ def test_max_pooling_breaks_ties_as_torch_does():
 def test_a_convolution_in_bands(input, kernel, options, monkeypatch):
     monkeypatch.setattr(bands, "_LEAST_CHANNELS", 0)
     monkeypatch.setattr(bands, "_LEAST_ROW", 0)
+    monkeypatch.setattr("confser.nn.core.windows._WORTH_MARGINS", 0)
     monkeypatch.delattr("confser.nn.layers.convolution._multiply")
     convolve = F.conv3d if input is VOLUME else F.conv2d
     compare(cs.Convolution(5, kernel, **options), input, lambda x, **params: convolve(x, **params, **options))
