@@ -114,7 +114,8 @@ class ClassSchema:
         trees = {}
         for name, default in self.defaults.items():
             try:
-                trees[name] = self.fields[name].write(default)
+                if name not in self.secrets:
+                    trees[name] = self.fields[name].write(default)
             except ValidationError:
                 continue
         return trees

@@ -1,7 +1,7 @@
 """The base of every config, and the schema that its annotations give."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from marshmallow import ValidationError
@@ -69,7 +69,7 @@ class ConfigSchema(ClassSchema):
 
     def _validated(self, config: Any, loader: Loader, unknown_before: int) -> Any:
         # Checks across fields would ask an opaque child, or an unsaved secret, for what it lacks.
-        if loader.unknown_count == unknown_before and not _lacks_a_secret(config, self.secrets):
+        if loader.unknown_count == unknown_before and not (self.secrets and _lacks_a_secret(config)):
             try:
                 config.validate()
             except (ConfigError, ValidationError):
@@ -93,8 +93,8 @@ class ConfigSchema(ClassSchema):
         return self.fields[name].write(value) if name in self._annotated else encode(value)
 
 
-def _lacks_a_secret(config: "Config", names: Collection[str]) -> bool:
-    return bool(names) and any(isinstance(getattr(config, name), UnsavedSecret) for name in names)
+def _lacks_a_secret(config: "Config") -> bool:
+    return any(isinstance(getattr(config, name, None), UnsavedSecret) for name in SECRET_NAMES)
 
 
 def _stands_for_a_tag(field: Field) -> bool:
@@ -171,7 +171,7 @@ class Config(Record):
     def __post_init__(self) -> None:
         self.__setstate__(self._values())
         try:
-            if not _lacks_a_secret(self, schema_of(type(self)).secrets):
+            if SECRET_NAMES.isdisjoint(self._field_names) or not _lacks_a_secret(self):
                 self.validate()
         except ValidationError as error:
             raise report(error, type(self).__name__) from None

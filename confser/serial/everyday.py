@@ -158,6 +158,8 @@ def _lend_secrets(old: Any, new: Any) -> None:
     elif isinstance(new, NeverAdopted):
         old, new = vars(old), vars(new)
         new.update({name: old[name] for name in SECRET_NAMES & old.keys()})
+        for cached in "_identity", "_hash":
+            new.pop(cached, None)
     if isinstance(new, Mapping):
         entries: Any = getattr(new, "_entries", new)  # Those of a `FrozenMap`.
         entries.update(tokens_in(old))

@@ -68,7 +68,7 @@ class Record(NeverAdopted):
 
     @cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return tuple(map(identity, self._public_values().values()))
+        return tuple(map(identity, self._values().values()))
 
     @cached_property
     def _hash(self) -> int:
@@ -104,9 +104,7 @@ def identity(value: Any) -> tuple[Any, ...]:
     if isinstance(value, np.ndarray):
         return value.dtype.name, value.shape, value.tobytes()
     if isinstance(value, Mapping):
-        return Mapping, frozenset(
-            (identity(key), identity(item)) for key, item in without_tokens(value).items()
-        )
+        return Mapping, frozenset((identity(key), identity(item)) for key, item in value.items())
     if (converter := converter_for(type(value))) and is_named(converter):
         return converter.tag, identity(converter.dump(value))
     return type(value), value
@@ -121,8 +119,7 @@ def loose_identity(value: Any) -> tuple[Any, ...]:
     if type(value) is int and abs(value) <= 2**53:
         return identity(float(value))
     if type(value) in (list, tuple, dict):
-        public = without_tokens(value) if type(value) is dict else value
-        return type(value), frozenset((key, loose_identity(item)) for key, item in children(public))
+        return type(value), frozenset((key, loose_identity(item)) for key, item in children(value))
     return identity(value)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from confser import checkpoint, serial
 from confser.errors import CheckpointMismatchError
+from confser.serial.secrets import secrets_in
 from confser.serial.values import identity, is_record
 
 T = TypeVar("T")
@@ -51,7 +52,9 @@ def assert_round_trips(value: Any) -> None:
         returned["pickle"] = pickle.loads(pickle.dumps(value))
     for route, twin in returned.items():
         fail_if_any(serial.diff(value, twin), f"a round trip through {route} changed it")
-        # An adopted class may have no equality of its own, and its secrets are not saved.
+        if secrets_in(value):  # They are not saved.
+            continue
+        # An adopted class may have no equality of its own.
         if identity(twin) != identity(value) or (
             isinstance(value, serial.Config) and hash(twin) != hash(value)
         ):

@@ -23,7 +23,7 @@ def advice(outcome, pattern):
 
 
 def write_zip(config, count):
-    Path("model.zip").write_bytes(model_zip(config, np.ones(count, "f4")).getvalue())
+    Path("model.zip").write_bytes(model_zip(config, np.ones((1, count), "f4")).getvalue())
 
 
 def test_every_remedy_that_the_command_words_is_one_that_the_library_gives():
@@ -91,6 +91,14 @@ def test_the_size_of_a_dl4j_input(confser):
     flag, value = advice(confser("convert model.zip run.h5"), "--dl4j .*")
     assert confser("convert model.zip run.h5", flag, value.replace(": N}", ": 3}")).status == 0
     assert cs.load("run.h5").model.input == cs.FeedForward(3)
+
+
+def test_the_release_that_wrote_a_dl4j_convolution(confser):
+    window = {"kernelSize": [2, 1], "stride": [1, 1], "padding": [0, 0], "rnnDataFormat": "NCW"}
+    pooling = java("GlobalPoolingLayer", poolingType="MAX")
+    write_zip(chain(layer("Convolution1DLayer", 2, 2, **window), pooling, output(2, 1)), 13)
+    options = advice(confser("convert model.zip run.h5"), r"--dl4j \w+=\w+")
+    assert confser("convert model.zip run.h5", *options).status == 0
 
 
 def test_a_java_class_of_ones_own(confser):

@@ -11,6 +11,7 @@ import pydantic
 import pytest
 
 import confser as cs
+from confser.testing import assert_round_trips
 
 TOKEN = "hf_never_written"
 
@@ -71,13 +72,23 @@ def test_a_token_is_written_nowhere_and_a_restore_keeps_the_targets():
             if write is not cs.to_json:
                 break
     assert cs.load(saved(tree))["arguments"] == {"hub_token": None, "name": "saved"}
-    assert cs.from_json(cs.to_json(tree["config"])) == tree["config"]
+    assert cs.from_json(cs.to_json(tree["config"])) == Hub("saved", None, {"name": "saved"}) != tree["config"]
+    assert_round_trips(tree["config"])
 
     cs.restore(saved(tree), target := run("hf_of_today", "built"))
     assert target["hub_token"] == target["config"].hub_token == target["adopted"].password == "hf_of_today"
     options = [target["config"].options, target["adopted"].options, target["arguments"], *target["listed"]]
     assert [dict(each) for each in options] == [{"hub_token": "hf_of_today", "name": "saved"}] * 4
     assert target["beside an array"]["hub_token"] == "hf_of_today"
+
+
+def test_a_token_is_kept_by_a_copy_and_can_be_rewritten_in_a_typed_file():
+    class Options(pydantic.BaseModel):
+        name: str = "a"
+        more: dict[str, str] = {}
+
+    assert cs.replace(Options(more={"hub_token": TOKEN}), name="b").more == {"hub_token": TOKEN}
+    assert cs.rewrite_yaml(f"hub_token: {TOKEN}\n", {"hub_token": "other"}) == "hub_token: other\n"
 
 
 def test_a_weight_of_that_name_is_no_secret():

@@ -311,3 +311,20 @@ def test_a_class_needs_no_registration(confser):
     assert confser("diff job.toml job.yaml --class plain_job:Job").status == 0
     assert confser("schema plain_job:Job").json["title"] == "Job"
     assert confser("verify job.toml --class plain_job:dataclasses").status == 2
+
+
+def test_a_token_in_a_config_or_its_mapping_stays_in_the_file_and_is_not_shown(confser):
+    @cs.register("tokens.Hub", version=2, migrations={1: lambda old: {"rate": old.pop("lr"), **old}})
+    class Hub(cs.Config):
+        rate: float
+        hub_token: str
+        more: dict[str, str]
+
+    Path("a.yaml").write_text(
+        '"@class": tokens.Hub\nhub_token: hf_first\nlr: 1\nmore: {hub_token: hf_second}\n'
+    )
+    for line in "inspect a.yaml", "migrate a.yaml --dry-run", "convert a.yaml b.json", "migrate a.yaml":
+        outcome = confser(line)
+        assert outcome.status == 0 and "hf_" not in outcome.out + outcome.err, line
+    assert "hf_" not in Path("b.json").read_text()
+    assert cs.read_config("a.yaml") == Hub(1, "hf_first", {"hub_token": "hf_second"})

@@ -73,7 +73,7 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A view of the tensor's memory if it `is_viewable`, or else a copy on the host."""
+    """A view of the tensor's memory if that is on the CPU and holds its plain values, or else a copy."""
     _require_values(tensor)
     dtype = numpy_dtype(tensor.dtype)
     host = tensor.detach().cpu().resolve_conj().resolve_neg()
@@ -90,10 +90,6 @@ def to_tensor(array: NDArray[Any]) -> torch.Tensor:
     bits = array.view(numpy_dtype(_INTEGER_OF_SIZE[array.itemsize]))
     dtype: torch.dtype = getattr(torch, name)
     return torch.from_numpy(bits).view(dtype)
-
-
-def is_viewable(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
 
 
 def as_sink(tensor: torch.Tensor) -> ArraySink:
