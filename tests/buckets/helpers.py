@@ -1,15 +1,12 @@
-import multiprocessing
-
 import numpy as np
 
 import confser as cs
+from tests.forkserver import preloading
 
 LARGE = 20 << 20
 """Bytes that go up in several parts."""
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-# Other tests that are collected later may name other modules, which makes these only slower.
-_CONTEXT.set_forkserver_preload(["confser.checkpoint.format.structure", "confser.remote.clients", "pytest"])
+_CONTEXT = preloading("confser.checkpoint.format.structure", "confser.remote.clients", "pytest")
 
 
 def state(seed, size=4000):

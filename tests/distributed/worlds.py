@@ -1,6 +1,6 @@
 """Runs a function on real gloo ranks, forked from a server that has imported torch."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import socket
@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 
 from confser.checkpoint.write import background
+from tests.forkserver import preloading
 
 TIMEOUT = 180
-CONTEXT = multiprocessing.get_context("forkserver")
 PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.optim"]
 PRELOADED += ["torch.distributed.fsdp", "torch.distributed.tensor.parallel", "pytest", "h5py"]
-CONTEXT.set_forkserver_preload([*PRELOADED, "confser.interop.torch", __name__])
+CONTEXT = preloading(*PRELOADED, "confser.interop.torch", __name__)
 
 
 def _rank(rank, size, port, folder, function, arguments):

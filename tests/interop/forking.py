@@ -12,10 +12,11 @@ import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from tests.forkserver import preloading
+
 TIMEOUT = 300
 KILLED = "killed"
 
-_context = multiprocessing.get_context("forkserver")
 _SCRIPTS = [
     "tests.interop.lightning.lightning_runs",
     "tests.interop.transformers.transformers_runs",
@@ -24,7 +25,7 @@ _SCRIPTS = [
 ]
 # Each run would import these, where they are installed.
 _LAZY = ["gcsfs", "s3fs", "omegaconf", "h5py", "torchdata.stateful_dataloader"]
-_context.set_forkserver_preload(_SCRIPTS + _LAZY)
+_context = preloading(*_SCRIPTS, *_LAZY)
 
 
 def die():
