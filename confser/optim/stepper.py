@@ -96,6 +96,7 @@ class Stepper:
             self._kinds.setdefault(run.kind, (run.settings, []))[1].append(block)
         # By kind, and by how many factors they take.
         self._recorded: dict[tuple[_Kind, int], tuple[Settings, RecordedStep]] = {}
+        self._has_penalties = any(settings.regularization for settings, _ in self._kinds.values())
         self._constraints = [
             (constraint, _master(state, p) if p.dtype.itemsize == 2 else params[p.name])
             for p in parameters
@@ -144,6 +145,8 @@ class Stepper:
 
     def penalty(self, iteration: int, epoch: int) -> float:
         """Each parameter is summed on its own and in C order, so the layout leaves no trace."""
+        if not self._has_penalties:
+            return 0.0
         self._take_edits()
         terms: list[float] = []
         for settings, blocks in self._kinds.values():

@@ -8,7 +8,7 @@ import numpy as np
 from confser.preprocessors.workspace import Array
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _ones(size: int, dtype: np.dtype[Any]) -> Array:
     return np.ones(size, dtype)
 

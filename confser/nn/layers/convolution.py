@@ -19,7 +19,7 @@ from confser.nn.core.shapes import (
     to_planes,
     unflattening,
 )
-from confser.nn.core.sums import summed
+from confser.nn.core.sums import sum_rows
 from confser.nn.core.windows import Padding, Placement, Window, output_sizes, place, window_mask, window_on
 from confser.nn.functions.activations import Activation, Identity
 from confser.preprocessors import InputPreProcessor, InputType
@@ -89,7 +89,7 @@ class Filtering(Layer):
         input = call.input_type
         dz = call.activation_gradient(call.contiguous("gradient", to_planes(gradient, input)))
         if self.bias:
-            call.grads["bias"][...] = summed(tuple(range(1, dz.ndim)), dz).ravel()
+            sum_rows(dz.reshape(len(dz), -1).T, call.grads["bias"])
         dx = self.filter_backward(dz, call)
         return None if dx is None else masked(from_planes(dx, input), call.mask, input)
 

@@ -1,7 +1,7 @@
 """Elementwise functions of arrays of any layout, as layers need them, with the same bits on both engines."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import repeat
 from math import prod
 from typing import Any, cast
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from confser.optim.engine.blocked import PIECE, scratch, silently, ufunc_calls
 from confser.optim.engine.compiled import DTYPES, Kernel, Upgradable
-from confser.optim.engine.stages import Stage, stages_of
+from confser.optim.engine.stages import stages_of
 from confser.optim.engine.strided import Shape, plan_loops, strided_kernel, table_of
 from confser.optim.engine.tracing import Recorded, Traced, trace
 
@@ -86,12 +86,13 @@ class _Program:
         self._recorded, self._dtype = recorded, dtype
         self._calls, self._spare = ufunc_calls(recorded.operations, recorded.results)
         self._constants = [np.array(number, dtype) for number in recorded.constants]
+        self._stages, self._extra = stages_of(recorded)
         self._plan = lru_cache(maxsize=256)(self._make_plan)
 
     @silently
     def run(self, arrays: list[Array]) -> None:
         first = arrays[0]
-        if first.size >= WORTH_A_LOOP and len(self._stages[0]) == 1:
+        if first.size >= WORTH_A_LOOP and len(self._stages) == 1:
             outputs = arrays[: len(self._recorded.results)]
             if not all(out.flags.writeable and out.shape == first.shape for out in outputs):
                 raise ValueError("the outputs must be writable, and have one shape")
@@ -113,7 +114,7 @@ class _Program:
     def by_step(self, arrays: list[Array]) -> Callable[[int], None]:
         length, shape = max(map(len, arrays)), arrays[0].shape[1:]
         work = length * max(prod(shape), _LEAST_WORK_PER_STEP)
-        stages, extra = self._stages
+        stages, extra = self._stages, self._extra
         arrays = [*arrays, *(np.empty((1, *shape), self._dtype) for _ in range(extra))]
         all_loops = []
         if length >= _WORTH_LOOPS_BY_STEP or prod(shape) >= WORTH_A_LOOP:
@@ -136,15 +137,11 @@ class _Program:
             calls = [with_numpy(self._recorded, arrays[: len(arrays) - extra])]
         return partial(_run_step, calls, arrays)
 
-    @cached_property
-    def _stages(self) -> tuple[list[Stage], int]:
-        return stages_of(self._recorded)
-
     def _loops(
         self, stage: int, arrays: list[Array], shape: Shape, work: int, keeps_first: bool
     ) -> tuple[Kernel, Array] | None:
         """The kernel and the table of the stage with this number, if it is compiled by now."""
-        own = [arrays[place] for place in self._stages[0][stage].places]
+        own = [arrays[place] for place in self._stages[stage].places]
         layouts = tuple([(a.shape, a.strides, a.dtype, a.flags.aligned) for a in own])
         if (plan := self._plan(stage, shape, layouts, keeps_first)) is None:
             return None
@@ -155,7 +152,7 @@ class _Program:
     def _make_plan(
         self, stage: int, shape: Shape, layouts: tuple[Any, ...], keeps_first: bool
     ) -> tuple[Upgradable, list[int], list[int]] | None:
-        (recorded, _, is_fusable), dtype = self._stages[0][stage], self._dtype
+        (recorded, _, is_fusable), dtype = self._stages[stage], self._dtype
         if not is_fusable or dtype not in DTYPES or any(each[2:] != (dtype, True) for each in layouts):
             return None
         nest, sizes, strides = plan_loops(shape, [each[:2] for each in layouts], dtype.itemsize, keeps_first)
