@@ -52,6 +52,13 @@ def any_sharding_restores_into_any_other(folder, rank):
                 assert cs.differences(shards(target["state"]), expected) == []
                 assert [*target["own"], target["rank"]] == [rank] * 4
 
+    cs.save(folder / "own.h5", {"own": jnp.full(4, float(rank)), "global": state["0"]})
+    target = {"own": spread(np.full(4, 9.0, "f4"), P("hosts")), "global": state["1"]}
+    with pytest.raises(cs.CheckpointMismatchError, match="each had its own 'own'"):
+        cs.restore(folder / "own.h5", target)
+    cs.restore(folder / "own.h5", target, rank=1)
+    assert {value for shard in shards(target["own"]) for value in shard} == {1}
+
 
 def a_run_goes_on_exactly(folder):
     adam = optax.adam(0.1)
