@@ -65,7 +65,7 @@ def step(state):
 @pytest.mark.parametrize("viewable", [True, False], ids=["in place", "through the host"])
 def test_tensors_keep_their_bits(dtype, viewable, monkeypatch):
     if not viewable:
-        monkeypatch.setattr(tensors, "is_viewable", lambda tensor: False)
+        monkeypatch.setattr(tensors, "as_sink", tensors._TensorElsewhere)
     whole = torch.randint(256, (4, 48), dtype=torch.uint8).view(getattr(torch, dtype))
     tree = {"turned": whole.T, "gaps": whole[::2, 1::2], "scalar": whole[0, 0], "empty": whole[:0]}
     tree["conjugate"] = whole.conj()
