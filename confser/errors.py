@@ -113,11 +113,19 @@ class ConfserError(_Explained):
 
 
 class ConfigError(ConfserError, ValueError):
-    """A config, or a document that should hold one, is not valid."""
+    """A config, or a document that should hold one, is not valid.
+
+    Examples:
+        >>> try:
+        ...     cs.Best("loss", count=0, mode="least")
+        ... except cs.ConfigError as error:
+        ...     [problem.path for problem in error.problems]
+        ['Best.count', 'Best.mode']
+    """
 
 
 class RegistrationError(ConfigError):
-    """A class is declared in a way that cannot be saved."""
+    """A class is declared in a way that cannot be saved, as with a taken tag or a missing migration."""
 
 
 class CheckpointError(ConfserError):
@@ -125,13 +133,17 @@ class CheckpointError(ConfserError):
 
 
 class CorruptCheckpointError(CheckpointError):
-    """A checkpoint's bytes are not the ones that were written. `arrays` has the paths that are hit."""
+    """A checkpoint's bytes are not the ones that were written.
+
+    Attributes:
+        arrays: The paths of the arrays that are hit, where they are known.
+    """
 
     arrays: Sequence[str] = ()
 
 
 class CheckpointMismatchError(CheckpointError):
-    """A sound checkpoint does not fit the objects that it should be restored into."""
+    """A sound checkpoint does not fit the objects that it should be restored into, which are unchanged."""
 
 
 class DataError(ConfserError, ValueError):
@@ -139,13 +151,22 @@ class DataError(ConfserError, ValueError):
 
 
 class DivergenceError(ConfserError, ArithmeticError):
-    """A training step met a loss or a gradient that is not finite, after `step` sound ones."""
+    """A training step met a loss or a gradient that is not finite.
+
+    Attributes:
+        step: How many steps were taken before that one.
+    """
 
     step: int | None = None
 
 
 class MissingExtraError(ConfserError, ModuleNotFoundError):
-    """An optional package is not installed. `name` is its module, and `extra` is the extra that has it."""
+    """An optional package is not installed. The message gives the command that installs it.
+
+    Attributes:
+        name: The module that is missing.
+        extra: The extra of confser that has it, such as `"torch"`.
+    """
 
     name: str | None = None
     extra: str = ""

@@ -28,15 +28,31 @@ _BUFFER_BYTES = 1 << 20
 
 
 class Url(str):
-    """A place in a bucket, such as "s3://bucket/run", with the options that reach it.
+    """A place in a bucket, such as `"s3://bucket/run"`, with the options that reach it.
 
-    It is that text, and has the methods of a `Path` that name and read files. URLs that are made from it
-    keep its `storage_options`, which are never printed, pickled or saved.
+    It is that text, and has the methods of a `Path` that name and read files. Those that ask the service
+    report a failure as an `OSError`.
+
+    Args:
+        url: It starts with `s3://`, `gs://` or `az://`.
+        storage_options: How to reach the bucket. URLs that are made from this one keep them, but they are
+            never printed, pickled or saved.
+
+    Raises:
+        CheckpointError: The URL has another scheme, a password, a `?`, a backslash, or `.` or `..` as a part.
+
+    Examples:
+        >>> url = cs.Url("s3://my-bucket/runs") / "a.h5"
+        >>> url.name, url.parent
+        ('a.h5', 's3://my-bucket/runs')
     """
 
     scheme: str
+    """One of `"s3"`, `"gs"` and `"az"`."""
     bucket_name: str
+    """The part between the scheme and the next slash."""
     key: str
+    """The path within the bucket."""
     _options: StorageOptions
 
     def __new__(cls, url: str, storage_options: StorageOptions | None = None) -> "Url":
@@ -74,6 +90,7 @@ class Url(str):
 
     @property
     def bucket(self) -> "Bucket":
+        """For confser's own use: the client that reaches the bucket."""
         from confser.remote.clients import bucket_for
 
         return bucket_for(self.scheme, self.bucket_name, self._options)
@@ -83,30 +100,38 @@ class Url(str):
 
     @cached_property
     def parent(self) -> "Url":
+        """The folder that it lies in. That of a bucket is the bucket itself."""
         return Url(f"{self.scheme}://{self.bucket_name}/{self.key.rpartition('/')[0]}", self._options)
 
     @property
     def name(self) -> str:
+        """The last part of its path."""
         return self.key.rpartition("/")[2]
 
     @property
     def stem(self) -> str:
+        """Its name without the suffix."""
         return PurePosixPath(self.name).stem
 
     @property
     def suffix(self) -> str:
+        """The extension of its name, such as `".h5"`."""
         return PurePosixPath(self.name).suffix
 
     def with_name(self, name: str) -> "Url":
+        """The URL with another name in the same folder."""
         return self.parent / name
 
     def absolute(self) -> "Url":
+        """The URL itself, which is always absolute."""
         return self
 
     def is_symlink(self) -> bool:
+        """False, since a bucket has no links."""
         return False
 
     def is_file(self) -> bool:
+        """Whether an object has this name."""
         return bool(self.key) and self._ask(self.bucket.head) is not None
 
     def is_dir(self) -> bool:
@@ -119,16 +144,19 @@ class Url(str):
         return self._ask(self.bucket.has_below)
 
     def exists(self) -> bool:
+        """Whether it is a file or a folder."""
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> Iterator["Url"]:
+        """The files and folders directly in it."""
         return (self / name for name in self._ask(self.bucket.list))
 
     def glob(self, pattern: str) -> Iterator["Url"]:
-        """Of its own entries only."""
+        """Those of `iterdir` whose names match an `fnmatch` pattern."""
         return (each for each in self.iterdir() if fnmatchcase(each.name, pattern))
 
     def stat(self) -> os.stat_result:
+        """The object's size and the time of its last change, as `st_size` and `st_mtime`."""
         if (found := self._ask(self.bucket.head)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         return os.stat_result((stat.S_IFREG | 0o644, 0, 0, 1, 0, 0, found.size, *[int(found.modified)] * 3))
@@ -143,6 +171,7 @@ class Url(str):
         return file if mode == "rb" else io.TextIOWrapper(file, **text_options)
 
     def read_bytes(self) -> bytes:
+        """Download the whole object."""
         with self.open("rb") as file:
             return bytes(file.read())
 

@@ -33,7 +33,22 @@ _WORDS = {"null": None, "None": None, "true": True, "True": True, "false": False
 
 
 def replace(config: T, /, **changes: Any) -> T:
-    """A copy of `config` with some fields changed, checked like a new one."""
+    """Copy a config with some fields changed, and check the copy like a new one.
+
+    Args:
+        config: A config, or an instance of a dataclass, attrs class or pydantic model.
+        **changes: The new values, by field.
+
+    Returns:
+        The copy, which keeps the config's secrets.
+
+    Raises:
+        ConfigError: There is no such field, or a value is not valid.
+
+    Examples:
+        >>> cs.replace(cs.Best("loss"), count=3).count
+        3
+    """
     cls = type(config)
     if not is_record(config):
         raise ConfigError(f"{show(config)} is not a config")
@@ -62,10 +77,34 @@ def _arguments(config: Any) -> dict[str, Any]:
 
 
 def override(config: T, settings: Iterable[str]) -> T:
-    """A copy of `config` with settings such as "model.dim=16" made in order, and then checked as a whole.
+    """Copy a config with settings such as `"model.dim=16"`, as they come from a command line.
 
-    A path is made of field names, mapping keys and indices: `layers[0].units`. A value is a number, `true`,
-    `false`, `null`, a YAML list or mapping, or else text. A field that takes only text gets it as typed.
+    The settings are made in order, and then the copy is checked as a whole. They use the names of the class's
+    current version. A misspelt path gives an error that offers close matches.
+
+    | Setting | Meaning |
+    |---|---|
+    | `layers[0].units=16`, `layers.0.units=16` | An item. `-1` is the last; one past the end adds one. |
+    | `weights['a.b']=2` | A key of a mapping, which is added if it is new. |
+    | `flag=true`, `limit=null` | `True`, `False` and `None` work too. |
+    | `sizes=[1, 2]`, `model={dim: 4}` | A list or a mapping, in YAML. It replaces the old one. |
+    | `source={"@class": acme.Folder, path: a}` | A config of another class, in its current version. |
+    | `name=007`, `name='null'` | Text, if the field takes nothing else, or if it is in quotes. |
+
+    Args:
+        config: A config, or an instance of a dataclass, attrs class or pydantic model.
+        settings: Texts of the form `path=value`.
+
+    Returns:
+        The copy, which keeps the config's secrets.
+
+    Raises:
+        ConfigError: A setting has another form, its path leads nowhere, or its value is not valid.
+
+    Examples:
+        >>> best = cs.override(cs.Best("loss"), ["count=3", "mode=max"])
+        >>> best.count, best.mode
+        (3, 'max')
     """
     if isinstance(settings, str):
         raise ConfigError(f"the settings must be a list: [{settings!r}]")

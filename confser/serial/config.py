@@ -141,7 +141,28 @@ def as_dataclass(cls: type[Any]) -> None:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Config(Record):
-    """The base of every config. A subclass is a frozen dataclass whose constructor checks its arguments."""
+    """The base of confser's own configs, and of yours if you like: a frozen dataclass that checks its fields.
+
+    Declare the fields by annotation, and [`register`][confser.serial.register] the class to save it.
+    `KW_ONLY`, `ClassVar`, `field(default_factory=...)`, `functools.cached_property` and inheritance work as
+    in a dataclass. In place of `__init__` and `__post_init__`, write `validate`.
+
+    A config can be hashed, copied and pickled, and prints as the code that builds it. In comparisons NaN
+    equals NaN, `-0.0` differs from `0.0`, and the order of a mapping does not count.
+
+    Raises:
+        ConfigError: An argument does not fit its annotation, or `validate` refuses it.
+
+    Examples:
+        >>> class Model(cs.Config):
+        ...     widths: list[int]
+        ...     dropout: float = 0.1
+        >>> Model([64, 32]).widths
+        (64, 32)
+        >>> Model([64, 3.5])
+        Traceback (most recent call last):
+        confser.errors.ConfigError: ...widths[1]...
+    """
 
     _own_fields: ClassVar[dict[str, Field]]
 
@@ -166,7 +187,11 @@ class Config(Record):
                 )
 
     def validate(self) -> None:
-        """Check the fields against each other, raising `ConfigError`. Runs on construction and on load."""
+        """Override this to check the fields against each other. It runs on construction and on load.
+
+        Raises:
+            ConfigError: The fields do not go together.
+        """
 
     def __post_init__(self) -> None:
         self.__setstate__(self._values())

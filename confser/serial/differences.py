@@ -28,7 +28,13 @@ ABSENT = Absent.ABSENT
 
 @dataclass(frozen=True)
 class Change:
-    """One difference. Nested configs appear as tagged dicts, and a side that lacks the path as `ABSENT`."""
+    """One difference between two configs, as `diff` gives it. It prints as a line of text.
+
+    Attributes:
+        path: Where it is, such as `"layers[0].units"`.
+        old: The value in the first, or `ABSENT`. A nested config appears as a dict with its tag.
+        new: Likewise for the second.
+    """
 
     path: str
     old: Any
@@ -40,7 +46,23 @@ class Change:
 
 
 def diff(a: Any, b: Any) -> list[Change]:
-    """The differences between two configs, tagged trees, or lists or mappings of them; empty if equal."""
+    """List the differences between two configs. Secrets are left out.
+
+    Args:
+        a: A config, what `to_dict` gave for one, or a list or mapping of them.
+        b: The one to compare it with.
+
+    Returns:
+        One entry for each path that differs. The list is empty if they are equal.
+
+    Raises:
+        ConfigError: One holds a value that cannot be written.
+
+    Examples:
+        >>> for change in cs.diff(cs.Best("loss"), cs.Best("loss", count=3)):
+        ...     print(change)
+        count: 1 -> 3
+    """
     with reporting():
         return list(_compare(decode(_written(a)), decode(_written(b)), ""))
 

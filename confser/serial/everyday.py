@@ -220,9 +220,23 @@ ON_REGISTER: list[Callable[[], None]] = []
 
 
 def register_type(cls: type[T], tag: str, *, dump: Callable[[T], Any], load: Callable[[Any], T]) -> None:
-    """Let configs and checkpoints hold a class of values, such as `Fraction`, under a tag like "acme.Ratio".
+    """Let configs and checkpoints hold the values of an immutable class. Call it before a config uses it.
 
-    `dump` turns a value into anything that can already be saved, and `load` turns that back.
+    Args:
+        cls: The class.
+        tag: Its name in files, such as `"acme.Fraction"`.
+        dump: Turns a value into anything that can already be saved.
+        load: Turns that back into a value.
+
+    Raises:
+        RegistrationError: The class is plain data already, or the tag has no dot or belongs to another class.
+
+    Examples:
+        >>> from ipaddress import IPv4Address
+        >>> cs.register_type(IPv4Address, "acme.Address", dump=str, load=IPv4Address)
+        >>> cs.save("run.h5", {"host": IPv4Address("192.0.2.1")})
+        >>> cs.load("run.h5")
+        {'host': IPv4Address('192.0.2.1')}
     """
     if not isinstance(cls, type) or cls in (str, int, float, bool, bytes, list, tuple, dict, object):
         raise RegistrationError(f"register_type takes a class that is not already plain data, not {cls!r}")
@@ -271,18 +285,40 @@ def class_tagged(tag: str) -> type | None:
 
 
 def to_plain(value: Any) -> tuple[str, Any] | None:
-    """The tag and the plain form of an everyday or registered value, or None for any other value.
+    """Turn a path, a set, a date, a dataclass or a value of a registered type into simpler data.
 
-    What a container holds, such as the arrays in a deque or a dataclass, is left as it is.
+    What a container holds, such as the arrays in a deque, is left as it is.
+
+    Args:
+        value: Any value.
+
+    Returns:
+        The tag of its type and its plain form, or None if it is of no such type.
+
+    Examples:
+        >>> from datetime import date
+        >>> cs.to_plain(date(2020, 1, 2))
+        ('datetime.date', '2020-01-02')
     """
     converter = converter_for(type(value))
     return None if converter is None else (converter.tag, converter.dump(value))
 
 
 def from_plain(tag: str, plain: Any, like: Any = None) -> Any:
-    """A new value from what `to_plain` gave. If `like` is of the same kind, the value is of its class.
+    """Build a value again from what `to_plain` gave.
 
-    Otherwise the tag alone decides, and the value stays plain if that names no known class.
+    Args:
+        tag: The tag of its type.
+        plain: Its plain form.
+        like: If this has the same tag, the value is of its class. A dataclass or an enum needs that, since
+            its tag names no class.
+
+    Returns:
+        The value, or `plain` itself if neither the tag nor `like` tells its class.
+
+    Examples:
+        >>> cs.from_plain(*cs.to_plain(range(3)))
+        range(0, 3)
     """
     converter = converter_for(type(like))
     if converter is None or converter.tag != tag:
@@ -311,9 +347,19 @@ def is_refillable(target: Any) -> bool:
 
 
 def refill(target: Any, new: Any) -> Any:
-    """Make `target` equal to `new` in place and return it; or, if it cannot change, return a new value.
+    """Make a set, a deque, a dataclass or the like equal to another, in place if it can change.
 
-    This serves everyday values and configs. The target's secrets stay.
+    Args:
+        target: The value to fill. Its secrets stay.
+        new: The value to take.
+
+    Returns:
+        `target`, or a new value if that cannot change or is of another class.
+
+    Examples:
+        >>> seen = {1}
+        >>> cs.refill(seen, {2, 3}) is seen, seen
+        (True, {2, 3})
     """
     if isinstance(target, NeverAdopted):
         _lend_secrets(target, new)

@@ -52,7 +52,23 @@ def _parse(path: FilePath) -> tuple[Any, Locate | None]:
 
 
 def read_tree(path: FilePath) -> Any:
-    """The tagged tree in a config file, as it is written, for `from_dict` or `diff`."""
+    """Read a config file as it is written, with no class, no check and no migration.
+
+    Args:
+        path: As for [`read_config`][confser.serial.read_config].
+
+    Returns:
+        Plain data, for `from_dict` or `diff`.
+
+    Raises:
+        ConfigError: The extension is unknown, or the file is not in that format.
+        OSError: The file cannot be read.
+
+    Examples:
+        >>> cs.write_config("keep.yaml", cs.Latest(3))
+        >>> cs.read_tree("keep.yaml")
+        {'@class': 'confser.Latest', '@version': 1, 'count': 3}
+    """
     with _naming(path):
         return _parse(path)[0]
 
@@ -62,7 +78,32 @@ def read_config(path: FilePath, cls: type[T], *, steps: Steps = None, opaque: bo
 @overload
 def read_config(path: FilePath, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
 def read_config(path: FilePath, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
-    """Load a .json, .yaml, .yml, .toml or .msgpack file. See `from_dict` for the options."""
+    """Load a config from a file, as [`from_dict`][confser.serial.from_dict] does from plain data.
+
+    Args:
+        path: A path or URL that ends in `.json`, `.yaml`, `.yml`, `.toml` or `.msgpack`.
+        cls: The class to load. By default the tags decide.
+        steps: A list, to which the migrations that ran are appended.
+        opaque: Load a config whose tag is unknown as an `Opaque`.
+
+    Returns:
+        The config.
+
+    Raises:
+        ConfigError: The extension is another one, or the file holds no valid config.
+        OSError: The file cannot be read.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass
+        ... class Train:
+        ...     rate: float
+        ...     epochs: int = 10
+        >>> with open("train.yaml", "w") as file:
+        ...     print("rate: 3e-4", file=file)
+        >>> cs.read_config("train.yaml", Train)
+        Train(rate=0.0003, epochs=10)
+    """
     with _naming(path):
         tree, locate = _parse(path)
         return formats.load_tree(decode(tree), cls, steps, opaque, locate)

@@ -25,7 +25,22 @@ Steps = list[MigrationStep] | None
 
 
 def to_dict(config: Any) -> Any:
-    """A tree of dicts, lists, text, finite numbers, booleans and None, which every format holds exactly."""
+    """Turn a config into the plain data that every format holds exactly.
+
+    Args:
+        config: A config, an instance of a dataclass or the like, or a list or mapping of them.
+
+    Returns:
+        Dicts, lists, text, finite numbers, booleans and None. A registered class has its tag and its version
+            beside its fields.
+
+    Raises:
+        ConfigError: It holds a value that cannot be written, such as a function.
+
+    Examples:
+        >>> cs.to_dict(cs.Latest(3))
+        {'@class': 'confser.Latest', '@version': 1, 'count': 3}
+    """
     with reporting():
         tree = DOCUMENT.write(config)
         if not is_shallow(tree):
@@ -34,17 +49,66 @@ def to_dict(config: Any) -> Any:
 
 
 def to_json(config: Any, *, indent: int | None = 2) -> str:
-    """Standard JSON, with fields in the order of their declaration."""
+    """Write a config as standard JSON, with its fields in the order of their declaration.
+
+    Args:
+        config: As for [`to_dict`][confser.serial.to_dict].
+        indent: Spaces for each level, or None for one line.
+
+    Returns:
+        The text.
+
+    Raises:
+        ConfigError: It holds a value that cannot be written.
+
+    Examples:
+        >>> print(cs.to_json(cs.Latest(3)))
+        {
+          "@class": "confser.Latest",
+          "@version": 1,
+          "count": 3
+        }
+    """
     return write_json(to_dict(config), indent)
 
 
 def to_yaml(config: Any) -> str:
-    """The same tree as in JSON, as YAML."""
+    """Write a config as YAML, which means the same to readers of YAML 1.1 and 1.2.
+
+    Args:
+        config: As for [`to_dict`][confser.serial.to_dict].
+
+    Returns:
+        The text.
+
+    Raises:
+        ConfigError: It holds a value that cannot be written.
+
+    Examples:
+        >>> print(cs.to_yaml(cs.Latest(3)))
+        "@class": confser.Latest
+        "@version": 1
+        count: 3
+    """
     return write_yaml(to_dict(config))
 
 
 def to_msgpack(config: Any) -> bytes:
-    """The same tree as in JSON, but smaller."""
+    """Write a config as msgpack, a binary format that is smaller than JSON.
+
+    Args:
+        config: As for [`to_dict`][confser.serial.to_dict].
+
+    Returns:
+        The bytes.
+
+    Raises:
+        ConfigError: It holds a value that cannot be written.
+
+    Examples:
+        >>> cs.from_msgpack(cs.to_msgpack(cs.Latest(3)))
+        Latest(count=3)
+    """
     data: bytes = msgpack.packb(to_dict(config))
     check_size(len(data), "msgpack")
     return data
@@ -74,11 +138,28 @@ def from_dict(tree: Any, cls: type[T], *, steps: Steps = None, opaque: bool = Fa
 @overload
 def from_dict(tree: Any, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
 def from_dict(tree: Any, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
-    """Load what `to_dict` gave, in this or any earlier version, or Hydra's `DictConfig`. It is not changed.
+    """Load a config from plain data, checking it and migrating it to the current version.
 
-    With `cls`, the result is of that class, and the tree needs no tag where the annotations name a class.
-    The migrations that were applied are appended to `steps`. With `opaque`, a config whose tag is unknown
-    loads as an `Opaque` instead of being an error.
+    Args:
+        tree: What `to_dict` gave in this or any earlier version, or Hydra's `DictConfig`. It is not changed.
+        cls: The class to load, or an annotation such as `list[Model]`. The tree then needs no tags where the
+            annotations name a class. By default the tags decide.
+        steps: A list, to which a `MigrationStep` is appended for each migration that ran.
+        opaque: Load a config whose tag is unknown as an [`Opaque`][confser.serial.Opaque], instead of
+            failing.
+
+    Returns:
+        The config, or the list or mapping of configs.
+
+    Raises:
+        ConfigError: A value is not valid, a key or a tag is unknown, a version is too new, or a migration
+            fails. Its `problems` list the bad values.
+
+    Examples:
+        >>> cs.from_dict({"@class": "confser.Latest", "count": 3})
+        Latest(count=3)
+        >>> cs.from_dict({"count": 3}, cs.Latest)
+        Latest(count=3)
     """
     with reporting():
         tree = decode(omegaconf_nodes.resolved(tree, TAG) if omegaconf_nodes.is_node(tree) else tree)
@@ -90,7 +171,24 @@ def from_json(data: str | bytes, cls: type[T], *, steps: Steps = None, opaque: b
 @overload
 def from_json(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
 def from_json(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
-    """Load JSON text, or the bytes of a file in UTF-8, UTF-16 or UTF-32. See `from_dict` for the options."""
+    """Load a config from JSON, as [`from_dict`][confser.serial.from_dict] does from plain data.
+
+    Args:
+        data: Text, or the bytes of a file in UTF-8, UTF-16 or UTF-32.
+        cls: The class to load. By default the tags decide.
+        steps: A list, to which the migrations that ran are appended.
+        opaque: Load a config whose tag is unknown as an `Opaque`.
+
+    Returns:
+        The config.
+
+    Raises:
+        ConfigError: It is not JSON, repeats a key, or holds no valid config.
+
+    Examples:
+        >>> cs.from_json('{"count": 3}', cs.Latest)
+        Latest(count=3)
+    """
     return load_tree(decode_json(data), cls, steps, opaque)
 
 
@@ -99,7 +197,24 @@ def from_msgpack(data: bytes, cls: type[T], *, steps: Steps = None, opaque: bool
 @overload
 def from_msgpack(data: bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
 def from_msgpack(data: bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
-    """Load what `to_msgpack` gave. See `from_dict` for the options."""
+    """Load a config from msgpack, as [`from_dict`][confser.serial.from_dict] does from plain data.
+
+    Args:
+        data: What `to_msgpack` gave.
+        cls: The class to load. By default the tags decide.
+        steps: A list, to which the migrations that ran are appended.
+        opaque: Load a config whose tag is unknown as an `Opaque`.
+
+    Returns:
+        The config.
+
+    Raises:
+        ConfigError: It is not msgpack, repeats a key, or holds no valid config.
+
+    Examples:
+        >>> cs.from_msgpack(cs.to_msgpack([cs.Latest(3)]), list[cs.Latest])
+        [Latest(count=3)]
+    """
     return load_tree(decode(parse_msgpack(data)), cls, steps, opaque)
 
 
@@ -124,6 +239,23 @@ def from_yaml(data: str | bytes, cls: type[T], *, steps: Steps = None, opaque: b
 @overload
 def from_yaml(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any: ...
 def from_yaml(data: str | bytes, cls: Any = None, *, steps: Steps = None, opaque: bool = False) -> Any:
-    """Load YAML 1.2, as text or as the bytes of a file. See `from_dict` for the options."""
+    """Load a config from YAML 1.2, as [`from_dict`][confser.serial.from_dict] does from plain data.
+
+    Args:
+        data: Text, or the bytes of a file.
+        cls: The class to load. By default the tags decide.
+        steps: A list, to which the migrations that ran are appended.
+        opaque: Load a config whose tag is unknown as an `Opaque`.
+
+    Returns:
+        The config.
+
+    Raises:
+        ConfigError: It is not YAML, repeats a key, or holds no valid config. A problem names its line.
+
+    Examples:
+        >>> cs.from_yaml("count: 3", cs.Latest)
+        Latest(count=3)
+    """
     tree, locate = parse_located_yaml(data)
     return load_tree(decode(tree), cls, steps, opaque, locate)

@@ -19,9 +19,20 @@ Schema = dict[str, Any]
 
 
 def json_schema(cls: type) -> Schema:
-    """A JSON Schema (2020-12) for a class and its registered subclasses, in their current versions.
+    """Describe a class's files as a JSON Schema (2020-12), with which an editor can check and complete them.
 
-    Checks across fields and validators that are functions cannot be expressed, so loading may refuse more.
+    It covers the class and its registered subclasses, in their current versions. It cannot express checks
+    across fields, or validators that are functions, so loading may refuse more.
+
+    Args:
+        cls: A config class, or a dataclass or the like.
+
+    Returns:
+        The schema, as plain data for `json.dump`.
+
+    Examples:
+        >>> list(cs.json_schema(cs.Latest)["$defs"]["confser.Latest"]["properties"])
+        [...'count'...]
     """
     builder = _Builder()
     root = builder.family(fields.Nested(cls))

@@ -19,7 +19,22 @@ from confser.serial.values import TAG, VERSION
 
 @cache
 def marshmallow_schema(cls: type[Any]) -> marshmallow.Schema:
-    """A schema that dumps what `to_dict` does and loads what `from_dict` does, raising `ValidationError`."""
+    """Make a marshmallow schema for a class, for a library that expects one.
+
+    Args:
+        cls: A registered class.
+
+    Returns:
+        A schema that dumps what `to_dict` does, and loads what `from_dict` does. Its `load` raises
+            marshmallow's `ValidationError`.
+
+    Raises:
+        ConfigError: The class is not registered.
+
+    Examples:
+        >>> cs.marshmallow_schema(cs.Latest).load({"count": 3})
+        Latest(count=3)
+    """
     declared: dict[str, Any] = {
         TAG: marshmallow.fields.Constant(tag_of(cls)),
         VERSION: marshmallow.fields.Constant(version_of(cls)),

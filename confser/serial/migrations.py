@@ -27,18 +27,46 @@ class Migration(staticmethod):  # type: ignore[type-arg]
 
 
 def migration(*, from_version: int) -> Callable[[Callable[[Any], Tree]], Migration]:
-    """Mark a function in a class body that turns the fields of `from_version` into those of the next.
+    """Mark a function in a class's body that turns the saved fields of one version into those of the next.
 
-    It gets a dict that it may change, in which nested configs are still tagged dicts of their own old
-    versions. To become another class, it sets "@class", and "@version" if that is not 1.
+    It has no `self`. It gets a dict that it may change, and returns the new fields. Nested configs are still
+    dicts there, of their own old versions. To become another class, it sets `"@class"`, and `"@version"` if
+    that is not 1.
+
+    Args:
+        from_version: The version of the fields that it gets.
+
+    Returns:
+        A decorator for the function.
+
+    Examples:
+        >>> @cs.register("acme.Train", version=2)
+        ... class Train(cs.Config):
+        ...     rate: float
+        ...
+        ...     @cs.migration(from_version=1)
+        ...     def _rename(old):
+        ...         old["rate"] = old.pop("lr")
+        ...         return old
+        >>> cs.from_dict({"@class": "acme.Train", "@version": 1, "lr": 0.1})
+        Train(rate=0.1)
     """
     return lambda function: Migration(from_version, function, of_state=False)
 
 
 def state_migration(*, from_version: int) -> Callable[[Callable[..., Tree]], Migration]:
-    """Mark a function in a class body that turns the stored state of `from_version` into that of the next.
+    """Mark a function in a class's body that turns the saved state of one version into that of the next.
 
-    If it has a second parameter, that gets the config's fields as they were at `from_version`.
+    It is for a `Blueprint` or an `Updater`, or for state that you pass to
+    [`upgrade_state`][confser.serial.upgrade_state], which has an example. It has no `self`. It gets the state
+    and returns the new one. If it has a second parameter, that gets the config's fields as they were at
+    `from_version`.
+
+    Args:
+        from_version: The version of the state that it gets.
+
+    Returns:
+        A decorator for the function.
     """
     return lambda function: Migration(from_version, function, of_state=True)
 
@@ -92,7 +120,18 @@ def chain_of(cls: type, version: int, migrations: Migrations, remedy: str) -> di
 
 @dataclass(frozen=True)
 class MigrationStep:
-    """One migration that a load applied. `path` is where the config is in the loaded result."""
+    """One migration that ran, as `steps=` reports it. It prints as a line of text.
+
+    Attributes:
+        path: Where the config or the module is in what was loaded.
+        tag: That of its class.
+        from_version: The version before this step.
+        to_version: The version after it.
+        new_tag: The tag of its new class, if the step made it another class.
+        changes_state: Whether the step migrates state or weights.
+        config: The loaded config, or None for a module.
+        migrate_state: The state migration, for `upgrade_state` to run.
+    """
 
     path: str
     tag: str
@@ -130,7 +169,30 @@ def run_migration(function: Callable[[Tree], Tree], old: Tree, name: str) -> Tre
 
 
 def upgrade_state(steps: Iterable[MigrationStep], config: Any, state: Tree) -> Tree:
-    """Run, in order, the state migrations that are due for this very object of the load that gave `steps`."""
+    """Run the state migrations that are due for state that you store yourself, beside a config.
+
+    Args:
+        steps: The list that you passed as `steps=` when you loaded the config.
+        config: The very object that this load gave, or one nested in it.
+        state: The state that was stored with it.
+
+    Returns:
+        The state for the config's current version.
+
+    Raises:
+        ConfigError: A migration fails.
+
+    Examples:
+        >>> @cs.register("acme.Timer", version=2)
+        ... class Timer(cs.Config):
+        ...     @cs.state_migration(from_version=1)
+        ...     def _to_seconds(state):
+        ...         return {"seconds": 60 * state["minutes"]}
+        >>> steps = []
+        >>> timer = cs.from_dict({"@class": "acme.Timer", "@version": 1}, steps=steps)
+        >>> cs.upgrade_state(steps, timer, {"minutes": 2})
+        {'seconds': 120}
+    """
     for step in steps:
         if step.config is config and step.migrate_state is not None:
             name = f"the state migration of {step.tag} from version {step.from_version}"

@@ -9,9 +9,18 @@ from confser.serial.values import TAG, VERSION
 
 
 class Opaque(Config):
-    """Stands for a config with an unknown tag. It fits any config field and is written back as it was read.
+    """Stands for a config whose tag is unknown, so that a tool can edit a file without its classes.
 
-    `node` is the whole tagged mapping. The configs inside it are opaque too, and are not migrated.
+    Loading with `opaque=True` gives these. One fits any config field, and is written back as it was read. The
+    configs inside it are opaque too, and are not migrated. Those around it skip `validate`.
+
+    Args:
+        node: The whole mapping that was read, with its `"@class"`.
+
+    Examples:
+        >>> unknown = cs.from_dict({"@class": "acme.Unknown", "size": 3}, opaque=True)
+        >>> unknown.tag, unknown.fields
+        ('acme.Unknown', {'size': 3})
     """
 
     node: Mapping[str, Any]
@@ -23,12 +32,15 @@ class Opaque(Config):
 
     @property
     def tag(self) -> str:
+        """The tag that it was read with."""
         return str(self.node[TAG])
 
     @property
     def version(self) -> Any:
+        """The version that it was read with, or 1 if it had none."""
         return self.node.get(VERSION, 1)
 
     @property
     def fields(self) -> dict[str, Any]:
+        """All its other entries."""
         return {name: value for name, value in self.node.items() if name not in (TAG, VERSION)}

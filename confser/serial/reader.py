@@ -255,7 +255,19 @@ def _migrate(tree: Tree, registration: Registration, version: int) -> tuple[Tree
 
 
 def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every config in a config, a list or a mapping, with its path, parents first."""
+    """Go through a config and all the configs in it, parents first.
+
+    Args:
+        value: A config, or a list or mapping that holds some.
+        path: The path of `value` itself, which the others then begin with.
+
+    Yields:
+        Each path, and the config there.
+
+    Examples:
+        >>> list(cs.walk({"keep": [cs.Latest(3)]}))
+        [('keep[0]', Latest(count=3))]
+    """
     if is_record(value) and (is_config(value) or not isinstance(value, tuple)):
         yield path, value
     if not isinstance(value, Opaque):

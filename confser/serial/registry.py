@@ -46,11 +46,39 @@ def register(
     migrations: Migrations = (),
     secrets: Sequence[str] = (),
 ) -> Callable[[type[T]], type[T]]:
-    """Make a class saveable under `tag`, such as "acme.Warmup". Files that use an alias load too.
+    """Give a class a tag and a version, so that files can name it and old files keep loading.
 
-    A `Config`, a dataclass, an attrs or pydantic class or a Transformers config is returned unchanged.
-    `migrations` adds to those in the class's body: `{1: function}`, or a list of decorated functions.
-    `secrets` names fields of an adopted class that are never written.
+    It takes a `Config`, a dataclass, an attrs or pydantic class or a Transformers config, and leaves it as it
+    is. For a class with annotations but none of those bases, it gives a subclass that is a `Config`, whose
+    constructor type checkers do not see.
+
+    Args:
+        tag: The class's name in files, such as `"acme.Warmup"`. Two classes cannot share one, but a notebook
+            cell can declare the same class again.
+        version: Raise it when the fields or defaults change. Each one before it needs a
+            [`migration`][confser.serial.migration].
+        aliases: Tags that the class had earlier, and that still load.
+        migrations: More than those in the class's body: `{1: function}`, by the version that each one gets,
+            or a list of decorated functions.
+        secrets: Fields that are never written, of a class that is no `Config`.
+
+    Returns:
+        A decorator for the class.
+
+    Raises:
+        RegistrationError: The tag is malformed or taken, a migration is missing, or a `Config` has an
+            annotation or a default that it cannot hold.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @cs.register("acme.Warmup")
+        ... @dataclass
+        ... class Warmup:
+        ...     steps: int = 100
+        >>> cs.to_dict(Warmup())
+        {'@class': 'acme.Warmup', '@version': 1, 'steps': 100}
+        >>> cs.from_json(cs.to_json(Warmup(50)))
+        Warmup(steps=50)
     """
     check_tag(tag, version, aliases, "register")
     if isinstance(secrets, str):
@@ -162,7 +190,18 @@ def load_entry_point(entry_point: "EntryPoint") -> None:
 
 
 def registered_classes(namespace: str | None = None) -> dict[str, type[Any]]:
-    """The registered classes by tag, in one namespace or in all, with those of installed packages."""
+    """List the registered classes, with those that installed packages announce.
+
+    Args:
+        namespace: Only those whose tags have this before the first dot.
+
+    Returns:
+        The classes by their current tags, in order.
+
+    Examples:
+        >>> cs.registered_classes("confser")["confser.Latest"] is cs.Latest
+        True
+    """
     for entry_point in installed_entry_points():
         if namespace in (None, entry_point.name):
             load_entry_point(entry_point)
@@ -178,12 +217,40 @@ def namespace_of(tag: str) -> str:
 
 
 def tag_of(config: Any) -> str:
-    """The tag that a config, or a registered class, is written with."""
+    """Give the tag that a config is written with.
+
+    Args:
+        config: A config, or a registered class.
+
+    Returns:
+        Its current tag.
+
+    Raises:
+        ConfigError: The class is not registered.
+
+    Examples:
+        >>> cs.tag_of(cs.Latest(3))
+        'confser.Latest'
+    """
     return config.tag if isinstance(config, Opaque) else str(_header_of(config)[TAG])
 
 
 def version_of(config: Any) -> int:
-    """The version that a config, or a registered class, is written with."""
+    """Give the version that a config is written with.
+
+    Args:
+        config: A config, or a registered class.
+
+    Returns:
+        Its current version.
+
+    Raises:
+        ConfigError: The class is not registered.
+
+    Examples:
+        >>> cs.version_of(cs.Latest)
+        1
+    """
     version: int = config.version if isinstance(config, Opaque) else _header_of(config)[VERSION]
     return version
 

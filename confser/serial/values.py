@@ -145,7 +145,12 @@ def as_code(value: Any) -> str:
 
 
 def is_config(value: Any) -> bool:
-    """Whether this is a `Config` or an instance of a registered class."""
+    """Tell whether a value is a `Config` or an instance of a registered class.
+
+    Examples:
+        >>> cs.is_config(cs.Latest(3)), cs.is_config(cs.Latest), cs.is_config({"count": 3})
+        (True, False, False)
+    """
     return type(value) in HEADERS or isinstance(value, Record)
 
 

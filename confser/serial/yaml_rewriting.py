@@ -12,7 +12,22 @@ from confser.serial.yaml_text import dump, explained, library, parse_yaml, style
 
 
 def rewrite_yaml(data: str | bytes, tree: Any) -> str:
-    """YAML for `tree`, in its order, with the comments of `data`, and its spelling where that applies."""
+    """Change the content of a YAML text, and keep its comments and its spelling, as `confser migrate` does.
+
+    Args:
+        data: The old text, or the bytes of its file.
+        tree: The new content, as plain data such as `to_dict` gives.
+
+    Returns:
+        The new text, with the keys in the order of `tree`.
+
+    Raises:
+        ConfigError: `data` is not YAML, or cannot be rewritten with its comments.
+
+    Examples:
+        >>> print(cs.rewrite_yaml("rate: 0.1  # found by a sweep", {"rate": 0.2}))
+        rate: 0.2  # found by a sweep
+    """
     text = text_of(data, "YAML")
     old = parse_yaml(text)
     if same(old, tree):

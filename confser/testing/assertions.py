@@ -30,7 +30,21 @@ def class_to_load(config: Any) -> type | None:
 
 
 def assert_round_trips(value: Any) -> None:
-    """Assert that a config survives every format, or that anything else survives a checkpoint."""
+    """Assert that a value comes back exactly as it was saved.
+
+    Args:
+        value: A config, which goes through JSON, YAML and msgpack, and through pickle if it is a `Config`.
+            Anything else goes through a checkpoint.
+
+    Raises:
+        AssertionError: It came back changed. The message lists the differences.
+        ConfserError: It cannot be saved or loaded at all.
+
+    Examples:
+        >>> from confser.testing import assert_round_trips
+        >>> assert_round_trips(cs.Best("loss"))
+        >>> assert_round_trips({"w": np.ones(2), "rng": np.random.default_rng(0)})
+    """
     __tracebackhide__ = True
     if not serial.is_config(value):
         with tempfile.TemporaryDirectory() as folder:
@@ -66,9 +80,24 @@ def assert_resumes(
 ) -> None:
     """Assert that a loop which is saved, rebuilt and restored gives the same bits as an unbroken one.
 
-    `make()` builds the state as a new process would, seeds included: whatever `restore` takes.
-    `step(state)` advances it by one step, in place or by returning a new state of the same type and keys.
-    The loop is interrupted after each number of steps in `stop_at`, which by default is every one.
+    Args:
+        make: Builds the state as a new process would, seeding included.
+        step: Takes the state one step on, in place or by returning a new one of the same type and keys.
+        steps: How many steps the loop takes.
+        stop_at: After how many steps to interrupt it, in one run each. By default it is every number from 0
+            to `steps - 1`, which takes about `steps ** 2 / 2` steps in all.
+
+    Raises:
+        AssertionError: A resumed run differs, two unbroken runs differ, or the state never changes.
+        ValueError: There is no stop, or one lies outside the loop.
+
+    Examples:
+        >>> from confser.testing import assert_resumes
+        >>> def make():
+        ...     return {"w": np.zeros(3), "rng": np.random.default_rng(0)}
+        >>> def step(state):
+        ...     state["w"] += state["rng"].normal(size=3)
+        >>> assert_resumes(make, step, steps=3)
     """
     __tracebackhide__ = True
     stops = range(steps) if stop_at is None else list(stop_at)

@@ -24,10 +24,27 @@ T = TypeVar("T")
 
 
 class Golden:
-    """The golden files under `folder`. With `record`, missing ones are written; none is ever changed.
+    """Golden files: samples of what a release saved, which every later release must read correctly.
 
-    Each example has a folder of its own, in which recordings are numbered from 1. A new one is due when
-    every one that is there needs a migration.
+    The pytest fixture `golden` is one of these. `golden(config)` asserts that every recording of that example
+    loads to the config, and that the current version is still written as it was. A second argument names the
+    example, which by default is its tag.
+
+    Each example has a subfolder, in which recordings are numbered from 1. A new one is due when all that are
+    there need a migration.
+
+    Args:
+        folder: Where the files are. Commit it.
+        record: Write the recordings that are due, which otherwise fail the check. None is ever changed.
+
+    Examples:
+        >>> from confser.testing import Golden
+        >>> Golden("fixtures", record=True)(cs.Latest(3))
+        >>> Golden("fixtures")(cs.Latest(3))
+        >>> Golden("fixtures")(cs.Latest(4))
+        Traceback (most recent call last):
+        AssertionError: ... loads to another value (loaded -> expected):
+          count: 3 -> 4
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, record: bool = False) -> None:
@@ -61,9 +78,15 @@ class Golden:
                 _write_json(path.with_suffix(".short.json"), short)
 
     def sample(self, cls: type, make: Callable[[], Any]) -> None:
-        """Like a call, for a class whose example is generated: `make()` runs only for the first recording.
+        """Like `golden(config)`, for an example that is generated, and so may differ each time.
 
-        After that, the expected value is what the newest recording loads to.
+        Args:
+            cls: A registered class.
+            make: Gives an instance. It runs for the first recording only. After that, the expected value is
+                what the newest recording loads to.
+
+        Raises:
+            AssertionError: A recording loads to another value, or one is due.
         """
         __tracebackhide__ = True
         recordings = _recordings(self._folders(cls, None), ".json")
@@ -76,9 +99,21 @@ class Golden:
         self(example, None if type(example) is cls else serial.tag_of(cls))
 
     def checkpoint(self, tree: Any, name: str) -> None:
-        """Assert that every recorded checkpoint of this example loads, and restores, to `tree`, bit for bit.
+        """Assert that every recorded checkpoint of an example loads, and restores, to a tree, bit for bit.
 
-        Each is restored into `tree` itself, which ends as it began.
+        A weight that a migration adds is not compared, even if it replaces a dropped one.
+
+        Args:
+            tree: Build it from fixed values. Each recording is restored into it, and it ends as it began.
+            name: The name of the example's subfolder.
+
+        Raises:
+            AssertionError: A recording gives other values, or one is due.
+
+        Examples:
+            >>> from confser.testing import Golden
+            >>> Golden("fixtures", record=True).checkpoint({"w": np.ones(2)}, "small")
+            >>> Golden("fixtures").checkpoint({"w": np.ones(2)}, "small")
         """
         __tracebackhide__ = True
         folders = self._folders(tree, name)
@@ -105,16 +140,32 @@ class Golden:
         steps: int = 3,
         tolerance: float = 1e-3,
     ) -> None:
-        """Assert that every recorded run of this example restores into a fresh one, which goes on as it did.
+        """Assert that every recorded run of an example restores into a fresh one, which goes on as it did.
+
+        Each recorded step is taken from its own checkpoint, and compared with the next.
 
         Args:
-            make: Builds a fresh run, as for `assert_resumes`.
+            make: Builds a fresh run, as for [`assert_resumes`][confser.testing.assert_resumes].
             step: Takes one step. What it returns beside the state, such as its loss, is compared too.
+            name: The name of the example's subfolder.
             after: A recording begins after so many steps.
             steps: It has a checkpoint for so many more.
-            tolerance: Each recorded step is taken from its own checkpoint. An array may then be off by this
-                fraction of how far the step moved the arrays of its kind, and a number by this fraction of
-                itself.
+            tolerance: Other machines round differently. So an array may be off by this fraction of how far
+                the step moved the arrays of its kind, such as a model's weights. A number in the state may be
+                off by this fraction of itself, and a result of `step` by a tenth of that. Integers must be
+                equal.
+
+        Raises:
+            AssertionError: A recording does not restore or goes on differently, or one is due.
+
+        Examples:
+            >>> from confser.testing import Golden
+            >>> def make():
+            ...     return {"w": np.ones(2)}
+            >>> def step(state):
+            ...     state["w"] *= 0.9
+            >>> Golden("fixtures", record=True).resumes(make, step, "decay")
+            >>> Golden("fixtures").resumes(make, step, "decay")
         """
         __tracebackhide__ = True
         if after < 0 or steps < 1:
@@ -129,7 +180,24 @@ class Golden:
                 Path(draft, run.name).rename(run)
 
     def lock(self, namespace: str) -> None:
-        """Assert that each class of a namespace is as its version was recorded, and is in a golden file."""
+        """Assert that no class has changed without a new version. This is the pytest fixture `schema_lock`.
+
+        Args:
+            namespace: It checks the classes whose tags have this before the first dot.
+
+        Raises:
+            AssertionError: A class has changed or is in no golden file, a tag is gone, or a migration no
+                longer loads what an old version allowed. The message gives the fix.
+
+        Examples:
+            >>> from confser.testing import Golden
+            >>> @cs.register("acme.Warmup")
+            ... class Warmup(cs.Config):
+            ...     steps: int = 100
+            >>> golden = Golden("fixtures", record=True)
+            >>> golden(Warmup())
+            >>> golden.lock("acme")
+        """
         __tracebackhide__ = True
         classes = serial.registered_classes(namespace)
         modules = {

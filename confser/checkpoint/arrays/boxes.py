@@ -14,18 +14,25 @@ _MAX_DIVIDED_AXES = 8
 
 
 class Box(NamedTuple):
+    """A rectangular part of an array: a slice along each axis, with no steps."""
+
     start: Shape
+    """The index of its first element."""
     shape: Shape
+    """Its length along each axis."""
 
     @property
     def size(self) -> int:
+        """How many elements it has."""
         return prod(self.shape)
 
     @property
     def slices(self) -> tuple[slice, ...]:
+        """The index that takes it out of a numpy array, as in `array[box.slices]`."""
         return tuple(slice(start, start + length) for start, length in zip(*self, strict=True))
 
     def intersection(self, other: "Box") -> "Box":
+        """The part that lies in both boxes. Its size is 0 if they do not meet."""
         start = tuple(map(max, self.start, other.start))
         stops = (min(mine.stop, theirs.stop) for mine, theirs in zip(self.slices, other.slices, strict=True))
         return Box(start, tuple(max(stop - first, 0) for first, stop in zip(start, stops, strict=True)))

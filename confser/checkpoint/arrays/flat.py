@@ -143,7 +143,14 @@ class Views(Mapping[str, Any]):
 
 
 class FlatViews(Views):
-    """Views of one flat buffer per dtype. A checkpoint stores each buffer whole, beside the table."""
+    """A mapping of named arrays that are views of one flat buffer for each dtype, as an optimizer's are.
+
+    Assigning to a name copies into its array. A checkpoint stores each buffer whole.
+
+    Args:
+        table: Where each named array lies.
+        buffers: The one-dimensional arrays, by the name of their dtype.
+    """
 
     def __init__(self, table: SliceTable, buffers: Mapping[str, NDArray[Any]]) -> None:
         self.table = table

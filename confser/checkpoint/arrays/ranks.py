@@ -12,10 +12,16 @@ T = TypeVar("T")
 
 
 class Ranks(ABC):
-    """One process's view of its group. All ranks must make the same calls in the same order."""
+    """A group of processes that save and restore together, as one of them sees it.
+
+    `TorchRanks` and `JaxRanks` are the usual ones. For another way of passing messages, a subclass sets
+    `rank` and `size` and defines `exchange`. All ranks must make the same calls in the same order.
+    """
 
     rank: int
+    """The number of this process, from 0."""
     size: int
+    """How many processes the group has."""
     private: frozenset[str] = frozenset()
     """The names of the adapters whose objects belong to one rank, even while all ranks' are equal."""
 
@@ -81,7 +87,7 @@ class Ranks(ABC):
 
 
 class Alone(Ranks):
-    """A group of one, for a process that saves by itself although it has peers."""
+    """A group of one. Pass `ranks=cs.Alone()` to save or restore in one process of a job that has several."""
 
     rank = 0
     size = 1

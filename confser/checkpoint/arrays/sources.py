@@ -12,16 +12,34 @@ Array = NDArray[Any]
 
 
 class ArraySource:  # No ABC, whose `isinstance` is slow.
-    """An array whose values can be read a box at a time. It can stand in any tree that is saved."""
+    """An array whose values are read a [`Box`][confser.checkpoint.Box] at a time.
+
+    It can stand in any tree that is saved, and need not fit in memory. A subclass sets `dtype`, `shape` and
+    `nbytes`, and defines `read`.
+
+    Examples:
+        >>> class Sevens(cs.ArraySource):
+        ...     dtype, shape, nbytes = np.dtype("int8"), (3,), 3
+        ...
+        ...     def read(self, box):
+        ...         return np.full(box.shape, 7, self.dtype)
+        >>> cs.save("sevens.h5", Sevens())
+        >>> cs.load("sevens.h5")
+        array([7, 7, 7], dtype=int8)
+    """
 
     dtype: np.dtype[Any]
+    """The type of its elements."""
     shape: Shape
-    """Of the whole array, even if this process holds only some `boxes`."""
+    """The shape of the whole array, even if this process holds only some `boxes`."""
     nbytes: int
+    """How many bytes the whole array's elements take."""
     adapter: str | None = None
     """The name of the adapter that makes a library's own array of it on `load`."""
     device: str = "cpu"
+    """Where it lies, such as `"cuda:0"`. The checkpoint records it."""
     varying: bool = False
+    """Whether it is within a `Varying`. confser sets this."""
 
     @property
     def boxes(self) -> Sequence[Box]:
@@ -41,6 +59,7 @@ class ArraySink(ArraySource):
     """An array that a restore can fill, a box at a time."""
 
     writeable: bool = True
+    """If this is false, a restore into it is refused."""
 
     def write(self, box: Box, values: Array) -> None:
         """Take values of its dtype, for a box that it holds."""

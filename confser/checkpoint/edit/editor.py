@@ -47,13 +47,26 @@ class Editing:
 
 
 class Weights:
-    """The saved weights of one module, to be edited before they are restored.
+    """The saved weights of one module, which a weights migration or an `edit=` function edits.
 
-    A name is relative to the module, such as "fc.weight". That of a submodule, such as "fc", stands for all
-    that lies in it, and "" for everything. Each edit takes along what hangs on a weight: optimizer state and
-    groups, `requires_grad`, modes, ties and pending gradients. State that cannot follow is an error.
+    A name is relative to the module, such as `"fc.weight"`. That of a submodule, such as `"fc"`, stands for
+    all that lies in it, and `""` for everything. Iterating gives the names of the weights, and
+    `weights[name]` reads a copy of one.
 
-    Iterating gives the names of the weights, and `weights[name]` reads a copy of one.
+    Each edit takes along what hangs on a weight: optimizer state and groups, `requires_grad`, modes, ties and
+    pending gradients. If a name is not there, or some state cannot follow, the restore raises a
+    `CheckpointMismatchError` and changes nothing.
+
+    Examples:
+        >>> old = {"q": np.array([1, 2]), "k": np.array([3, 4]), "unused": np.ones(1)}
+        >>> def edit(weights):
+        ...     weights.join(["q", "k"], "qk")
+        ...     weights.drop("unused")
+        ...     weights.add("gain")
+        >>> state = {"model": {"qk": np.zeros(4, int), "gain": np.ones(1)}}
+        >>> cs.restore({"model": old}, state, edit={"model": edit})
+        >>> state["model"]
+        {'qk': array([1, 2, 3, 4]), 'gain': array([1.])}
     """
 
     def __init__(self, top: Place, editing: Editing, name: str = "") -> None:
@@ -74,7 +87,12 @@ class Weights:
         return self._weight(name).origin.array.shape
 
     def rename(self, old: str, new: str) -> None:
-        """Move a weight, a submodule or an attribute. `rename("", "backbone")` moves everything down."""
+        """Move a weight, a submodule or an attribute. `rename("", "backbone")` moves everything down.
+
+        Args:
+            old: Its saved name.
+            new: Its name now, which no other weight may have.
+        """
         if not self._is_unknown(old):
             self._put(new, self._take(old))
 
@@ -86,7 +104,9 @@ class Weights:
     def add(self, name: str, value: Any = None) -> None:
         """Declare a new weight or submodule, whose optimizer state starts afresh.
 
-        It keeps the target's values, unless an array is given for a weight.
+        Args:
+            name: It must not be there yet. To replace a weight, drop it first.
+            value: An array for a weight. By default the target keeps the values that it has.
         """
         found = self._top.find(parts_of(name))
         if found and (found.is_kept or any(found.origins())):
@@ -102,9 +122,13 @@ class Weights:
         self._put(name, Place(weight=weight, is_new=True, is_kept=weight is None))
 
     def join(self, names: Sequence[str], into: str, *, axis: int | None = None) -> None:
-        """Concatenate weights, or like-named weights of submodules, along an axis.
+        """Concatenate weights, or the like-named weights of submodules.
 
-        By default that is the axis of a linear layer's outputs: the first in torch, and the last elsewhere.
+        Args:
+            names: The parts, in order. They must agree in optimizer group, step count and `requires_grad`.
+            into: The name of the result.
+            axis: By default that of a linear layer's outputs, which is the first in torch and the last
+                elsewhere.
         """
         if isinstance(names, str) or not names or len(set(names)) < len(names):
             raise CheckpointMismatchError(f"join takes a list of different names, not {names!r}")
@@ -124,9 +148,13 @@ class Weights:
     def split(
         self, name: str, into: Sequence[str], *, axis: int | None = None, sizes: Sequence[int] | None = None
     ) -> None:
-        """Cut a weight, or each weight of a submodule, along an axis, which by default is as for `join`.
+        """Cut a weight, or each weight of a submodule, into parts.
 
-        The parts are of equal length unless `sizes` gives their lengths.
+        Args:
+            name: What to cut.
+            into: The names of the parts, in order.
+            axis: By default as for `join`.
+            sizes: The lengths of the parts along that axis. By default they are equal.
         """
         if isinstance(into, str) or not into or len(set(into)) < len(into):
             raise CheckpointMismatchError(f"split takes a list of different names, not {into!r}")
@@ -145,10 +173,13 @@ class Weights:
             self._put(new, copy)
 
     def rearrange(self, name: str, function: Callable[[Any], Any]) -> None:
-        """Move a weight's elements about, as `lambda w: w.T` does. Their state moves with them.
+        """Move a weight's elements about. Their optimizer state moves with them.
 
-        The function may leave elements out, or add new ones, such as rows for a larger vocabulary. It is also
-        called with float32 positions, to see where the elements go, so it must not depend on the values.
+        Args:
+            name: One weight.
+            function: Takes the array and returns the new one, as `lambda w: w.T` does. It may leave elements
+                out or add some, such as rows for a larger vocabulary. It is also called with float32
+                positions, to see where the elements go, so it must not depend on the values.
         """
         self._weight(name)
         for inner, weight, run in self._applying(name, function):
@@ -157,7 +188,12 @@ class Weights:
             weight.origin = Rearranged(inner, like(old, in_host(values)), weight.origin, run)
 
     def change(self, name: str, function: Callable[[Any], Any]) -> None:
-        """Give a weight other values, or another dtype. Its optimizer state starts afresh, with a warning."""
+        """Give a weight other values or another dtype. Its optimizer state starts afresh, with a warning.
+
+        Args:
+            name: One weight.
+            function: Takes the array and returns the new one.
+        """
         self._weight(name)
         for inner, weight, run in self._applying(name, function):
             old = weight.origin.array
@@ -170,7 +206,13 @@ class Weights:
             weight.origin = Changed(self._within(name, inner), weight.origin.value, weight.origin, None)
 
     def set_version(self, name: str, cls: type, version: int) -> None:
-        """Say that a submodule, which is now of another versioned class, has the weights of that version."""
+        """Say that a submodule now holds the weights of another versioned class.
+
+        Args:
+            name: The submodule.
+            cls: Its new class.
+            version: The version of that class whose weights it has. That class's migrations go on from there.
+        """
         if not versions_of(cls):
             raise CheckpointMismatchError(f"{cls!r} is not a versioned class")
         *bases, own = versions_of(cls)

@@ -48,9 +48,16 @@ class _WeightsMigration(Migration):
 
 
 def weights_migration(*, from_version: int) -> Callable[[Callable[[Any], Any]], Migration]:
-    """Mark a function in the body of a `versioned` class that takes its weights to the next version.
+    """Mark a function that edits a module's saved weights from one version to the next.
 
-    It has no `self`. It gets a `Weights`, whose names are relative to this module, and edits that.
+    It stands in the body of a [`versioned`][confser.checkpoint.versioned] class, which has an example. It has
+    no `self`, and gets a [`Weights`][confser.checkpoint.Weights] whose names are relative to the module.
+
+    Args:
+        from_version: The version of the weights that it gets.
+
+    Returns:
+        A decorator for the function.
     """
     return lambda function: _WeightsMigration(from_version, function, of_state=True)
 
@@ -59,13 +66,40 @@ def versioned(tag: str, *, version: int = 1, aliases: Sequence[str] = ()) -> Cal
     """Give a torch or flax nnx module's class a version, so that its old checkpoints are migrated.
 
     Args:
-        tag: The name under which checkpoints record the version, such as "acme.Block".
-        version: Each one before it needs a function under `@weights_migration` in the class's body.
-            A checkpoint from before the class was versioned is version 1.
+        tag: The name under which checkpoints record the version, such as `"acme.Block"`.
+        version: Each one before it needs a function under `@weights_migration` in the class's body. A
+            checkpoint from before the class was versioned is version 1.
         aliases: Tags that the class had earlier.
 
+    Returns:
+        A decorator for the class.
+
     Raises:
-        RegistrationError: The chain of migrations has a gap, or the tag belongs to another class.
+        RegistrationError: The class is no module, a migration is missing, or the tag belongs to another
+            class.
+
+    Examples:
+        >>> import torch
+        >>> class Block(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.fc = torch.nn.Linear(2, 2)
+        >>> cs.save("old.h5", old := Block())
+
+        A later release renames the layer:
+
+        >>> @cs.versioned("acme.Block", version=2)
+        ... class Block(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.mlp = torch.nn.Linear(2, 2)
+        ...
+        ...     @cs.weights_migration(from_version=1)
+        ...     def _rename(weights):
+        ...         weights.rename("fc", "mlp")
+        >>> cs.restore("old.h5", new := Block())
+        >>> torch.equal(new.mlp.weight, old.fc.weight)
+        True
     """
     check_tag(tag, version, aliases, "versioned")
 

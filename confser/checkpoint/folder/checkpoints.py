@@ -32,16 +32,36 @@ T = TypeVar("T")
 
 
 class Checkpoints:
-    """Saves the numbered checkpoints of one run in a folder, and finds the latest sound one.
+    """A *store*: it saves the numbered checkpoints of one run in a folder, and finds the latest sound one.
 
-    With no `keep`, all stay. With `background`, `save` returns once it has copied the state; see
-    `BackgroundSaver`. With `ranks`, all of them must call `save`, `latest` and `restore`, and share the work.
+    Leaving a `with` block waits for a background save.
 
-    With `incremental`, a save writes only the arrays that the folder does not have, and its file needs the
-    folder; `consolidate` makes one that stands alone.
+    Args:
+        folder: A path, which the first save creates, or an `s3://`, `gs://` or `az://` URL. The paths that
+            the store returns are then `Url`s.
+        keep: Policies such as `Latest`, `Best` and `Every`. After each save, the checkpoints that none of
+            them selects are deleted. With no policy, all stay.
+        background: Let `save` return once it has copied the state, as a
+            [`BackgroundSaver`][confser.checkpoint.BackgroundSaver] does.
+        incremental: Write only the arrays that the folder does not have yet. A checkpoint then needs its
+            folder, and [`consolidate`][confser.checkpoint.consolidate] makes one that stands alone.
+        ranks: The processes that share the work. All must then call `save`, `latest` and `restore`. By
+            default the tree decides, as for [`save`][confser.checkpoint.save].
+        storage_options: How to reach a URL's bucket, where the environment does not say.
 
-    `folder` may be an s3://, gs:// or az:// URL, with `storage_options` for what the environment does not
-    say. The paths that the store gives are then `Url`s, which carry those options.
+    Raises:
+        CheckpointError: `folder` is no path or URL, or `keep` holds something other than policies.
+
+    Examples:
+        >>> store = cs.Checkpoints("runs/a", keep=cs.Latest(2))
+        >>> state = {"weights": np.zeros(2), "step": 0}
+        >>> store.restore(state)  # On the first start it finds nothing.
+        >>> while state["step"] < 5:
+        ...     state["weights"] += 1
+        ...     state["step"] += 1
+        ...     path = store.save(state["step"], state)
+        >>> store.steps()
+        [4, 5]
     """
 
     def __init__(
@@ -70,8 +90,10 @@ class Checkpoints:
         # Only whoever holds the saver's turn, or its thread, uses this catalog.
         self._catalog = self._new_catalog()
         self.lineage = Lineage(self._catalog)
+        """For confser's trainers: the record of what this store has saved and restored."""
 
     def path(self, step: int) -> Path:
+        """The path that a step's checkpoint has, or would have: `step-00000100.h5` in the folder."""
         return self.folder / name_of(step)
 
     def steps(self) -> list[int]:
@@ -89,11 +111,31 @@ class Checkpoints:
     def save(
         self, step: int, tree: Any, *, metrics: Mapping[str, float] | None = None, rewind: bool = False
     ) -> Path:
-        """Save, and then delete what no policy keeps.
+        """Save a checkpoint, and then delete those that no policy keeps.
 
-        It refuses a step below a sound checkpoint, other content for a step that this store neither saved nor
-        restored, and a folder in which another run has saved meanwhile. `rewind` overrides all three, and
-        deletes the later checkpoints. The same content saved again keeps the metrics that it had.
+        Saving the same content again is in order, and keeps the metrics that the step had.
+
+        Args:
+            step: Its number, from 0 up.
+            tree: As for [`save`][confser.checkpoint.save].
+            metrics: Named numbers for `best` and `Best` to go by, such as `{"loss": 0.1}`.
+            rewind: Make this the folder's latest step whatever is there, and delete the later checkpoints.
+
+        Returns:
+            The checkpoint's path. In the background, the file may not be there yet.
+
+        Raises:
+            CheckpointError: The tree cannot be saved or written, or an earlier background save failed.
+                Without `rewind`, also if the step is below a sound checkpoint, if it has other content that
+                this store neither saved nor restored, or if another run has saved in the folder meanwhile.
+
+        Examples:
+            >>> store = cs.Checkpoints("runs/a")
+            >>> store.save(200, {"w": np.ones(2)}).name
+            'step-00000200.h5'
+            >>> path = store.save(100, {"w": np.zeros(2)}, rewind=True)
+            >>> store.steps()
+            [100]
         """
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}")
@@ -132,27 +174,66 @@ class Checkpoints:
         self._saver.wait()
 
     def latest(self, *, verify: bool = False) -> Path | None:
-        """The sound checkpoint with the highest step, or None if the folder has no checkpoint.
+        """Find the sound checkpoint with the highest step. It warns of each damaged one that it passes.
 
-        In a bucket it checks the index and that all the bytes are there; `verify` downloads the arrays too.
+        Args:
+            verify: In a bucket, download and check the arrays too, and not just the index and the file's
+                size. On a disk they are always checked.
+
+        Returns:
+            Its path, or None if the folder has no checkpoint or does not exist.
+
+        Raises:
+            CorruptCheckpointError: The folder has checkpoints, and all are damaged.
+            CheckpointError: The folder cannot be listed.
         """
         found = self._find_latest(lambda path: path, Check.ARRAYS if verify else self._catalog.usual_check)
         return found.result if found else None
 
     def read_latest(self, read: Callable[[Path], T]) -> T:
-        """What `read`, such as `confser.load`, makes of the latest sound checkpoint.
+        """Read the latest sound checkpoint, even while a running job replaces it.
 
-        Unlike `read(store.latest())`, it tries again if a running job deletes that file in between.
+        Unlike `read(store.latest())`, it tries again if that file is deleted in between.
+
+        Args:
+            read: A function that takes the path, such as `cs.load`.
+
+        Returns:
+            What `read` returned.
+
+        Raises:
+            CheckpointError: The folder holds no sound checkpoint.
+
+        Examples:
+            >>> path = cs.Checkpoints("runs/a").save(1, {"step": 1})
+            >>> cs.Checkpoints("runs/a").read_latest(cs.load)
+            {'step': 1}
         """
         if (found := self._find_latest(read, self._catalog.usual_check)) is None:
             raise CheckpointError(f"the folder {self.folder} holds no checkpoint")
         return found.result
 
     def best(self, metric: str, mode: Literal["min", "max"] | None = None) -> Path | None:
-        """The sound checkpoint with the best value of a metric, or None if none has it.
+        """Find the sound checkpoint with the best value of a metric. In a bucket it downloads no arrays.
 
-        By default `mode` is that of this store's `Best` for the metric, or else of the one that the folder
-        was saved with, or else "min". In a bucket it goes by the indexes, and downloads no arrays.
+        Args:
+            metric: A name that was in the `metrics` of some saves.
+            mode: Whether the lowest or the highest value is best. By default it is the mode of this store's
+                `Best` for the metric, or else that which the files were saved with, or else `"min"`.
+
+        Returns:
+            Its path, or None if no sound checkpoint has the metric.
+
+        Raises:
+            CheckpointError: The folder cannot be listed.
+            ConfigError: `mode` is neither `"min"` nor `"max"`.
+
+        Examples:
+            >>> store = cs.Checkpoints("runs/a")
+            >>> for step, loss in enumerate([0.9, 0.2, 0.5]):
+            ...     path = store.save(step, {"step": step}, metrics={"loss": loss})
+            >>> store.best("loss").name
+            'step-00000001.h5'
         """
         with self._saver.turn():
             return find_best(self._catalog, metric, mode or modes_of(self.keep).get(metric))
@@ -168,10 +249,34 @@ class Checkpoints:
         edit: Edits | None = None,
         versions: Mapping[str, int] | None = None,
     ) -> int | None:
-        """Restore from the latest sound checkpoint and return its step; with none, leave the target alone.
+        """Restore from the latest sound checkpoint, if there is one. It warns of each damaged one.
 
-        Call it on the first start too: it then notes what the script has built, so that a later start can
-        tell what the run changed from what the script did. The options are those of `confser.restore`.
+        Call it on the first start too. It then notes what the script has built, so that a later start can
+        tell what the run changed from what the script did. The options are those of
+        [`restore`][confser.checkpoint.restore].
+
+        Args:
+            target: The tree to fill.
+            only: Restore just the paths that match these patterns.
+            steps: A list, to which the migrations that ran are appended.
+            rank: Whose values to take, where the ranks had their own.
+            settings: `"saved"` or `"new"`, for a setting that the script has changed.
+            edit: Functions that edit the saved weights just this once, by path.
+            versions: The version of each module by its tag, where the checkpoint does not record it.
+
+        Returns:
+            The step that was restored, or None if the folder has no checkpoint.
+
+        Raises:
+            CheckpointMismatchError: The latest sound checkpoint does not fit the target, which is unchanged.
+            CorruptCheckpointError: The folder has checkpoints, and all are damaged.
+            CheckpointError: The folder cannot be listed, or an option is not valid.
+
+        Examples:
+            >>> path = cs.Checkpoints("runs/a").save(3, {"w": np.ones(2)})
+            >>> state = {"w": np.zeros(2)}
+            >>> cs.Checkpoints("runs/a").restore(state), state
+            (3, {'w': array([1., 1.])})
         """
         patterns = only if only is None or isinstance(only, str) else list(only)
         read = partial(
@@ -199,7 +304,11 @@ class Checkpoints:
         return found.step
 
     def adopt(self, step: int) -> None:
-        """Count a step as restored by this store, when the run was read from its file in another way."""
+        """Count a step as restored, so that this store may go on from it.
+
+        Args:
+            step: The step whose file you have read the run from in another way, such as with `load`.
+        """
         with self._saver.turn():
             self.lineage.carry_on_from(step, self._catalog.entry(name_of(step)))
 

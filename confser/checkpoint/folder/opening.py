@@ -11,10 +11,25 @@ from confser.remote import StorageOptions, with_options
 def open(
     source: File, *, rank: int | None = None, storage_options: StorageOptions | None = None
 ) -> CheckpointFile:
-    """Open a checkpoint to read parts of it: `file["model/head.weight"]`, `file.array("embedding")[:10]`.
+    """Open a checkpoint to read parts of it, without reading the rest.
 
-    `source` is a path, a URL, a binary file object, or a folder, of which it takes the latest sound
-    checkpoint. `rank` and `storage_options` are as for `load`.
+    Args:
+        source: A path, a URL, a file opened with `"rb"`, or a folder, whose latest sound checkpoint is taken.
+        rank: Whose values to take, as for [`load`][confser.checkpoint.load].
+        storage_options: How to reach a URL's bucket, where the environment does not say.
+
+    Returns:
+        The open file. Use it in a `with` block, or close it.
+
+    Raises:
+        CorruptCheckpointError: The file's index is damaged. Damage to an array shows when that is read.
+        CheckpointError: The file is missing or is no checkpoint, or the folder holds none.
+
+    Examples:
+        >>> cs.save("run.h5", {"model": {"table": np.arange(1000)}, "step": 7})
+        >>> with cs.open("run.h5") as file:
+        ...     file["step"], file.array("model/table")[10:13]
+        (7, array([10, 11, 12]))
     """
     source = with_options(source, storage_options)
     if not is_folder(source):

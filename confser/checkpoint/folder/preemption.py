@@ -12,10 +12,28 @@ from confser.checkpoint.write.background import finish_saves
 
 
 class Preemption:
-    """Within this block, SIGTERM and Ctrl-C only set `requested`. A second signal acts at once.
+    """Within this block, SIGTERM and Ctrl-C wait until the step is finished and saved.
 
-    Call `stop_if_requested` between steps; leaving the block does so too. Off the main thread, where Python
-    delivers no signals, nothing is ever requested. With `ranks`, a signal to any of them stops all.
+    The first signal only sets `requested`, and a second acts at once. Call `stop_if_requested` between steps.
+    Leaving the block does so too, unless a step has raised an exception. Blocks can nest. Outside the main
+    thread, where Python delivers no signals, nothing is ever requested.
+
+    Args:
+        save: Called with no arguments before the program stops.
+        ranks: With these, a signal to any rank stops all at the same step.
+
+    Examples:
+        >>> import signal
+        >>> state = {"step": 0}
+        >>> with cs.Preemption(lambda: cs.save("run.h5", state)) as preemption:
+        ...     for _ in range(100):
+        ...         signal.raise_signal(signal.SIGTERM)  # As a scheduler would send it.
+        ...         state["step"] += 1
+        ...         preemption.stop_if_requested()
+        Traceback (most recent call last):
+        SystemExit: 143
+        >>> cs.load("run.h5")
+        {'step': 1}
     """
 
     def __init__(self, save: Callable[[], object] | None = None, ranks: Ranks | None = None) -> None:
@@ -26,10 +44,16 @@ class Preemption:
 
     @property
     def requested(self) -> bool:
+        """Whether this process has got a signal that it has yet to act on."""
         return self._signal is not None
 
     def stop_if_requested(self) -> None:
-        """Call `save`, then raise KeyboardInterrupt for Ctrl-C, or SystemExit with status 143 for SIGTERM."""
+        """If a signal came: call `save`, wait for background saves, call any earlier handler, and stop.
+
+        Raises:
+            SystemExit: After SIGTERM, with status 143.
+            KeyboardInterrupt: After Ctrl-C.
+        """
         number = self._signal
         if self._ranks:
             number = next(filter(None, self._ranks.share("between two steps", number)), None)

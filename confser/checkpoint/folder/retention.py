@@ -25,16 +25,43 @@ IsSound = Callable[[SavedStep], bool]
 
 
 class Retention(Config):
-    """A checkpoint stays if any of a folder's policies selects it."""
+    """The base of the policies that choose which checkpoints of a folder stay.
+
+    A checkpoint stays if any of the store's policies selects it. The one that was just saved always stays.
+
+    Examples:
+        >>> @cs.register("acme.First")
+        ... class First(cs.Retention):
+        ...     def select(self, saved, is_sound):
+        ...         return saved[:1]
+        >>> store = cs.Checkpoints("runs/a", keep=[First(), cs.Latest()])
+        >>> paths = [store.save(step, {"step": step}) for step in range(5)]
+        >>> store.steps()
+        [0, 4]
+    """
 
     def select(self, saved: Sequence[SavedStep], is_sound: IsSound) -> Iterable[SavedStep]:
-        """`saved` is in order of step. `is_sound` may read a whole file, so ask only where it matters."""
+        """Choose the checkpoints to keep.
+
+        Args:
+            saved: The folder's checkpoints in order of step. Each has a `step`, a `path` and `metrics`. It is
+                `superseded` if its step was saved again, and it stays only for its metrics.
+            is_sound: Tells whether one of them is undamaged. It may read a whole file, so ask only where that
+                matters.
+
+        Returns:
+            Those of `saved` that stay.
+        """
         raise NotImplementedError
 
 
 @register("confser.Latest")
 class Latest(Retention):
-    """The `count` sound checkpoints with the highest steps."""
+    """Keeps the sound checkpoints with the highest steps.
+
+    Args:
+        count: How many.
+    """
 
     count: Annotated[int, Range(min=1)] = 1
 
@@ -46,7 +73,23 @@ class Latest(Retention):
 
 @register("confser.Best")
 class Best(Retention):
-    """The `count` sound checkpoints that are best by a metric. NaN is never best; the earlier wins a tie."""
+    """Keeps the sound checkpoints with the best values of a metric.
+
+    NaN is never best, and the earlier step wins a tie. While no sound checkpoint has the metric, all stay,
+    and a save with only other metrics warns.
+
+    Args:
+        metric: A name in the `metrics` that you pass to `save`.
+        count: How many.
+        mode: Whether the lowest or the highest value is best.
+
+    Examples:
+        >>> store = cs.Checkpoints("runs/a", keep=[cs.Latest(), cs.Best("accuracy", mode="max")])
+        >>> for step, accuracy in enumerate([0.5, 0.9, 0.7, 0.8]):
+        ...     path = store.save(step, {"step": step}, metrics={"accuracy": accuracy})
+        >>> store.steps()
+        [1, 3]
+    """
 
     metric: str
     count: Annotated[int, Range(min=1)] = 1
@@ -66,7 +109,11 @@ class Best(Retention):
 
 @register("confser.Every")
 class Every(Retention):
-    """The checkpoints whose step is a multiple of `steps`."""
+    """Keeps the checkpoints at regular steps.
+
+    Args:
+        steps: A checkpoint stays if its step is a multiple of this.
+    """
 
     steps: Annotated[int, Range(min=1)]
 

@@ -24,9 +24,10 @@ _READERS = {
 
 
 class DamageError(CorruptCheckpointError):
-    """Damage to a file."""
+    """A file does not match its digests, is cut short, or lacks a shard or a pack."""
 
     chunks: Sequence[int] | None = None
+    """The numbers of the file's damaged chunks, which are pieces of up to 256 KiB, where they are known."""
     cause: str = ""
     """The message without the arrays that are hit, where it names some."""
 

@@ -20,33 +20,40 @@ from confser.remote import StorageOptions, as_path, with_options
 
 @dataclass(frozen=True)
 class ArrayInfo:
-    """Stands for an array whose data was not read."""
+    """The dtype and shape of an array whose values were not read."""
 
     dtype: np.dtype[Any]
+    """The type of its elements."""
     shape: tuple[int, ...]
+    """Its length along each axis."""
 
     @property
     def size(self) -> int:
+        """How many elements it has."""
         return prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """How many bytes its elements take."""
         return self.size * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class CheckpointIndex:
-    """All of a checkpoint but the data of its arrays. Its mappings are keyed by path."""
+    """All of a checkpoint but the values of its arrays, as `read_index` gives it. Its dicts go by path."""
 
     format_version: int
+    """The version of the file format: 1 for a file of confser 0.1, and 2 since."""
     file_bytes: int
+    """The size of the file, without its shards and packs."""
     metrics: dict[str, float]
+    """The named numbers that were saved with it."""
     environment: dict[str, str]
     """The versions of confser, Python and numpy that wrote the file, and the kind of machine."""
     shards: tuple[Path, ...]
-    """Where each rank's shard belongs, if the checkpoint has shards and was read from a path."""
+    """The path of each rank's own file, if several ranks saved it and it was read from a path."""
     packs: tuple[Path, ...]
-    """Likewise for the packs in which an incremental checkpoint's own file has its arrays."""
+    """The paths of the files that hold the arrays of an incremental checkpoint."""
     _root: Node = field(repr=False)
 
     @cached_property
@@ -68,6 +75,7 @@ class CheckpointIndex:
 
     @cached_property
     def tables(self) -> dict[str, SliceTable]:
+        """For each `FlatViews`, the table that says where its named arrays lie."""
         return {path: node.table for path, node in by_path(self._root, Flat, slices=False).items()}
 
 
@@ -77,7 +85,25 @@ class _InfoBuilder(Outliner):
 
 
 def read_index(file: File, *, storage_options: StorageOptions | None = None) -> CheckpointIndex:
-    """Look inside a checkpoint, reading no array and needing none of its classes."""
+    """Look inside a checkpoint, reading no array and needing none of its classes.
+
+    Args:
+        file: A path, a URL, or a file opened with `"rb"`.
+        storage_options: How to reach a URL's bucket, where the environment does not say.
+
+    Returns:
+        Its metrics, its configs, and the dtype and shape of each array.
+
+    Raises:
+        CorruptCheckpointError: The file's index is damaged.
+        CheckpointError: The file is missing or is no checkpoint.
+
+    Examples:
+        >>> cs.save("run.h5", {"model": {"w": np.ones((2, 3))}}, metrics={"loss": 0.1})
+        >>> index = cs.read_index("run.h5")
+        >>> index.metrics, index.arrays["model/w"].shape
+        ({'loss': 0.1}, (2, 3))
+    """
     with Reader(with_options(file, storage_options)) as reader:
         return index_of(reader)
 
@@ -100,9 +126,27 @@ def index_of(reader: Reader) -> CheckpointIndex:
 
 
 def verify(file: File, *, storage_options: StorageOptions | None = None) -> None:
-    """Check every byte. A `DamageError` says what is wrong, and has the paths of the `arrays` hit.
+    """Check every byte of a checkpoint against its digests, in its shards and packs too.
 
-    It is an `EditedError` if the file still loads, since only what HDF5 tools read has changed.
+    Args:
+        file: A path, a URL, or a file opened with `"rb"`.
+        storage_options: How to reach a URL's bucket, where the environment does not say.
+
+    Raises:
+        DamageError: The file is damaged. The error's `arrays` has the paths of those that are hit.
+        EditedError: Only what HDF5 tools read has changed, so the file still loads.
+        CheckpointError: The file is missing or is no checkpoint.
+
+    Examples:
+        >>> import os
+        >>> cs.save("run.h5", {"w": np.ones(100_000)})
+        >>> cs.verify("run.h5")
+        >>> os.truncate("run.h5", 100_000)
+        >>> try:
+        ...     cs.verify("run.h5")
+        ... except cs.DamageError as error:
+        ...     print(error.arrays)
+        ('w',)
     """
     with Reader(with_options(file, storage_options)) as reader:
         reader.verify_contents()

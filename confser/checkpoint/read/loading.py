@@ -38,17 +38,40 @@ def load(
     rank: int | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """The tree that was saved, verified and in memory.
+    """Read a checkpoint into new objects, verifying every byte that it reads.
 
-    `only` takes patterns such as "ema/*"; whatever is selected just in part comes as a dict. With `raw` no
-    class is needed: configs stay tagged dicts, and objects are their state, beside their "@blueprint".
-    A versioned module that was built from one registered config comes as a module.
-    The migrations that were applied are appended to `steps`.
+    Configs and `Stateful` objects come back as such, migrated to their current versions. A model or an
+    optimizer comes back as its state, unless it is a [versioned][confser.checkpoint.versioned] module that
+    was built from one registered config. To fill objects that you have built, use
+    [`restore`][confser.checkpoint.restore].
 
-    Where the ranks that saved it had their own values, a rank gets its own and a lone process rank 0's,
-    unless `rank` picks one. With `raw` and no `rank` they come side by side, under "@rank0" and so on.
+    Args:
+        file: A path, a URL, or a file opened with `"rb"`, which is read from its start.
+        only: Read just the paths that match this pattern, or any of several, such as `"ema/*"`. Patterns
+            follow `fnmatch`, and `*` also crosses slashes. A list or an object that is selected only in part
+            comes as a dict of what was stored.
+        raw: Need no class, and run no migration. Configs then stay dicts, and a `Stateful` is its state, with
+            its config under `"@blueprint"`.
+        steps: A list, to which a `MigrationStep` is appended for each migration that ran.
+        rank: Whose values to take, where the ranks that saved the file had their own. By default a rank gets
+            its own, and a lone process those of rank 0. With `raw` the default is all of them, under
+            `"@rank0"` and so on.
+        storage_options: How to reach a URL's bucket, where the environment does not say.
 
-    `storage_options` say how to reach a URL's bucket, where the environment does not.
+    Returns:
+        The tree that was saved.
+
+    Raises:
+        CorruptCheckpointError: The file is damaged.
+        CheckpointError: The file is missing or is no checkpoint, or a pattern matches nothing.
+        ConfigError: A config has an unknown tag, or cannot be migrated.
+
+    Examples:
+        >>> cs.save("run.h5", {"model": {"w": np.ones(2), "b": np.zeros(1)}, "step": 7})
+        >>> cs.load("run.h5")["step"]
+        7
+        >>> cs.load("run.h5", only="model/w")
+        {'model': {'w': array([1., 1.])}}
     """
     with Reader(with_options(file, storage_options)) as reader:
         if not raw:

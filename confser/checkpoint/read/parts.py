@@ -31,7 +31,12 @@ _STEPPED_BYTES = 512 << 10
 
 
 class CheckpointFile:
-    """What `confser.open` gives. Each read takes only the chunks that it needs, and verifies them."""
+    """An open checkpoint, as [`open`][confser.checkpoint.open] gives it.
+
+    `file[path]` reads the part of the tree at a path such as `"model/head.weight"`, as `load` would give it.
+    It reads only the bytes that it needs, and verifies them. A path that is not there raises an error that is
+    both a `KeyError` and a `CheckpointError`. `path in file` asks without reading.
+    """
 
     def __init__(self, file: File, rank: int | None = None) -> None:
         self._reader = Reader(file)
@@ -45,7 +50,17 @@ class CheckpointFile:
         return Builder(loaded(node), self._reader.name, None, restore).build(node, path)
 
     def array(self, path: str) -> "StoredArray":
-        """The array at a path, unread. Index it to read a slice."""
+        """Find an array without reading it.
+
+        Args:
+            path: Where it is in the tree.
+
+        Returns:
+            An object that reads a slice when you index it.
+
+        Raises:
+            CheckpointError: There is no array at that path.
+        """
         node = unwrap(self._node(path))
         if not isinstance(node, ArraySource):
             raise CheckpointError(f"{self._reader.name} has {noun(node)} at {place(path)}, not an array")
@@ -69,6 +84,7 @@ class CheckpointFile:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The named numbers that were saved with it."""
         return dict(self._reader.manifest.metrics)
 
     @cached_property
@@ -77,6 +93,7 @@ class CheckpointFile:
         return index_of(self._reader)
 
     def close(self) -> None:
+        """Close the file. Values that were read stay valid, but a `StoredArray` can read no more."""
         self._reader.close()
 
     def __enter__(self) -> Self:
@@ -98,14 +115,16 @@ class CheckpointFile:
 
     @property
     def all_nodes(self) -> Node:
+        """For confser's own tools: the stored tree, with the values of all ranks."""
         return self._reader.root
 
     @cached_property
     def nodes(self) -> Node:
+        """For confser's own tools: the stored tree as this rank sees it."""
         return tree_for(self._reader, None, current_ranks(), self._rank)
 
     def current(self, top: str = "") -> Node:
-        """The tree, with the migrations run that are due under one key at its top, or else everywhere."""
+        """For confser's own tools: `nodes`, migrated under one key at its top, or else everywhere."""
         top = top if self._has_parts else ""
         if top not in self._current:
             if arrays_in(children_of(self.nodes).get(top, self.nodes)):
@@ -134,9 +153,17 @@ class CheckpointFile:
 
 
 class StoredArray(ArraySource):
-    """An array in an open checkpoint. Integers, slices and `...` read a part of it, as a numpy array.
+    """An array in an open checkpoint. Indexing it with integers, slices and `...` reads that part.
 
-    It can stand for its values in a tree that is saved, compared or restored from.
+    A part comes as a numpy array. The object can also stand for its values in a tree that is saved, compared
+    or restored from, for as long as the file is open.
+
+    Examples:
+        >>> cs.save("run.h5", {"table": np.arange(12).reshape(4, 3)})
+        >>> with cs.open("run.h5") as file:
+        ...     table = file.array("table")
+        ...     table.shape, table[-1]
+        ((4, 3), array([ 9, 10, 11]))
     """
 
     def __init__(self, source: ArraySource) -> None:

@@ -38,22 +38,42 @@ def restore(
     versions: Mapping[str, int] | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
-    """Fill the arrays and objects of `target` in place, and replace its plain data, such as a step count.
+    """Put the values of a checkpoint into objects that you have built: all of them, or none.
 
-    `file` is a path, a binary file object, or a tree in memory, whose values are copied. It must match the
-    target in keys, shapes, dtypes and blueprints, or with `only` in what those patterns select. If it does
-    not, or is damaged, the target is left as it was.
+    Arrays, models and other mutable objects are filled in place. A value that cannot change, such as a step
+    count, is replaced in the dict or list that holds it.
 
-    A setting that the script has changed, such as a rate, is an error until `settings` says which to take:
-    "saved" or "new".
+    Args:
+        file: A path, a URL, a file opened with `"rb"`, or a tree in memory, whose values are copied.
+        target: The tree to fill. It must have the keys, shapes and dtypes of the saved one.
+        only: Restore just the paths that match this pattern, or any of several, as for
+            [`load`][confser.checkpoint.load]. Only those need to fit.
+        steps: A list, to which a `MigrationStep` is appended for each migration that ran.
+        ranks: The processes that restore together, so that all targets change or none does. If it is given,
+            or the target is sharded, all ranks must make this call.
+        rank: Whose values to take, where the ranks that saved the file had their own. By default each rank
+            takes its own.
+        settings: Which value to take if the script has changed a setting, such as a learning rate: the
+            `"saved"` one or the `"new"` one. By default that is an error.
+        edit: Functions that edit the saved [`Weights`][confser.checkpoint.Weights] just this once, by path,
+            as in `{"model": function}`. They run after the migrations.
+        versions: The version of each module by its tag, for a source that does not record it, such as a plain
+            state dict.
+        storage_options: How to reach a URL's bucket, where the environment does not say.
 
-    The weights migrations that are due run first. `edit` then has a function for each path whose saved
-    weights are to be edited on this occasion, which gets a `Weights`. `versions` says, by tag, which version
-    the modules are in a source that does not say so itself, such as a plain state dict.
+    Raises:
+        CheckpointMismatchError: The checkpoint does not fit the target. The error lists every misfit.
+        CorruptCheckpointError: The file is damaged.
+        CheckpointError: The file is missing or is no checkpoint, a pattern matches nothing, or the target as
+            a whole cannot be changed in place.
 
-    Where the ranks that saved it had their own values, each of as many `ranks` gets its own, unless `rank`
-    says whose to take. By default `ranks` is the group that this process belongs to. If it is given, or the
-    target is sharded, all ranks must make this call; then all targets are restored, or none is.
+    Examples:
+        >>> cs.save("run.h5", {"weights": np.ones(3), "step": 7})
+        >>> weights = np.zeros(3)
+        >>> state = {"weights": weights, "step": 0}
+        >>> cs.restore("run.h5", state)
+        >>> weights, state["step"]
+        (array([1., 1., 1.]), 7)
     """
     if settings not in (None, "saved", "new"):
         raise CheckpointError(f'settings is "saved" or "new", not {settings!r}')

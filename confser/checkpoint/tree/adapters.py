@@ -31,7 +31,12 @@ def noting_in(notes: dict[Any, Any]) -> Iterator[None]:
 
 
 class Adapter(ABC):
-    """Turns one kind of foreign object into something that can be saved, and back."""
+    """Makes the objects of a class that you cannot change savable.
+
+    A subclass needs a `name`, its `types`, `get_state` and `set_state`. All else is optional. Pass an
+    instance to [`register_adapter`][confser.checkpoint.register_adapter]. The methods' `peers` are the path
+    and the object of everything in the same tree that has an adapter.
+    """
 
     name: ClassVar[str]
     """Stored in the file, as "package.Kind". `load` looks for the adapter under that package."""
@@ -49,6 +54,7 @@ class Adapter(ABC):
     """Whether its state is what the object's own `state_dict` gives, which may be, or hold, a module's."""
 
     def handles(self, value: Any) -> bool:
+        """Whether this adapter is for the value. By default, that is any instance of its `types`."""
         return isinstance(value, self.types or ())
 
     @abstractmethod
@@ -117,7 +123,29 @@ _registered: dict[str, Adapter] = {}
 
 
 def register_adapter(adapter: Adapter) -> None:
-    """Add an adapter without an entry point. It replaces any other of its name."""
+    """Let checkpoints hold the objects that an adapter handles.
+
+    Args:
+        adapter: It replaces any other of the same name.
+
+    Examples:
+        >>> class Tally:
+        ...     def __init__(self, counts):
+        ...         self.counts = counts
+        >>> class TallyAdapter(cs.Adapter):
+        ...     name, types = "acme.Tally", (Tally,)
+        ...
+        ...     def get_state(self, value, peers):
+        ...         return {"counts": value.counts}
+        ...
+        ...     def set_state(self, value, state, peers):
+        ...         return value  # The restore has filled its array.
+        >>> cs.register_adapter(TallyAdapter())
+        >>> cs.save("tally.h5", Tally(np.array([4, 2])))
+        >>> cs.restore("tally.h5", tally := Tally(np.array([0, 0])))
+        >>> tally.counts
+        array([4, 2])
+    """
     _registered[adapter.name] = adapter
     _candidates.cache_clear()
 

@@ -37,8 +37,12 @@ _BATCH_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Difference:
+    """One place where two trees differ, as `differences` gives it. It prints as a line of text."""
+
     path: str
+    """Where it is in the trees, such as `"model/head.weight"`."""
     description: str
+    """How they differ there, in words."""
     count: int | None = None
     """How many elements differ, for lists, and for arrays of one shape and dtype."""
     largest: float | None = None

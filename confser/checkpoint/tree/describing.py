@@ -183,7 +183,21 @@ def describe(tree: Any) -> Node:
 
 
 def walk_arrays(tree: Any) -> Iterator[tuple[str, Array]]:
-    """Each array of anything that can be saved, with its path. Objects and flat views are entered."""
+    """Go through every array that a checkpoint of the tree would hold, also those inside objects.
+
+    Args:
+        tree: Anything that [`save`][confser.checkpoint.save] takes.
+
+    Yields:
+        Each array's path, and its values as a numpy array, which may be a view of the original.
+
+    Raises:
+        CheckpointError: The tree holds a value that cannot be saved.
+
+    Examples:
+        >>> dict(cs.walk_arrays({"layers": [{"w": np.ones(2)}], "step": 7}))
+        {'layers/0/w': array([1., 1.])}
+    """
     for path, source in by_path(describe(tree), ArraySource).items():
         yield path, source.read(whole(source.shape))
 

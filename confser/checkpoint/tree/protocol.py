@@ -12,10 +12,17 @@ StateUpgrade = Callable[[Config, State], State]
 
 
 class Blueprint(Config):
-    """The config of a `Stateful` object, which can build that object again."""
+    """The config of a [`Stateful`][confser.checkpoint.Stateful] object, which can build that object again."""
 
     def build(self, state: State) -> "Stateful":
-        """Make the object from its loaded state, whose arrays it may keep as its own."""
+        """Make the object, for `load`.
+
+        Args:
+            state: What its `get_state` gave, newly loaded. The object may keep the arrays as its own.
+
+        Returns:
+            The new object.
+        """
         raise NotImplementedError
 
     def upgrade_state(self, state: State, upgrade: StateUpgrade) -> State:
@@ -28,7 +35,32 @@ class Blueprint(Config):
 
 
 class Stateful(ABC):
-    """An object that `save`, `load` and `restore` can handle."""
+    """The base of an object that `load` can build again, and whose state can have versions.
+
+    It is saved as two parts: a registered [`Blueprint`][confser.checkpoint.Blueprint], and a tree of state.
+    An object that is only ever restored needs no base, just `state_dict` and `load_state_dict`.
+
+    Examples:
+        >>> @cs.register("acme.SumConfig")
+        ... class SumConfig(cs.Blueprint):
+        ...     def build(self, state):
+        ...         return Sum(**state)
+        >>> class Sum(cs.Stateful):
+        ...     def __init__(self, total, count=0):
+        ...         self.total, self.count = total, count
+        ...
+        ...     def blueprint(self):
+        ...         return SumConfig()
+        ...
+        ...     def get_state(self):
+        ...         return {"total": self.total, "count": self.count}
+        ...
+        ...     def set_state(self, state):
+        ...         self.count = state["count"]
+        >>> cs.save("sum.h5", Sum(np.ones(2), count=3))
+        >>> cs.load("sum.h5").count
+        3
+    """
 
     @property
     def replicated(self) -> bool:
@@ -61,8 +93,18 @@ class Stateful(ABC):
 class Varying:
     """Marks a part of a state whose structure or shapes change as the object runs, such as a history.
 
-    It is saved as its `value`. `restore` replaces it rather than matching and filling it, and `build` and
-    `set_state` receive the bare value.
+    `restore` replaces such a part, where it would otherwise match and fill it. `build` and `set_state` get
+    the bare value.
+
+    Args:
+        value: What is saved.
+
+    Examples:
+        >>> cs.save("run.h5", {"samples": cs.Varying(np.ones(3))})
+        >>> state = {"samples": cs.Varying(np.zeros(0))}
+        >>> cs.restore("run.h5", state)
+        >>> state
+        {'samples': array([1., 1., 1.])}
     """
 
     value: Any

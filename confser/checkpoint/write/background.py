@@ -29,11 +29,22 @@ _forked = False
 
 
 class BackgroundSaver:
-    """Copies the state and returns, while a thread writes it. One save runs at a time.
+    """Saves files on another thread, so that training waits only while the state is copied.
 
-    A failure is raised by the next `save`, once that has been tried too, or by `wait`; or else it ends the
-    program with an error as it exits. In a process that may end without waiting for its threads, such as a
-    `Pool` worker, `save` writes before it returns. The memory for the copy is kept for the next save.
+    One save runs at a time, and the memory for its copy is kept for the next. Leaving a `with` block waits
+    for the last save. So does the program when it exits: if that save fails, it prints a message and ends
+    with status 1 (on Windows, the status is unchanged). Call `wait` before an `os._exit` of your own.
+
+    In a `Pool` worker or other daemon, a forked child, or a program that is already exiting, `save` writes
+    before it returns. For a folder, use `Checkpoints(..., background=True)`.
+
+    Examples:
+        >>> weights = np.zeros(2)
+        >>> with cs.BackgroundSaver() as saver:
+        ...     saver.save("run.h5", {"weights": weights})
+        ...     weights += 1  # The file is not affected.
+        >>> cs.load("run.h5")
+        {'weights': array([0., 0.])}
     """
 
     _errors: list[BaseException]
@@ -52,13 +63,24 @@ class BackgroundSaver:
         metrics: Mapping[str, float] | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        """Like `confser.save`. The file gets the values that the tree has now."""
+        """Wait for the last save, copy the tree as it is now, and start writing the copy.
+
+        Args:
+            path: A path or a URL.
+            tree: As for [`save`][confser.checkpoint.save].
+            metrics: Named numbers to keep with it.
+            ranks: The processes that save it together, as for `save`.
+
+        Raises:
+            CheckpointError: The tree cannot be saved, or the save before this one failed. In the second case
+                this one is still made.
+        """
         with self.turn():
             dispatch(locate_target(path), tree, unguarded(metrics), ranks, self.start)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for the last save, and keep other threads from starting one. Its failure is raised last."""
+        """For `Checkpoints`: wait for the last save, hold off others, and raise its failure at the end."""
         with self._lock:
             self._turns += 1
             try:
@@ -71,7 +93,7 @@ class BackgroundSaver:
                 self.wait()
 
     def start(self, root: Node, finish: Callable[[Node], None]) -> None:
-        """Run `finish` on a copy of the tree. The caller holds the `turn`."""
+        """For `Checkpoints`: run `finish` on a copy of the tree. The caller holds the `turn`."""
         # A second turn is a signal handler's, and the save that it interrupts will use the memory.
         if self._turns > 1 or not _waits_for_threads():
             finish(root)
@@ -102,7 +124,11 @@ class BackgroundSaver:
             run()
 
     def wait(self) -> None:
-        """Return once the last save is durable, or raise the first failure that nobody has heard of."""
+        """Return once the last save is durable.
+
+        Raises:
+            CheckpointError: A save failed. Each failure is raised once.
+        """
         with self._lock:
             self._finished.wait()
             _unawaited.discard(self)

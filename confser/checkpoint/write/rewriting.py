@@ -30,7 +30,25 @@ from confser.serial import MigrationStep, to_dict
 
 
 def consolidate(source: File, target: File, *, storage_options: StorageOptions | None = None) -> None:
-    """Write a checkpoint and its shards as the one file that a single process would have saved."""
+    """Write a checkpoint that has shards or packs as one file, which needs no other.
+
+    Its metrics and the values of all its ranks are kept. Nothing is migrated, and no class is needed.
+
+    Args:
+        source: The path or URL of the checkpoint.
+        target: A path, a URL, or a file opened with `"wb"`.
+        storage_options: How to reach the bucket of either URL, where the environment does not say.
+
+    Raises:
+        CorruptCheckpointError: The source is damaged, or lacks a shard or a pack.
+        CheckpointError: The source is missing, or the target cannot be written.
+
+    Examples:
+        >>> step = cs.Checkpoints("runs/a", incremental=True).save(1, {"w": np.ones(2)})
+        >>> cs.consolidate(step, "alone.h5")
+        >>> cs.load("alone.h5")
+        {'w': array([1., 1.])}
+    """
     source, target = with_options(source, storage_options), with_options(target, storage_options)
     with Reader(source) as reader:
         save_alone(

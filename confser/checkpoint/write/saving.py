@@ -34,12 +34,27 @@ def save(
     ranks: Ranks | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
-    """Save a tree of arrays, plain data, configs and stateful objects to a path, a URL or a binary file.
+    """Save a tree to one checkpoint file.
 
-    A path is replaced atomically and durably: whatever happens, it holds the whole old or the whole new file.
-    `ranks` all make this call, and save one checkpoint between them. By default they are those that the
-    tree is spread over, if it has sharded state or values that are private to a rank.
-    `storage_options` say how to reach a URL's bucket, where the environment does not.
+    A path is replaced atomically and durably: whatever happens, it holds the whole old file or the whole new
+    one. Missing folders are made. A file object is written at its position, and not atomically.
+
+    Args:
+        file: A path, an `s3://`, `gs://` or `az://` URL, or a file opened with `"wb"`.
+        tree: Arrays, plain data, configs and objects such as models, nested in dicts, lists and tuples.
+        metrics: Named numbers to keep with it, such as `{"loss": 0.1}`. Reading them later reads no array.
+        ranks: The processes that all make this call, and save one checkpoint between them. By default the
+            tree decides: all take part if it has sharded state or values that belong to one rank.
+        storage_options: How to reach a URL's bucket, where the environment does not say.
+
+    Raises:
+        CheckpointError: The tree holds a value that cannot be saved, a metric is not a number, or the file
+            cannot be written.
+
+    Examples:
+        >>> cs.save("run.h5", {"weights": np.ones(3), "step": 7}, metrics={"loss": 0.1})
+        >>> cs.load("run.h5")
+        {'weights': array([1., 1., 1.]), 'step': 7}
     """
     dispatch(locate_target(with_options(file, storage_options)), tree, unguarded(metrics), ranks)
 

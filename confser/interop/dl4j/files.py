@@ -58,7 +58,24 @@ def _opened(file: File) -> Iterator[tuple[IO[bytes], int, str]]:
 
 
 def kind_of(file: File) -> Kind | None:
-    """What kind of DL4J file this is, or None. It reads only the file's start, and a zip's directory."""
+    """Tell what kind of DL4J file this is. It reads only the file's start, and a zip's directory.
+
+    Args:
+        file: A path, a URL or a file opened with `"rb"`.
+
+    Returns:
+        `"model"`, `"configuration"`, `"array"` or `"normalizer"`, or None for any other file.
+
+    Raises:
+        CheckpointError: It is a folder.
+        OSError: The file cannot be opened.
+
+    Examples:
+        >>> from io import BytesIO
+        >>> from confser.interop import dl4j
+        >>> dl4j.kind_of(BytesIO(b'{"confs": []}'))
+        'configuration'
+    """
     with _opened(file) as (opened, _, _):
         head = opened.read(_HEAD_BYTES)
         if head.startswith(b"PK"):
@@ -79,7 +96,18 @@ def kind_of(file: File) -> Kind | None:
 
 
 def read_array(file: File) -> Array:
-    """The array in a file that `Nd4j.saveBinary` or `Nd4j.write` wrote."""
+    """Read the array in a file that `Nd4j.saveBinary` or `Nd4j.write` wrote.
+
+    Args:
+        file: A path, a URL or a file opened with `"rb"`.
+
+    Returns:
+        A numpy array.
+
+    Raises:
+        CheckpointError: The file is damaged, or holds no array.
+        OSError: The file cannot be opened.
+    """
     with _opened(file) as opened:
         stream = Stream(*opened)
         array = stream.array()
@@ -88,7 +116,18 @@ def read_array(file: File) -> Array:
 
 
 def read_normalizer(file: File) -> Normalizers:
-    """The `features` and `labels` normalizers of a `NormalizerSerializer` file or of a model zip."""
+    """Read the normalizers of a `NormalizerSerializer` file or of a model's zip.
+
+    Args:
+        file: A path, a URL or a file opened with `"rb"`.
+
+    Returns:
+        A named pair of the normalizers for the `features` and for the `labels`.
+
+    Raises:
+        CheckpointError: The file is damaged, or is a Java object stream, which confser never decodes.
+        OSError: The file cannot be opened.
+    """
     if kind_of(file) == "model":
         with open_model(file) as model:
             return model.normalizers()

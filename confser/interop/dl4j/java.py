@@ -88,7 +88,11 @@ class Context:
 
 
 class JavaObject:
-    """One object of the JSON, in the newest dialect. It notes which of its keys have been read."""
+    """One object of DL4J's JSON, in the spelling of the newest release, as a translation gets it.
+
+    `java[key]` reads a value that must be there. It notes which keys have been read, and one that a
+    translation leaves unread is an error.
+    """
 
     input_type: InputType
     """For a layer that is being translated: the type of its (first) input."""
@@ -98,7 +102,9 @@ class JavaObject:
             raise PlacedError(path, f"expected an object, not {repr(fields)[:40]}")
         self.fields, self.path, self.context, self.layer = fields, path, context, layer
         self.java_class = str(fields.get(CLASS, ""))
+        """The name of its class, as the file gives it."""
         self.name = self.java_class.replace("$", ".").rpartition(".")[2]
+        """The name of its class without the package."""
         self._read = {*_WITHOUT_EFFECT, *context.ignore_keys}
 
     @property
@@ -120,12 +126,14 @@ class JavaObject:
         return value
 
     def size(self, key: str) -> int:
+        """The value of a key, which must be a whole number from 1."""
         value = self[key]
         if type(value) is not int or value < 1:
             raise self.error(f"{key} is {value!r}, but must be a whole number from 1")
         return value
 
     def choice(self, key: str, table: Mapping[Any, T], default: Any = None) -> T:
+        """What `table` has for the value of a key. Any other value is an error that lists the choices."""
         value = self.get(key, default)
         if value not in table:
             raise self.error(f"{key} is {value!r}, but confser knows only {', '.join(map(str, table))}")
@@ -136,12 +144,15 @@ class JavaObject:
         self._read.update(keys)
 
     def child(self, key: str) -> "JavaObject":
+        """The object under a key, untranslated."""
         return self.within(self[key], key)
 
     def children(self, key: str) -> list["JavaObject"]:
+        """The objects in the list under a key, untranslated."""
         return [self.within(fields, f"{key}[{index}]") for index, fields in enumerate(self.get(key, ()))]
 
     def within(self, fields: Any, place: str) -> "JavaObject":
+        """An object for `fields` that lie at `place` within this one."""
         return JavaObject(fields, f"{self.path}.{place}", self.context, self.layer)
 
     def part(self, key: str, default: Any = None) -> Any:
@@ -149,10 +160,12 @@ class JavaObject:
         return default if default is not None and self.get(key) is None else self.child(key).translated()
 
     def lookup(self, registered: Mapping[str, T], built_in: Mapping[str, T]) -> T | None:
+        """The entry for its class: a registered one, or else a built-in one, or else None."""
         own = built_in.get(self.own_name or "")
         return registered.get(self.java_class) or registered.get(self.name) or own
 
     def translated(self) -> Any:
+        """The config that its class's translation makes of it."""
         translation = self.lookup(REGISTERED, BUILT_IN)
         if translation is None:
             raise self.error(
@@ -165,6 +178,7 @@ class JavaObject:
         return result
 
     def require_all_read(self) -> None:
+        """Raise a `ConfigError` if a key that has a value was neither read nor ignored."""
         unread = [key for key in self.fields if key not in self._read and not key.startswith("cudnn")]
         unknown = [key for key in unread if self.get(key) not in (None, [], {})]
         in_file = self.context.unknown_keys
@@ -179,6 +193,7 @@ class JavaObject:
             )
 
     def error(self, cause: str, remedy: Remedy | None = None) -> PlacedError:
+        """A `ConfigError` to raise, which says where in the JSON this object is."""
         return PlacedError(self.path, cause, remedy)
 
     def caveat(self, text: str) -> None:
@@ -187,10 +202,27 @@ class JavaObject:
 
 
 def register(java_class: str, *, layout: str | Translation | None = None) -> Callable[[T], T]:
-    """Decorates a function from a `JavaObject` of this class, named with or without its package, to a config.
+    """Add the translation of a Java class, which is a function from its `JavaObject` to a config.
 
-    A layer with parameters needs `layout`: the name of the DL4J layer that stores its own alike, or a
-    function from the `JavaObject` to a list of `Block`s.
+    Args:
+        java_class: Its name, with or without the package. A built-in translation of that name gives way.
+        layout: For a layer with parameters. It is the name of the DL4J layer that stores its own alike, or a
+            function from the `JavaObject` to a list of `Block`s, in the order of storage.
+
+    Returns:
+        A decorator for the function.
+
+    Examples:
+        >>> import json
+        >>> from confser.interop import dl4j
+        >>> @dl4j.register("AcmeActivation")
+        ... def acme_activation(java):
+        ...     return cs.LeakyReLU(java["slope"])
+        >>> activation = {"@class": "com.acme.AcmeActivation", "slope": 0.1}
+        >>> layer = {"nin": 4, "nout": 2, "activationFn": activation, "lossFn": {"MSE": {}}}
+        >>> with open("configuration.json", "w") as file:
+        ...     json.dump({"confs": [{"layer": {"output": layer}}]}, file)
+        >>> run = dl4j.load("configuration.json")
     """
 
     def add(translation: Any) -> Any:

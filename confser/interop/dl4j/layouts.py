@@ -28,7 +28,18 @@ _GATE_ORDER = (3, 1, 2, 0)
 
 
 class Block(NamedTuple):
-    """One of DL4J's parameters. `target` names confser's, or maps several names to their conversions."""
+    """One parameter of a DL4J layer, as it lies in the model's flat array.
+
+    Attributes:
+        key: DL4J's name for it, such as `"W"`.
+        shape: Its shape in DL4J.
+        target: confser's name for it, such as `"weight"`. Or a mapping from several names to the functions
+            that make each from DL4J's array.
+        order: `"C"` if it is stored row by row, or `"F"` if column by column.
+        kind: What it is to DL4J's updaters and penalties: a `"weight"`, a `"bias"`, an `"unpenalized"`
+            parameter, or a `"statistic"`, which is not trained.
+        pretrain_only: Whether only pretraining changes it.
+    """
 
     key: str
     shape: tuple[int, ...]
@@ -41,17 +52,21 @@ class Block(NamedTuple):
 
     @property
     def size(self) -> int:
+        """How many values it has."""
         return math.prod(self.shape)
 
     @property
     def targets(self) -> Mapping[str, Convert]:
+        """`target`, always as a mapping."""
         return {self.target: np.asarray} if isinstance(self.target, str) else self.target
 
     def converted(self, flat: Array) -> dict[str, Array]:
+        """confser's arrays by name, given its part of the flat array."""
         values = flat.reshape(self.shape, order=self.order)
         return {name: convert(values) for name, convert in self.targets.items()}
 
     def renamed(self, key: str, prefix: str) -> "Block":
+        """A copy with another key, and a prefix before each of confser's names."""
         return self._replace(key=key, target={prefix + name: how for name, how in self.targets.items()})
 
 

@@ -50,10 +50,37 @@ def load(
     ignore_keys: Collection[str] = (),
     encoding: str | None = None,
 ) -> Trainer:
-    """The run in a ModelSerializer zip, or an untrained one for a bare configuration.json.
+    """Import a DL4J model as a `Trainer`, with its weights, updater state, counters and normalizer.
 
-    Files up to 1.0.0-beta2 need the `batch_size` that they were trained with before they train again.
-    The other arguments settle what a file may leave open; an error says when one is needed.
+    The arguments after `file` supply what some files leave out. An error says when one is needed. It warns if
+    predictions will differ from DL4J's, and [`report`][confser.interop.dl4j.report] says all that it did.
+
+    Args:
+        file: A zip of `ModelSerializer`, or a bare `configuration.json`, which gives an untrained run. It is
+            a path, a URL or a file opened with `"rb"`.
+        batch_size: The one that the model was trained with. A file up to 1.0.0-beta2 needs it to train again.
+        input_types: The type of each input by its name, where no layer shows its size.
+        conv1d_release: The release that wrote its 1D convolutions, whose weights changed their order.
+        ignore_keys: Keys of the JSON that confser does not know, and that you know to have no effect.
+        encoding: That of the JSON, if it is not UTF-8.
+
+    Returns:
+        The run, ready to predict, train or be saved.
+
+    Raises:
+        ConfigError: The configuration has a class or a key that confser does not know, or lacks a fact.
+        CheckpointError: The file is damaged, or is no DL4J model.
+        OSError: The file cannot be opened.
+
+    Examples:
+        >>> import json
+        >>> from confser.interop import dl4j
+        >>> layer = {"nin": 4, "nout": 2, "activationFn": {"TanH": {}}, "lossFn": {"MSE": {}}}
+        >>> with open("configuration.json", "w") as file:  # As DL4J's toJson writes it, but shorter.
+        ...     json.dump({"confs": [{"layer": {"output": layer}}]}, file)
+        >>> run = dl4j.load("configuration.json")
+        >>> run.predict(np.ones((1, 4))).shape
+        (1, 2)
     """
     with open_model(file) as model:
         found = _translate(
@@ -80,7 +107,22 @@ def read_config(
     ignore_keys: Collection[str] = (),
     encoding: str | None = None,
 ) -> TrainerConfig:
-    """The `model` and `training` configs that `load` would give the run, without reading any weights."""
+    """Translate a DL4J model's configuration, and read no weights.
+
+    It takes the arguments of [`load`][confser.interop.dl4j.load], and raises the same errors.
+
+    Returns:
+        The run's `model` and `training` configs.
+
+    Examples:
+        >>> import json
+        >>> from confser.interop import dl4j
+        >>> layer = {"nin": 4, "nout": 2, "activationFn": {"TanH": {}}, "lossFn": {"MSE": {}}}
+        >>> with open("configuration.json", "w") as file:  # As DL4J's toJson writes it, but shorter.
+        ...     json.dump({"confs": [{"layer": {"output": layer}}]}, file)
+        >>> type(dl4j.read_config("configuration.json").model).__name__
+        'Sequential'
+    """
     with open_model(file) as model:
         return _translate(
             model, Context(batch_size, conv1d_release, ignore_keys, encoding), input_types or {}
@@ -90,9 +132,21 @@ def read_config(
 def read_weights(
     file: File, *, conv1d_release: Conv1DRelease = None, encoding: str | None = None
 ) -> dict[str, Array]:
-    """A zip's parameters in confser's names and layouts, even if it has layers that confser cannot run.
+    """Read a model's parameters in confser's names and layouts, even if confser cannot run its layers.
 
-    From the first to the last layer whose layout is unknown, the values come flat, as "FIRST/flat".
+    Args:
+        file: A zip of `ModelSerializer`: a path, a URL or a file opened with `"rb"`.
+        conv1d_release: As for [`load`][confser.interop.dl4j.load].
+        encoding: As for `load`.
+
+    Returns:
+        The arrays under names such as `"layer0/weight"`. From the first to the last layer whose layout is
+            unknown, the values come flat, under that first layer's name and `"/flat"`.
+
+    Raises:
+        ConfigError: The configuration cannot be read.
+        CheckpointError: The file is damaged, or has no weights.
+        OSError: The file cannot be opened.
     """
     with open_model(file) as model:
         topology = _topology(model, Context(conv1d_release=conv1d_release, encoding=encoding, surveying=True))

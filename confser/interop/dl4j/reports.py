@@ -11,7 +11,10 @@ from confser.training import Event, Listener, Trainer, TrainingConfig
 
 @register("confser.ImportReport")
 class ImportReport(Listener):
-    """It is one of the run's listeners, so it is saved with the run, and warns once when training starts."""
+    """What an import did, and where the run differs from DL4J's. Print it to read it.
+
+    It is one of the run's listeners, so it is saved with the run. It warns once when training starts.
+    """
 
     steps: Sequence[str] = ()
     """How the file was brought up to date."""
@@ -23,6 +26,7 @@ class ImportReport(Listener):
     """Where predictions differ too. `load` warns of these."""
 
     def initial_state(self) -> State:
+        """It remembers whether it has warned."""
         return {"warned": False}
 
     def on_start(self, event: Event, state: State) -> None:
@@ -46,7 +50,23 @@ class ImportReport(Listener):
 
 
 def report(run: Trainer | TrainingConfig) -> ImportReport | None:
-    """The report of the import that this run stems from, if it does."""
+    """Find the report of the import that a run stems from, also after it was saved and loaded.
+
+    Args:
+        run: A trainer, or its config.
+
+    Returns:
+        The report, or None if the run was not imported.
+
+    Examples:
+        >>> import json
+        >>> from confser.interop import dl4j
+        >>> layer = {"nin": 4, "nout": 2, "activationFn": {"TanH": {}}, "lossFn": {"MSE": {}}}
+        >>> with open("configuration.json", "w") as file:  # As DL4J's toJson writes it, but shorter.
+        ...     json.dump({"confs": [{"layer": {"output": layer}}]}, file)
+        >>> dl4j.report(dl4j.load("configuration.json")).prediction_caveats
+        ()
+    """
     config = run.config if isinstance(run, Trainer) else run
     return next((listener for listener in config.listeners if isinstance(listener, ImportReport)), None)
 

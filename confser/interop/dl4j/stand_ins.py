@@ -16,7 +16,11 @@ from confser.serial import register, replace
 
 @register("confser.UnknownSchedule")
 class UnknownSchedule(Schedule):
-    """Stands for a number that the file does not settle. Training with it is an error."""
+    """Stands for a number that the file does not settle. Training with it is an error.
+
+    Args:
+        reason: What is missing, for the error's message.
+    """
 
     reason: str
 
@@ -27,7 +31,11 @@ class UnknownSchedule(Schedule):
 
 @register("confser.UnknownLoss")
 class UnknownLoss(Loss):
-    """Predicts through its activation. Training or evaluating with it is an error."""
+    """Stands for a loss that has no translation. The run predicts, but cannot train or evaluate.
+
+    Attributes:
+        reason: Why there is none, for the error's message.
+    """
 
     reason: str
 
@@ -40,7 +48,11 @@ class UnknownLoss(Loss):
 
 @register("confser.AlongFirstAxis")
 class AlongFirstAxis(Normalizer):
-    """Runs `base` along axis 1 of a batch, as DL4J does even where the channels come last."""
+    """Runs `base` along axis 1 of a batch, as DL4J does even where the channels come last.
+
+    Args:
+        base: The normalizer.
+    """
 
     base: Normalizer
 
@@ -60,7 +72,12 @@ class AlongFirstAxis(Normalizer):
 
 @register("confser.ScaledSchedule")
 class ScaledSchedule(Schedule):
-    """base · factor"""
+    """Another schedule, multiplied by a number.
+
+    Args:
+        base: The schedule.
+        factor: The number.
+    """
 
     base: Schedule
     factor: Finite
@@ -71,7 +88,13 @@ class ScaledSchedule(Schedule):
 
 @register("confser.CompoundSchedule")
 class CompoundSchedule(Schedule):
-    """initial · factor(start) ··· factor(iteration): each step multiplies the rate of the step before."""
+    """A rate that each step multiplies by a factor, as old releases of DL4J decay theirs.
+
+    Args:
+        initial: The value before `start`.
+        factor: What each step multiplies the value of the step before by.
+        start: The first step that does so.
+    """
 
     initial: Finite
     factor: Schedule

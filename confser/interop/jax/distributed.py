@@ -14,7 +14,14 @@ from confser.errors import CheckpointError
 
 
 class JaxRanks(Mailbox):
-    """The processes that `jax.distributed.initialize` has joined. They talk through its coordinator."""
+    """The processes that `jax.distributed.initialize` has joined, for `ranks=`.
+
+    You need it only where the tree has no array that is sharded across them. They talk through JAX's
+    coordinator.
+
+    Raises:
+        CheckpointError: `jax.distributed.initialize` has not been called.
+    """
 
     def __init__(self) -> None:
         if global_state.client is None:

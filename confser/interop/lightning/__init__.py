@@ -22,9 +22,12 @@ class Trainer(pl.Trainer):
 
     A run that is killed and resumed ends with the same bits as one that never stopped. Each checkpoint is
     the usual file, with a digest at its end and one more key for the state that Lightning leaves out.
+
+    [The guide](../guides/lightning.md) has a whole example.
     """
 
     callbacks: list[pl.Callback]
+    """As in Lightning. During `fit`, the first is confser's own."""
     _names_of_lightning: Collection[str] = ()
     ignore_data_skip = False
     """Set it to resume a stream that cannot repeat itself. The epoch's data then starts again."""
@@ -41,11 +44,15 @@ class Trainer(pl.Trainer):
             self.strategy.checkpoint_io = files.SealingIO()
 
     def fit(self, *args: Any, **options: Any) -> None:
-        """As Lightning's own, but `ckpt_path="last"` is the newest sound checkpoint, or else a fresh start.
+        """Train as Lightning's own does, with the same arguments.
 
-        `ckpt_path` may also be a folder of checkpoints, which is searched in the same way, or one
-        checkpoint, which raises a `DamageError` if it is damaged. SIGTERM saves at the next step, and then
-        raises `SystemExit` with status 143.
+        `ckpt_path="last"` resumes the newest sound checkpoint, or starts afresh if there is none. It may also
+        be a folder, which is searched in the same way, or one checkpoint.
+
+        Raises:
+            DamageError: The checkpoint that you named is damaged, or all that were found are.
+            CheckpointError: The checkpoint cannot be resumed exactly. See `accept_inexact`.
+            SystemExit: SIGTERM came, and the step was finished and saved. The status is 143.
         """
         call = signature(super().fit).bind(*args, **options)
         choice = files.choose(self, call.arguments.get("ckpt_path"))

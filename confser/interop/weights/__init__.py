@@ -45,20 +45,54 @@ Node = nodes.Node
 
 
 def weights_of(source: Any, *, part: str | None = None) -> Weights:
-    """The weights of a mapping, a Trainer, an Optimizer, a torch module, or a file of any kind that has some.
+    """Take the weights out of a model or a file, as one dict of numpy arrays.
 
-    Of a tree that holds one model among other things, they are that model's. `part` is the path of the one
-    to take, such as "ema". The keys of nested mappings are joined with slashes. Tied names get the same
-    array object.
+    A torch module gives the names of its state dict, without the prefixes of `torch.compile` and DDP. A
+    `cs.Trainer` or `cs.Optimizer` gives those of its `params`, without any normalizer. Nested keys are joined
+    with slashes. Numbers and text are left out. Weights migrations that are due run first.
+
+    Args:
+        source: One of those, nested dicts of arrays, or the path of a checkpoint or a weights file. A tree
+            gives the weights of its one model, or all its arrays if it has none.
+        part: The path of the model to take, such as `"ema"`, where there are several.
+
+    Returns:
+        The arrays by name. Tied names have the same array object.
+
+    Raises:
+        CheckpointError: The file cannot be read, the source has several models or no such `part`, or two keys
+            would give the same name.
+
+    Examples:
+        >>> from confser.interop.weights import weights_of
+        >>> weights_of({"head": {"w": np.ones(2)}, "step": 7})
+        {'head/w': array([1., 1.])}
     """
     with _model(source, part) as model:
         return _with_ties(_arrays(model), _values)
 
 
 def save_weights(path: FilePath, source: Any, *, part: str | None = None) -> list[str]:
-    """Write `weights_of(source)` atomically, in the format that the extension of `path` names.
+    """Write weights to a safetensors or npz file, which is replaced whole or not at all.
 
-    The file notes the versions of the modules, for `load_weights`. Returns the names that it holds.
+    The file records the versions of the modules, so that `load_weights` can migrate it later.
+
+    Args:
+        path: A path or URL that ends in `.safetensors` or `.npz`.
+        source: A model or a file, as for [`weights_of`][confser.interop.weights.weights_of].
+        part: The path of the model to take, where there are several.
+
+    Returns:
+        The names of the weights.
+
+    Raises:
+        CheckpointError: `weights_of` would fail, the extension is another one, or the file cannot be written.
+
+    Examples:
+        >>> import torch
+        >>> from confser.interop.weights import save_weights
+        >>> save_weights("model.safetensors", torch.nn.Linear(2, 1))
+        ['weight', 'bias']
     """
     with _model(source, part) as model:
         weights = _with_ties(_arrays(model), lambda arrays: list(map(StoredArray, arrays)))
@@ -76,11 +110,34 @@ def load_weights(
     edit: Callable[[checkpoint.Weights], object] | None = None,
     versions: Mapping[str, int] | None = None,
 ) -> list[str]:
-    """Copy `weights_of(source)` into a mapping, a Trainer, an Optimizer or a torch module: all, or nothing.
+    """Copy weights into a model by their names: all of them, or none.
 
-    The weights migrations that are due run first, and then `edit`; `versions` is as for `restore`.
-    A dtype is converted if that changes no value, or with `cast`. Without `strict`, names may be missing on
-    either side. Returns the names in the target that got no value.
+    Unlike a restore, it leaves alone the train or eval mode, and which parameters are frozen.
+
+    Args:
+        source: A model or a file, as for [`weights_of`][confser.interop.weights.weights_of].
+        target: A torch module, a `cs.Trainer`, a `cs.Optimizer`, or nested dicts and lists of arrays.
+        part: The path of the model to take, where the source has several.
+        strict: If false, names may be missing on either side, as long as one fits.
+        cast: Allow rounding to a smaller float type. Otherwise a dtype is converted only if no value changes.
+        edit: A function that first edits the [`Weights`][confser.checkpoint.Weights], after any migrations.
+        versions: The version of each module by its tag, for a source that does not record it.
+
+    Returns:
+        The names in the target that got no value.
+
+    Raises:
+        CheckpointMismatchError: The names, shapes or dtypes do not fit. The target is unchanged.
+        CheckpointError: `weights_of` would fail.
+
+    Examples:
+        >>> from confser.interop.weights import load_weights
+        >>> np.savez("model.npz", body=np.ones(2))
+        >>> model = {"body": np.zeros(2), "head": np.zeros(1)}
+        >>> load_weights("model.npz", model, strict=False)
+        ['head']
+        >>> model["body"]
+        array([1., 1.])
     """
     target = _unwrapped(target)
     places = by_name(_places(_entries(target), ""))

@@ -69,7 +69,24 @@ def write_weights(path: FilePath, weights: Mapping[str, Sliceable], notes: Notes
 
 
 def read_weights(path: FilePath) -> Weights:
-    """Every array of a safetensors or npz file."""
+    """Read every array of a safetensors or npz file as it is, with no migration.
+
+    Args:
+        path: A path or URL that ends in `.safetensors` or `.npz`.
+
+    Returns:
+        A dict of numpy arrays, by name.
+
+    Raises:
+        CheckpointError: The file is missing or damaged, or has another extension.
+        MissingExtraError: It is a safetensors file, and the extra `safetensors` is not installed.
+
+    Examples:
+        >>> from confser.interop.weights import read_weights
+        >>> np.savez("model.npz", w=np.ones(2))
+        >>> read_weights("model.npz")
+        {'w': array([1., 1.])}
+    """
     return read_weights_and_notes(path)[0]
 
 

@@ -34,18 +34,35 @@ class Place(NamedTuple):
 class ResumableLoader(DataLoader[Any]):
     """Wraps a `DataLoader`, so that a checkpoint holds its exact place.
 
-    Iterating gives the batches that remain of the current epoch, and then moves on to the next epoch.
+    Iterating gives the batches that remain of the current epoch, and then moves on to the next epoch. Batches
+    that workers have prefetched do not count. Reading batches does not touch your loop's own random state.
 
     Args:
         loader: A `DataLoader` over any dataset or stream, also one that accelerate or Fabric has prepared, or
             a `StatefulDataLoader`. Any other iterable of batches is read as a stream.
-        seed: The order and every random draw in the dataset follow from it. By default it is drawn once from
-            the sampler's generator, or else from torch's.
+        seed: The order and every random draw in the dataset follow from it, so the order differs from that of
+            the bare loader. By default it is drawn once from the loader's generator, or else from torch's.
         **changes: For Lightning and Fabric, which build a loader anew to give it another `sampler`.
+
+    Raises:
+        DataError: `loader` is not iterable, or is an iterator, which can be read only once.
+
+    Examples:
+        >>> from torch.utils.data import DataLoader
+        >>> from confser.interop.torch import ResumableLoader
+        >>> first = ResumableLoader(DataLoader(range(6), batch_size=2))
+        >>> next(iter(first))
+        tensor([0, 1])
+        >>> cs.save("place.h5", first)
+        >>> second = ResumableLoader(DataLoader(range(6), batch_size=2))
+        >>> cs.restore("place.h5", second)
+        >>> list(second)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     seed: int
     place: Place
+    """For confser's trainers: all that says where the loader is, which `state_dict` takes."""
     _flow: shells.Delivered | None
     _in_loop = _is_resumed_in_loop = False
 
@@ -76,7 +93,7 @@ class ResumableLoader(DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
-        """Counts from 0, and goes up when a loop that has received the epoch's last batch ends."""
+        """The current epoch, from 0. It goes up when a loop ends that has received the last batch."""
         return self.place.epoch
 
     @property

@@ -24,13 +24,36 @@ from confser.signals import Uninterrupted
 
 
 class FlatOptimizer(torch.optim.Optimizer):
-    """Runs an updater on the CPU. The parameters become views of its flat buffers.
+    """A torch optimizer that runs one of confser's updaters, on the CPU.
 
-    `params` is a module, or whatever torch's optimizers take. A parameter group may have its own "updater",
-    "regularization", "gradient_normalization" and "constraints". Its "lr", "betas", "momentum", "eps" and
-    "weight_decay" start as the updater's and are read on every step, so torch's schedulers work.
+    The parameters become views of its flat buffers, so that a step takes a few calls however many they are. A
+    parameter group may have its own `"updater"`, `"regularization"`, `"gradient_normalization"` and
+    `"constraints"`. Its `"lr"`, `"betas"`, `"momentum"`, `"eps"` and `"weight_decay"` start as the updater's
+    and are read on every step, so torch's schedulers work.
+
+    Args:
+        params: A module, or whatever torch's optimizers take.
+        updater: The rule of the update, such as `cs.Adam(0.01)`.
+        regularization: Penalties such as `cs.L2`, or `cs.WeightDecay`.
+        gradient_normalization: A way to clip or rescale the gradients, such as `cs.ClipGlobalNorm`.
+        constraints: Limits that the parameters are held to after each step, such as `cs.MaxNorm`.
+
+    Raises:
+        ConfigError: A setting is not valid, or `ClipGlobalNorm` would have to span several groups.
+
+    Examples:
+        >>> import torch
+        >>> from confser.interop.torch import FlatOptimizer
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = FlatOptimizer([weight], cs.Sgd(0.25))
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.tolist()
+        [0.75, 0.75]
     """
 
+    iteration: int
+    """How many steps it has taken."""
     epoch: int
     """For schedules that count epochs; the caller's loop sets it."""
 
@@ -52,6 +75,7 @@ class FlatOptimizer(torch.optim.Optimizer):
         super().__init__(params, options_of(updater))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group as in torch. It may have an `"updater"` and other settings of its own."""
         own = {key: param_group.pop(key) for key in Settings._fields if key in param_group}
         settings = _checked(self._settings._replace(**own))
         all_settings = [settings, *(group.settings for group in self._groups)]
@@ -82,6 +106,7 @@ class FlatOptimizer(torch.optim.Optimizer):
             group.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters from their gradients. With a `closure`, call that first and return its loss."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -98,6 +123,7 @@ class FlatOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        """As torch's, with each group's settings and the counts of steps and epochs too."""
         self._writes.require_finished()
         self._follow_options()
         state = super().state_dict()
@@ -122,6 +148,7 @@ class FlatOptimizer(torch.optim.Optimizer):
         return [check_group(group, number, state_dict) for number, group in enumerate(self._groups)]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take what `state_dict` gave. Other updaters or shapes raise a `CheckpointMismatchError`."""
         upgrades = self.check_state_dict(state_dict)
         pairs = list(zip(self._groups, state_dict["param_groups"], strict=True))
         states = [
@@ -138,7 +165,7 @@ class FlatOptimizer(torch.optim.Optimizer):
         self.take_state(state_dict["iteration"], states)
 
     def fresh_state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
-        """As before their first steps. A master takes its parameter's values at the next one."""
+        """For a restore: the state that these parameters have before their first step."""
         initial = {
             id(parameter): group.flat.config.updater.initial_state()
             for group in self._groups

@@ -37,9 +37,27 @@ _WITHOUT_COUNTERPART = ("maximize", "dampening", "lr_decay", "differentiable")
 
 
 def convert_optimizer(optimizer: optim.Optimizer) -> FlatOptimizer:
-    """An optimizer that continues the trajectory of this one, up to rounding.
+    """Make a `FlatOptimizer` that goes on where one of torch's optimizers is, up to rounding.
 
     The two share their parameter groups, so schedulers that were made for the old one steer the new one.
+
+    Args:
+        optimizer: One of torch's own, with its parameters on the CPU. Do not step it afterwards.
+
+    Returns:
+        The new optimizer, with the old one's state.
+
+    Raises:
+        ConfigError: No updater matches its class or one of its options. The message lists the classes that do
+            convert.
+
+    Examples:
+        >>> import torch
+        >>> from confser.interop.torch import convert_optimizer
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = convert_optimizer(torch.optim.AdamW(model.parameters(), lr=0.01))
+        >>> optimizer.param_groups[0]["lr"]
+        0.01
     """
     if type(optimizer) not in _UPDATERS:
         known = ", ".join(kind.__name__ for kind in _UPDATERS)

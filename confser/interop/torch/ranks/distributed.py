@@ -18,10 +18,14 @@ from confser.interop.torch.ranks.dtensors import is_dtensor
 
 
 class TorchRanks(Mailbox):
-    """The ranks of torch's default process group.
+    """The processes of torch's default process group, for `ranks=`.
 
-    They talk through the group's store, so that it works with any backend and from a background thread, and
-    a rank that saves by itself cannot be mistaken by the others for one that sends gradients.
+    You need it only where the tree does not show that all must take part, as with the stages of a pipeline.
+    They talk through the group's key-value store, so this works with any backend, and never mixes with the
+    training's collectives.
+
+    Raises:
+        CheckpointError: `torch.distributed.init_process_group` has not been called.
     """
 
     private = frozenset(

@@ -100,7 +100,25 @@ def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Ten
 
 
 class Gradients:
-    """Stands in a checkpoint for all of a module's gradients, also those that a step has used."""
+    """Stands in a tree for all of a module's gradients, also those that a step has used.
+
+    A module brings back by itself the gradients that wait for a step. You need this only if your loop does
+    not clear them after one.
+
+    Args:
+        module: The model.
+
+    Examples:
+        >>> import torch
+        >>> from confser.interop.torch import Gradients
+        >>> model = torch.nn.Linear(1, 1)
+        >>> model(torch.ones(1)).backward()
+        >>> cs.save("gradients.h5", Gradients(model))
+        >>> model.zero_grad()
+        >>> cs.restore("gradients.h5", Gradients(model))
+        >>> model.bias.grad
+        tensor([1.])
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

@@ -43,7 +43,20 @@ class GeneratorAdapter(Adapter):
 
 
 class GlobalRandomState:
-    """Stands in a checkpoint for the global generators of Python, numpy and torch, on every device in use."""
+    """Stands in a tree for the global generators of Python, numpy and torch, on every device in use.
+
+    Put one into your state, so that dropout draws the same values after a resume.
+
+    Examples:
+        >>> import torch
+        >>> from confser.interop.torch import GlobalRandomState
+        >>> state = {"random": GlobalRandomState()}
+        >>> cs.save("run.h5", state)
+        >>> first = torch.rand(3)
+        >>> cs.restore("run.h5", state)
+        >>> torch.equal(torch.rand(3), first)
+        True
+    """
 
 
 def _backends() -> dict[str, Any]:

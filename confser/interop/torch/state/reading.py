@@ -30,7 +30,7 @@ _TRAINER_FILES = {"optimizer": "optimizer.pt", "scheduler": "scheduler.pt", "sca
 
 
 def read_checkpoint(path: FilePath) -> Any:
-    """Another program's checkpoint, as a tree that `confser.restore` and `confser.save` take.
+    """Read another program's checkpoint, as a tree that `cs.restore` and `cs.save` take.
 
     | `path` | The tree |
     |---|---|
@@ -39,11 +39,26 @@ def read_checkpoint(path: FilePath) -> Any:
     | A Transformers folder | "model", "optimizer", "scheduler" and "scaler"; its "trainer_state". |
     | A safetensors file, or an index of shards | The state dict. |
 
-    Keys are there only if the checkpoint has such a part. Several optimizers or schedulers come as a list.
     Pickles are read by `torch.load(weights_only=True)` alone, which needs torch 2.10.
 
+    Args:
+        path: A path or URL.
+
+    Returns:
+        The tree, in memory. It has a key only if the checkpoint has such a part. Several optimizers or
+            schedulers come as a list.
+
     Raises:
-        CheckpointError: The file is damaged, or holds objects that only unpickling could build.
+        CheckpointError: The file is missing or damaged, or holds objects that only unpickling could build.
+
+    Examples:
+        >>> import torch
+        >>> from confser.interop.torch import read_checkpoint
+        >>> torch.save({"model": torch.nn.Linear(2, 1).state_dict(), "step": 7}, "old.pt")
+        >>> state = {"model": torch.nn.Linear(2, 1), "step": 0}
+        >>> cs.restore(read_checkpoint("old.pt"), state)
+        >>> state["step"]
+        7
     """
     source = as_path(path)
     if source.is_dir():
