@@ -31,8 +31,9 @@ def json_schema(cls: type) -> Schema:
         The schema, as plain data for `json.dump`.
 
     Examples:
-        >>> list(cs.json_schema(cs.Latest)["$defs"]["confser.Latest"]["properties"])
-        [...'count'...]
+        >>> schema = cs.json_schema(cs.Latest)
+        >>> "count" in schema["$defs"]["confser.Latest"]["properties"]
+        True
     """
     builder = _Builder()
     root = builder.family(fields.Nested(cls))

@@ -16,6 +16,7 @@ def write_config(path: FilePath, config: Any) -> None:
 
     Raises:
         ConfigError: The extension is another one, or the config holds a value that cannot be written.
+        CheckpointError: The file cannot be written.
 
     Examples:
         >>> cs.write_config("adam.yaml", cs.Adam(0.01))

@@ -40,6 +40,7 @@ class FlatOptimizer(torch.optim.Optimizer):
 
     Raises:
         ConfigError: A setting is not valid, or `ClipGlobalNorm` would have to span several groups.
+        DataError: A parameter is not on the CPU.
 
     Examples:
         >>> import torch
@@ -106,7 +107,7 @@ class FlatOptimizer(torch.optim.Optimizer):
             group.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters from their gradients. With a `closure`, call that first and return its loss."""
+        """Update the parameters from their gradients. A `closure` is called first, and its loss returned."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
