@@ -43,8 +43,12 @@ def class_named(name: str, option: str) -> type[Any]:
         raise BadParameter(f"{len(matches)} classes are named {name!r}; give a whole tag", param_hint=option)
     if not matches:
         hint = suggest(name.rpartition(".")[2], sorted(base.__name__ for base in bases))
-        remedy = hint or "; see `confser schema --list` and --import, or write MODULE:CLASS"
-        raise BadParameter(f"no class is named {name!r}{remedy}", param_hint=option)
+        spelt = ":".join(name.rsplit(".", 1)) if "." in name else "MODULE:CLASS"
+        raise BadParameter(
+            f"no class is named {name!r}{hint or '.'} Write {spelt} for a class in a module of yours, "
+            "or see `confser schema --list`",
+            param_hint=option,
+        )
     return matches[0]
 
 

@@ -77,7 +77,8 @@ def reports_on(folder: Path, report: Callable[[Path, int], dict[str, Any]]) -> I
     reported = False
     while not reported:
         if not (steps := Checkpoints(folder).files()):
-            raise CheckpointError(f"the folder {folder} holds no checkpoint")
+            others = "" if isinstance(folder, Path) else "; download those of Lightning to check them"
+            raise CheckpointError(f"the folder {folder} holds no checkpoint named step-N.h5{others}")
         for listed, step in steps.items():
             result = report(folder / listed.name, step)
             if result["problem"] is None or listed.is_symlink() or listed.exists():

@@ -310,6 +310,7 @@ def test_a_class_needs_no_registration(confser):
     assert confser("convert job.toml job.yaml --class plain_job.py:Job").status == 0
     assert confser("diff job.toml job.yaml --class plain_job:Job").status == 0
     assert confser("schema plain_job:Job").json["title"] == "Job"
+    assert "Write plain_job:Job for" in confser("verify job.toml --class plain_job.Job").err
     assert confser("verify job.toml --class plain_job:dataclasses").status == 2
 
 
