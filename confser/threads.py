@@ -1,6 +1,7 @@
 """Divides independent tasks among the cores."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -123,7 +124,8 @@ def run_tasks(tasks: Sequence[Task], threads: int, *, in_order: bool = False) ->
     They start `in_order`, as a disk likes it, or else from both ends, so that each core tends to get the
     memory that it had last time.
     """
-    if threads == 1 or len(tasks) < 2:
+    # Python 3.11 would wait for ever for a thread that is started as late as a `__del__` at exit.
+    if threads == 1 or len(tasks) < 2 or sys.is_finalizing():
         for function, arguments in tasks:
             function(*arguments)
         return

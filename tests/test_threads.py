@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -37,3 +39,14 @@ def test_no_helper_keeps_a_task_alive():
     run_tasks([(both.wait, ())] * 2, 2)
     del both
     assert reference() is None
+
+
+def test_tasks_run_in_a_destructor_at_exit():
+    script = """
+import os
+from confser.threads import run_tasks
+class Last:
+    def __del__(self, run=run_tasks, write=os.write):
+        run([(write, (1, b"x"))] * 2, 2)
+last = Last()"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60).stdout == b"xx"

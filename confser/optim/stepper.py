@@ -123,7 +123,9 @@ class Stepper:
                             partial(_step, current, count),
                             (current.updater, current.regularization),
                         )
-                        known = current, RecordedStep(function, len(arrays) + 1, dtype, *rules)
+                        # Settings that have changed may change at every step, as under torch's schedulers.
+                        step = RecordedStep(function, len(arrays) + 1, dtype, *rules, known is not None)
+                        known = current, step
                         self._recorded[kind, count] = known
                     recordings[count] = known[1].at(iteration, epoch, t)
                 program, constants = recordings[count]

@@ -13,6 +13,7 @@ from confser.checkpoint import Order
 from confser.errors import ConfigError, DataError
 from confser.optim import engine
 from confser.optim.engine import Elementwise
+from confser.optim.engine.compiled import Upgradable
 from confser.optim.engine.numbers import Arithmetic
 from confser.optim.regularization import Regularization
 from confser.optim.schedules import field_at, value_at
@@ -74,7 +75,9 @@ class Updater(Config):
 
     @cached_property
     def is_steady(self) -> bool:
-        """Whether the rule gets the same numbers at every step."""
+        """Whether a subclass's code gets the same numbers at every step."""
+        if type(self).run_rule is not Updater.run_rule:
+            return False
         numbers = (getattr(self, name, None) for name in self._numbers if name not in _COUNTERS)
         return _COUNTERS.isdisjoint(self._numbers) and all(isinstance(each, int | float) for each in numbers)
 
@@ -184,7 +187,8 @@ class GradientUpdater:
 
 class RecordedStep:
     """`function(iteration, epoch, t, *arrays)` for the engine. It is recorded once, unless a user's code gets
-    numbers that change, on which it may branch."""
+    numbers that change, on which it may branch. That takes longer than recording one step, so a step that
+    `is_fleeting` waits until it is used again."""
 
     def __init__(
         self,
@@ -193,19 +197,27 @@ class RecordedStep:
         dtype: np.dtype[Any],
         updater: Updater,
         penalties: Sequence[Regularization] = (),
+        is_fleeting: bool = False,
     ) -> None:
         self._function, self._arrays, self._dtype = function, arrays, dtype
-        self._program = None
-        penalties = (*penalties, *updater.own_regularization())
-        if all(map(_is_built_in, (updater, *penalties))) or (updater.is_steady and not penalties):
-            arithmetic = Arithmetic(inputs=3)
-            self._program, constants = self._record(*arithmetic.inputs)
-            self._constants = arithmetic.function_for(constants)
+        self._updater, self._penalties = updater, penalties
+        self._is_fleeting = is_fleeting
 
     def at(self, iteration: int, epoch: int, t: int) -> engine.Recording:
-        if self._program is None:
+        is_fleeting, self._is_fleeting = self._is_fleeting, False
+        if is_fleeting or self._for_all_steps is None:
             return self._record(iteration, epoch, t)
-        return self._program, self._constants(iteration, epoch, t)
+        program, constants = self._for_all_steps
+        return program, constants(iteration, epoch, t)
+
+    @cached_property
+    def _for_all_steps(self) -> tuple[Upgradable, Callable[..., tuple[float, ...]]] | None:
+        updater, penalties = self._updater, (*self._penalties, *self._updater.own_regularization())
+        if all(map(_is_built_in, (updater, *penalties))) or (updater.is_steady and not penalties):
+            arithmetic = Arithmetic(inputs=3)
+            program, constants = self._record(*arithmetic.inputs)
+            return program, arithmetic.function_for(constants)
+        return None
 
     def _record(self, *counters: Any) -> engine.Recording:
         return engine.record(partial(self._function, *counters), self._arrays, self._dtype)

@@ -1,7 +1,9 @@
+import gc
 import io
 import os
 import random
 import struct
+import threading
 from collections import OrderedDict, namedtuple
 
 import ml_dtypes
@@ -296,3 +298,29 @@ def test_a_list_of_numpy_scalars_keeps_their_type_and_bits(dtype, tmp_path):
 
 def test_lists_of_equal_numbers_of_other_types_differ():
     assert differences([np.float32(1)], [np.float64(1)]) and differences([np.float64(1)], [1.0])
+
+
+def test_only_picks_an_item_of_a_list_of_numpy_scalars(tmp_path):
+    save(tmp_path / "a.h5", {"losses": list(np.float32([5, 6, 7]))})
+    assert load(tmp_path / "a.h5", only="losses/1") == {"losses": {1: 6}}
+    restore(tmp_path / "a.h5", target := {"losses": [np.float32(0)] * 3}, only="losses/1")
+    assert target == {"losses": [0, 6, 0]}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_another_thread_saves_collects_its_garbage():
+    writing, forked = threading.Event(), threading.Event()
+
+    class Slow(io.BytesIO):
+        def write(self, data):
+            writing.set()
+            forked.wait(60)
+            return super().write(data)
+
+    (saver := threading.Thread(target=save, args=(Slow(), {"step": 1}))).start()
+    assert writing.wait(60)
+    if not (child := os.fork()):
+        os._exit(0 if gc.isenabled() else 1)
+    forked.set()
+    saver.join()
+    assert os.waitpid(child, 0)[1] == 0 and gc.isenabled()

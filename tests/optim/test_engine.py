@@ -116,6 +116,18 @@ def test_a_subclass_of_a_built_in_updater_may_branch_on_its_counters():
     assert optimizer.params["w"] == -3
 
 
+def test_a_subclass_may_branch_on_the_counters_in_run_rule():
+    @cs.register("tests.optim.LateStart")
+    class LateStart(cs.Sgd):
+        def run_rule(self, g, state, iteration, epoch, t):
+            return super().run_rule(g * (iteration >= 2), state, iteration, epoch, t)
+
+    optimizer = cs.Optimizer({"w": np.zeros(1)}, LateStart(1.0))
+    for _ in range(5):
+        optimizer.step({"w": np.ones(1)})
+    assert optimizer.params["w"] == -3
+
+
 def test_a_kernel_that_differs_from_numpy_is_not_used(numba, monkeypatch):
     monkeypatch.setenv("CONFSER_ENGINE", "numba")
     monkeypatch.setitem(compiled._EXPRESSIONS, np.reciprocal, "1.0000001 / {0}")

@@ -19,6 +19,7 @@ from confser.checkpoint.tree.kinds import (
 )
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
+    PRIMITIVES,
     Branch,
     DictNode,
     Node,
@@ -76,7 +77,7 @@ class Selection:
                 return node
             state = unwrap(node)
             kept = {}
-            if not isinstance(state, Values) and self._may_match_below(path):
+            if not _is_list_of_primitives(state) and self._may_match_below(path):
                 pruned = ((key, prune(child, join(path, key))) for key, child in children_of(state).items())
                 kept = {key: part for key, part in pruned if part is not None}
             if matching:
@@ -124,6 +125,10 @@ def _find(node: Node, path: str) -> "Node | None":
         if name.startswith(f"{path}/"):
             below[name[len(path) + 1 :]] = child
     return DictNode(below) if below else None
+
+
+def _is_list_of_primitives(node: Node) -> bool:
+    return isinstance(node, Values) and (not node.items or type(node.items[0]) in PRIMITIVES)
 
 
 def _top_of(root: Node) -> str:

@@ -19,10 +19,11 @@ _LEAST_CHANNELS, _LEAST_ROW = 16, 256
 
 
 def suits_bands(window: Window, planes: Array) -> bool:
-    row = math.prod(place(window, planes.shape[1:-1]).output_sizes[1:]) * planes.shape[-1]
-    first = window[0]
-    is_large = len(planes) >= _LEAST_CHANNELS and row >= _LEAST_ROW
-    return is_large and len(window) > 1 and first.kernel > 1 and first.stride == first.dilation == 1
+    kernel, stride, dilation, _ = window[0]
+    if len(planes) < _LEAST_CHANNELS or len(window) == 1 or kernel == 1 or not stride == dilation == 1:
+        return False
+    row: int = math.prod(place(window, planes.shape[1:-1]).output_sizes[1:]) * planes.shape[-1]
+    return row >= _LEAST_ROW
 
 
 class Banded:

@@ -54,6 +54,7 @@ class Axis(NamedTuple):
 Window: TypeAlias = tuple[Axis, ...]
 
 
+@lru_cache(maxsize=1024)
 def window_on(input: InputType, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Padding) -> Window:
     rank = len(spatial_sizes(input))
     if padding == "causal" and rank != 1:

@@ -82,7 +82,8 @@ def _store(result: Array, out: Array | None) -> Array:
 
 
 def _scaled(gradient: Array, slope: Array, out: Array | None) -> Array:
-    return np.multiply(gradient, slope, out=np.empty_like(gradient) if out is None else out)
+    out = np.empty_like(gradient) if out is None else out
+    return np.multiply(gradient, slope, out=out, dtype=out.dtype.type)
 
 
 @register("confser.Identity")
@@ -377,7 +378,7 @@ class HardSigmoid(Activation):
         return np.clip(self.steepness * z + 0.5, 0, 1)
 
     def slope(self, z: Array, a: Array) -> Array:
-        return np.where((a > 0) & (a < 1), a.dtype.type(self.steepness), 0)
+        return ((a > 0) & (a < 1)) * self.steepness
 
 
 @register("confser.HardTanh")

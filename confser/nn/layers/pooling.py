@@ -54,6 +54,8 @@ class Reduction(Layer):
 
 # A formula for many more cells would take long to compile, and gain little.
 _CELLS_AT_ONCE = 9
+# With fewer values, starting a formula takes longer than its passes.
+_WORTH_A_FORMULA_PER_CELL = 1 << 13
 
 _maximum = Formula(lambda *cells: reduce(np.maximum, cells))
 _sum = Formula(lambda *cells: reduce(np.add, cells))
@@ -155,6 +157,11 @@ class Pooling(Reduction):
         dx = (call.empty if at_once and len(taps) * y.size == padded.size else call.zeros)("dx", padded.shape)
         if at_once:
             _to_first_maximum(dy, y, *(padded[tap] for tap in taps), out=[dx[tap] for tap in taps])
+        elif self.kind == "max" and len(taps) <= _CELLS_AT_ONCE and y.size < _WORTH_A_FORMULA_PER_CELL:
+            parts = list(call.empty("parts", (len(taps), *y.shape)))
+            _to_first_maximum(dy, y, *(padded[tap] for tap in taps), out=parts)
+            for tap, part in zip(taps, parts, strict=True):
+                dx[tap] += part
         elif self.kind == "max":
             for tap in taps:
                 _add_if_maximum(dy, y, padded[tap], cell := dx[tap], out=(cell, dy))

@@ -86,6 +86,11 @@ class Upgradable:
         return self._compiled or self.plain
 
 
+def may_compile() -> bool:
+    """False where describing a kernel's arrays would be in vain. It does not import numba."""
+    return _chosen_engine() != "numpy" and (not _has_numba.cache_info().currsize or _has_numba())
+
+
 def _chosen_engine() -> str:
     engine = os.environ.get("CONFSER_ENGINE") or "auto"
     if engine not in ("auto", "numpy", "numba"):

@@ -1,7 +1,7 @@
 """Elementwise functions of arrays of any layout, as layers need them, with the same bits on both engines."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import repeat
 from math import prod
 from typing import Any, cast
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from confser.optim.engine.blocked import PIECE, scratch, silently, ufunc_calls
-from confser.optim.engine.compiled import DTYPES, Kernel, Upgradable
+from confser.optim.engine.compiled import DTYPES, Kernel, Upgradable, may_compile
 from confser.optim.engine.stages import stages_of
 from confser.optim.engine.strided import Shape, plan_loops, strided_kernel, table_of
 from confser.optim.engine.tracing import Recorded, Traced, trace
@@ -38,7 +38,7 @@ class Formula:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._programs: dict[tuple[Any, ...], _Program] = {}
+        self._program = cache(self._record)
 
     def __call__(self, *inputs: Any, out: Outputs | None = None) -> Array:
         """Returns the first output. Without `out` there is one, laid out as the first input."""
@@ -61,22 +61,25 @@ class Formula:
 
     def _bind(self, inputs: Sequence[Array], out: Outputs) -> tuple["_Program", list[Array]]:
         arrays = [out] if isinstance(out, np.ndarray) else list(out)
-        outputs, places = [id(array) for array in arrays], []
+        outputs = list(map(id, arrays))
+        if set(outputs).isdisjoint(map(id, inputs)):
+            arrays += inputs
+            return self._program(arrays[0].dtype, range(len(outputs), len(arrays)), len(arrays)), arrays
+        places = []
         for array in inputs:
             if id(array) in outputs:
                 places.append(outputs.index(id(array)))
             else:
                 places.append(len(arrays))
                 arrays.append(array)
-        key = arrays[0].dtype, *places
-        if key not in self._programs:
+        return self._program(arrays[0].dtype, tuple(places), len(arrays)), arrays
 
-            def function(*values: Traced) -> Sequence[Any]:
-                results = self._function(*(values[place] for place in places))
-                return results if isinstance(results, tuple | list) else (results,)
+    def _record(self, dtype: np.dtype[Any], places: Sequence[int], arrays: int) -> "_Program":
+        def function(*values: Traced) -> Sequence[Any]:
+            results = self._function(*(values[place] for place in places))
+            return results if isinstance(results, tuple | list) else (results,)
 
-            self._programs[key] = _Program(trace(function, len(arrays)), arrays[0].dtype)
-        return self._programs[key], arrays
+        return _Program(trace(function, arrays), dtype)
 
 
 class _Program:
@@ -96,7 +99,7 @@ class _Program:
             outputs = arrays[: len(self._recorded.results)]
             if not all(out.flags.writeable and out.shape == first.shape for out in outputs):
                 raise ValueError("the outputs must be writable, and have one shape")
-            if loops := self._loops(0, arrays, first.shape, first.size, keeps_first=False):
+            if may_compile() and (loops := self._loops(0, arrays, first.shape, first.size, False)):
                 # On this thread alone: between two matrix products, BLAS's threads spin on the other cores.
                 kernel, table = loops
                 kernel(table, 0, table[0])
@@ -115,27 +118,29 @@ class _Program:
         length, shape = max(map(len, arrays)), arrays[0].shape[1:]
         work = length * max(prod(shape), _LEAST_WORK_PER_STEP)
         stages, extra = self._stages, self._extra
-        arrays = [*arrays, *(np.empty((1, *shape), self._dtype) for _ in range(extra))]
         all_loops = []
-        if length >= _WORTH_LOOPS_BY_STEP or prod(shape) >= WORTH_A_LOOP:
-            all_loops = [self._loops(at, arrays, (length, *shape), work, True) for at in range(len(stages))]
+        if (length >= _WORTH_LOOPS_BY_STEP or prod(shape) >= WORTH_A_LOOP) and may_compile():
+            with_extra = [*arrays, *(np.empty((1, *shape), self._dtype) for _ in range(extra))]
+            all_loops = [
+                self._loops(at, with_extra, (length, *shape), work, True) for at in range(len(stages))
+            ]
 
-        def with_numpy(recorded: Recorded, own: list[Array]) -> _Calls:
-            function, spare = ufunc_calls(recorded.operations, recorded.results)
-            fixed = [*(np.empty(shape, self._dtype) for _ in range(spare)), *self._constants]
+        def with_numpy(function: Callable[..., None], spare: int, own: list[Array]) -> _Calls:
+            fixed = [np.empty(shape, self._dtype) for _ in range(spare)] + self._constants
+            if length == 1:
+                return function, [[array[0] for array in own] + fixed]
             rows = [array if len(array) > 1 else repeat(array[0], length) for array in own]
             return function, list(zip(*rows, *map(repeat, fixed), strict=False))
 
-        if any(all_loops):
-            calls = [
-                (loops[0], [(loops[1], t, t + 1) for t in range(length)])
-                if loops
-                else with_numpy(stage.recorded, [arrays[place] for place in stage.places])
-                for stage, loops in zip(stages, all_loops, strict=True)
-            ]
-        else:
-            calls = [with_numpy(self._recorded, arrays[: len(arrays) - extra])]
-        return partial(_run_step, calls, arrays)
+        if not any(all_loops):
+            return partial(_run_step, [with_numpy(self._calls, self._spare, arrays)], arrays)
+        calls = [
+            (loops[0], [(loops[1], t, t + 1) for t in range(length)])
+            if loops
+            else with_numpy(*ufunc_calls(*recorded[:2]), [with_extra[place] for place in places])
+            for (recorded, places, _), loops in zip(stages, all_loops, strict=True)
+        ]
+        return partial(_run_step, calls, with_extra)
 
     def _loops(
         self, stage: int, arrays: list[Array], shape: Shape, work: int, keeps_first: bool

@@ -50,7 +50,7 @@ def test_both_engines_give_the_same_bits(layers, input, dtype, monkeypatch):
         is_compiled.clear()
         trace = network.forward(params, x, mask, True, workspace=SoiledWorkspace())
         grads = gradients(network, params, trace, normal(trace.outputs[0].shape))
-        assert set(is_compiled) == {engine == "numba"}
+        assert set(is_compiled) == ({True} if engine == "numba" else set())
         return [each.tobytes() for each in (*trace.outputs, *grads.values(), *trace.statistics.values())]
 
     monkeypatch.setattr(compiled.Upgradable, "choose", noting)

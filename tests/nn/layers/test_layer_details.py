@@ -127,3 +127,28 @@ def test_the_pretraining_loss_is_that_of_the_reconstruction():
     x = normal((3, 4))
     loss = network.pretrain("layer0", params, x, {name: values.copy() for name, values in params.items()})
     assert loss == pytest.approx(np.mean(((x @ weight + bias) @ weight.T + visible_bias - x) ** 2))
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(cs.LayerNorm(), (2, 500_000)), (cs.BatchNorm(), (500_000, 1))])
+def test_float32_moments_of_a_long_axis_stay_accurate(layer, shape):
+    x, axis = (normal(shape) + 100).astype(np.float32), np.argmax(shape)
+    network = cs.Network(cs.Sequential([layer], cs.FeedForward(shape[1])))
+    (y,) = network.forward(network.initial_parameters(generators("")), x, training=True).outputs
+    wide = x.astype(np.float64)
+    expected = (wide - wide.mean(axis, keepdims=True)) / np.sqrt(wide.var(axis, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(y, expected, rtol=0, atol=1.5e-5)
+
+
+def test_an_activation_may_return_a_gradient_of_a_wider_dtype():
+    @cs.register("tests.nn.Halving")
+    class Halving(cs.Activation):
+        def value(self, z):
+            return z / 2
+
+        def backward(self, z, a, gradient, axis=-1, out=None):
+            return gradient * np.float64(0.5)
+
+    network, params = build(cs.Sequential([cs.Dense(2, Halving())], cs.FeedForward(3)), np.float32)
+    grads = {name: np.zeros_like(values) for name, values in params.items()}
+    network.backward(network.forward(params, normal((4, 3))), np.ones((4, 2)), grads)
+    assert [each.tolist() for each in grads.values() if each.ndim == 1] == [[2, 2]]
