@@ -8,7 +8,6 @@ import pytest
 from tests.test_docs import ROOT
 
 PAGES = sorted(ROOT.glob("docs/api/*.md"))
-TO_DO = {"networks", "optimizers", "preprocessors", "training"}
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +39,7 @@ def faults_of(member):
                 yield from faults_of(each)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.stem not in TO_DO], ids=lambda page: page.stem
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_public_name_has_a_docstring_that_fits_it(page, package, caplog):
     (path,) = re.findall(r"^::: confser\.(.*)", page.read_text(encoding="utf-8"), re.M)
     public = [each for each in package[path].members.values() if each.is_public and not each.is_module]

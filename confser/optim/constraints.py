@@ -17,18 +17,29 @@ from confser.serial import Config, register
 
 
 class Constraint(Config):
-    """Changes a parameter in place after its update."""
+    """The base of limits that are put on a parameter after each step.
+
+    Pass constraints to an optimizer, a training config or a rule. A subclass defines `apply`.
+    """
 
     def check(self, parameter: Parameter) -> None:
         """Raise ConfigError if this cannot apply to the parameter."""
 
     def apply(self, p: NDArray[Any]) -> None:
+        """Change the parameter `p` in place, so that it keeps the limit."""
         raise NotImplementedError
 
 
 @register("confser.NonNegative")
 class NonNegative(Constraint):
-    """max(p, 0)"""
+    """Sets a parameter's negative values to 0 after each step.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(2)}, cs.Sgd(1.0), constraints=[cs.NonNegative()])
+        >>> opt.step({"w": [0.5, 3.0]})
+        >>> opt.params["w"].tolist()
+        [0.5, 0.0]
+    """
 
     def apply(self, p: NDArray[Any]) -> None:
         np.maximum(p, 0, out=p)
@@ -73,7 +84,22 @@ class _OnNorms(Constraint):
 
 @register("confser.MaxNorm")
 class MaxNorm(_OnNorms):
-    """p · min(n, maximum) / (n + epsilon)"""
+    """Shrinks the slices of a parameter whose L2 norm n is above a maximum.
+
+        p ← p · min(n, maximum) / (n + epsilon)
+
+    Args:
+        maximum: The largest norm that is allowed.
+        axes: The axes over which each norm is taken. The default gives one norm for each unit of a dense
+            layer.
+        epsilon: Added to the norm before dividing by it.
+
+    Examples:
+        >>> p = np.array([[3.0, 0.3], [4.0, 0.4]])  # The columns have norms of 5 and 0.5.
+        >>> cs.MaxNorm(1.0).apply(p)
+        >>> p.round(4).tolist()
+        [[0.6, 0.3], [0.8, 0.4]]
+    """
 
     maximum: Positive
 
@@ -83,7 +109,24 @@ class MaxNorm(_OnNorms):
 
 @register("confser.MinMaxNorm")
 class MinMaxNorm(_OnNorms):
-    """p · (rate · clip(n, minimum, maximum) + (1 − rate) · n) / (n + epsilon)"""
+    """Moves the L2 norm n of each slice of a parameter into a range. A slice of zeros stays.
+
+        p ← p · (rate · clip(n, minimum, maximum) + (1 − rate) · n) / (n + epsilon)
+
+    Args:
+        minimum: The smallest norm that is allowed.
+        maximum: The largest.
+        rate: The fraction of the way to that range that one step goes.
+        axes: The axes over which each norm is taken. The default gives one norm for each unit of a dense
+            layer.
+        epsilon: Added to the norm before dividing by it.
+
+    Examples:
+        >>> p = np.array([[3.0, 0.3], [4.0, 0.4]])  # The columns have norms of 5 and 0.5.
+        >>> cs.MinMaxNorm(1.0, 2.5).apply(p)
+        >>> p.round(4).tolist()
+        [[1.5, 0.6], [2.0, 0.8]]
+    """
 
     minimum: NotNegative
     maximum: Positive
@@ -99,7 +142,21 @@ class MinMaxNorm(_OnNorms):
 
 @register("confser.UnitNorm")
 class UnitNorm(_OnNorms):
-    """p / (n + epsilon)"""
+    """Scales each slice of a parameter to an L2 norm n of 1. A slice of zeros stays.
+
+        p ← p / (n + epsilon)
+
+    Args:
+        axes: The axes over which each norm is taken. The default gives one norm for each unit of a dense
+            layer.
+        epsilon: Added to the norm before dividing by it.
+
+    Examples:
+        >>> p = np.array([[3.0, 0.3], [4.0, 0.4]])  # The columns have norms of 5 and 0.5.
+        >>> cs.UnitNorm().apply(p)
+        >>> p.round(4).tolist()
+        [[0.6, 0.6], [0.8, 0.8]]
+    """
 
     def _wanted(self, norms: NDArray[Any]) -> Any:
         return np.ones_like(norms)

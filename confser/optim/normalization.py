@@ -14,13 +14,19 @@ from confser.serial import Config, register
 
 
 class GradientNormalization(Config):
-    """Scales groups of gradients by a function of their L2 norm, changes them elementwise, or both."""
+    """The base of ways to clip or rescale gradients, before penalties are added to them.
+
+    A subclass that scales by an L2 norm defines `group` and `factor`. One that changes each value on its own
+    defines `rule`. Norms are right over the dtype's whole range, even where the squares would underflow or
+    overflow.
+    """
 
     def group(self, parameter: Parameter) -> Hashable | None:
-        """Parameters with this same setting and an equal group share one norm. None needs no norm."""
+        """Parameters with an equal setting and an equal group have one norm together. None needs no norm."""
         return None
 
     def factor(self, norm: float) -> float:
+        """What to multiply a group's gradients by, given their L2 norm."""
         return 1.0
 
     def wide_factor(self, norm: Fraction) -> Fraction:
@@ -28,12 +34,26 @@ class GradientNormalization(Config):
         return Fraction(self.factor(float(min(norm, Fraction(sys.float_info.max)))))
 
     def rule(self, g: Elementwise) -> Elementwise:
+        """The gradient after an elementwise change, which follows the scaling."""
         return g
 
 
 @register("confser.ClipValue")
 class ClipValue(GradientNormalization):
-    """clip(g, −threshold, threshold)"""
+    """Clips each value of the gradient.
+
+        g ← clip(g, −threshold, threshold)
+
+    Args:
+        threshold: The largest magnitude that is allowed.
+
+    Examples:
+        >>> params = {"a/weight": np.zeros(1), "b/weight": np.zeros(1)}
+        >>> opt = cs.Optimizer(params, cs.Sgd(1.0), gradient_normalization=cs.ClipValue(3.5))
+        >>> opt.step({"a/weight": [3.0], "b/weight": [-4.0]})
+        >>> [p.round(4).item() for p in opt.params.values()]
+        [-3.0, 3.5]
+    """
 
     threshold: Positive
 
@@ -53,7 +73,22 @@ class _ClipsNorm(GradientNormalization):
 
 @register("confser.ClipGlobalNorm")
 class ClipGlobalNorm(_ClipsNorm):
-    """g · min(1, threshold / ‖g‖), with one norm over all the parameters that have this setting."""
+    """Scales all gradients by one factor, so that their joint L2 norm stays within a limit.
+
+        g ← g · min(1, threshold / ‖g‖)
+
+    The norm is over all the parameters that have this setting.
+
+    Args:
+        threshold: The largest norm that is allowed.
+
+    Examples:
+        >>> params = {"a/weight": np.zeros(1), "b/weight": np.zeros(1)}
+        >>> opt = cs.Optimizer(params, cs.Sgd(1.0), gradient_normalization=cs.ClipGlobalNorm(1.0))
+        >>> opt.step({"a/weight": [3.0], "b/weight": [-4.0]})
+        >>> [p.round(4).item() for p in opt.params.values()]
+        [-0.6, 0.8]
+    """
 
     def group(self, parameter: Parameter) -> Hashable:
         return ""
@@ -68,12 +103,41 @@ class _PerLayerOrParameter(GradientNormalization):
 
 @register("confser.ClipNorm")
 class ClipNorm(_PerLayerOrParameter, _ClipsNorm):
-    """g · min(1, threshold / ‖g‖), with one norm for each layer or for each parameter."""
+    """Scales the gradient of each layer or parameter, so that its L2 norm stays within a limit.
+
+        g ← g · min(1, threshold / ‖g‖)
+
+    Args:
+        threshold: The largest norm that is allowed.
+        per: Whether there is one norm for each layer or for each parameter.
+
+    Examples:
+        >>> params = {"a/weight": np.zeros(1), "b/weight": np.zeros(1)}
+        >>> opt = cs.Optimizer(params, cs.Sgd(1.0), gradient_normalization=cs.ClipNorm(3.5))
+        >>> opt.step({"a/weight": [3.0], "b/weight": [-4.0]})
+        >>> [p.round(4).item() for p in opt.params.values()]
+        [-3.0, 3.5]
+    """
 
 
 @register("confser.Renormalize")
 class Renormalize(_PerLayerOrParameter):
-    """g / ‖g‖, with one norm for each layer or for each parameter. A gradient of zeros stays as it is."""
+    """Scales the gradient of each layer or parameter to an L2 norm of 1.
+
+        g ← g / ‖g‖
+
+    A gradient of zeros stays as it is.
+
+    Args:
+        per: Whether there is one norm for each layer or for each parameter.
+
+    Examples:
+        >>> params = {"a/weight": np.zeros(1), "b/weight": np.zeros(1)}
+        >>> opt = cs.Optimizer(params, cs.Sgd(1.0), gradient_normalization=cs.Renormalize())
+        >>> opt.step({"a/weight": [3.0], "b/weight": [-4.0]})
+        >>> [p.round(4).item() for p in opt.params.values()]
+        [-1.0, 1.0]
+    """
 
     def factor(self, norm: float) -> float:
         return 1 / norm if norm else 1.0

@@ -46,7 +46,25 @@ _NONE: frozenset[str] = frozenset()
 
 @register("confser.OptimizerConfig")
 class OptimizerConfig(Blueprint):
-    """An optimizer's settings. `roles` and `layers` correct what the parameters' names suggest."""
+    """An optimizer's settings, without its values.
+
+    `optimizer.config` gives one, and a checkpoint holds it.
+
+    Args:
+        updater: The update rule.
+        regularization: Penalties on the parameters.
+        gradient_normalization: How gradients are clipped or rescaled, if at all.
+        constraints: Limits that are put on the parameters after each step.
+        rules: Other settings for some parameters.
+        roles: The roles of parameters whose names suggest another.
+        layers: The layers of parameters whose names suggest another.
+
+    Examples:
+        >>> config = cs.OptimizerConfig(rules=[cs.Rule(cs.Role("bias"), updater=cs.Frozen())])
+        >>> plan = config.plan({"weight": np.ones(2), "bias": np.ones(2)})
+        >>> plan["weight"].frozen, plan["bias"].frozen
+        (False, True)
+    """
 
     updater: Updater = Adam()
     regularization: Sequence[Regularization] = ()
@@ -57,7 +75,7 @@ class OptimizerConfig(Blueprint):
     layers: Mapping[str, str] = field(default_factory=dict)
 
     def describe(self, arrays: Mapping[str, Any]) -> list[Parameter]:
-        """The parameters that these arrays are."""
+        """What selectors see of each of these named arrays."""
         unknown = [name for name in (*self.roles, *self.layers) if name not in arrays]
         if unknown:
             raise DataError(
@@ -112,10 +130,40 @@ class OptimizerConfig(Blueprint):
 
 
 class Optimizer(Stateful):
-    """Updates named parameters, which it copies into flat buffers.
+    """Updates named numpy parameters, and can be saved and resumed bit for bit.
 
-    `params[name]`, `grads[name]` and `state[name][slot]` are views of those buffers, and assigning to them
-    copies. The keys of nested mappings are joined with slashes. The caller's loop sets `epoch`.
+    It copies the parameters into flat buffers. `params[name]`, `grads[name]` and `state[name][slot]` are
+    views of those buffers, and assigning to them copies. So compute with `opt.params`, not with the arrays
+    that you passed in.
+
+    A step normalizes the gradients, adds the penalties, runs the updater, subtracts the update and applies
+    the constraints. A half-precision parameter is updated through a float32 copy, and a value that you write
+    to the parameter replaces that copy. Threads and forked processes may each step their own optimizers, but
+    one optimizer takes one step at a time.
+
+    Args:
+        params: Arrays of float16, bfloat16, float32 or float64, by name. The keys of nested mappings are
+            joined with slashes.
+        updater: The update rule.
+        regularization: Penalties on the parameters.
+        gradient_normalization: How gradients are clipped or rescaled, if at all.
+        constraints: Limits that are put on the parameters after each step.
+        rules: Other settings for some parameters. See [`Rule`][confser.optim.Rule].
+        roles: The roles of parameters whose names suggest another. See [`Role`][confser.optim.Role].
+        layers: The layers of parameters whose names suggest another.
+
+    Raises:
+        DataError: If a parameter is no array of floats, or `roles` or `layers` names an unknown one.
+        ConfigError: If a rule matches no parameter, or a constraint's axes do not fit one.
+
+    Examples:
+        >>> opt = cs.Optimizer({"line": {"slope": np.zeros(1)}}, cs.Sgd(0.25))
+        >>> for _ in range(2):
+        ...     opt.step({"line/slope": 2 * (opt.params["line/slope"] - 4)})
+        >>> cs.save("opt.h5", opt)
+        >>> loaded = cs.load("opt.h5")
+        >>> loaded.iteration, loaded.params["line/slope"]
+        (2, array([3.]))
     """
 
     writes: Writes
@@ -147,6 +195,7 @@ class Optimizer(Stateful):
 
     @property
     def iteration(self) -> int:
+        """How many steps have been taken. You may set it."""
         return self._iteration
 
     @iteration.setter
@@ -155,6 +204,7 @@ class Optimizer(Stateful):
 
     @property
     def epoch(self) -> int:
+        """How many epochs are finished. Your loop sets it, for schedules that go by epoch."""
         return self._epoch
 
     @epoch.setter
@@ -174,6 +224,7 @@ class Optimizer(Stateful):
 
     @property
     def config(self) -> OptimizerConfig:
+        """The settings, which only `reconfigure` changes."""
         return self._config
 
     @property
@@ -183,6 +234,7 @@ class Optimizer(Stateful):
 
     @property
     def params(self) -> FlatViews:
+        """The parameters by name, as writable views."""
         return self._params
 
     @property
@@ -193,7 +245,10 @@ class Optimizer(Stateful):
 
     @property
     def state(self) -> Views:
-        """Once the optimizer is sharded this is a read-only copy, which every rank must ask for."""
+        """The updater's slots, as `state[name][slot]`.
+
+        Once the optimizer is sharded this is a read-only copy, which every rank must ask for.
+        """
         if isinstance(self._state, FlatViews):
             return self._slots
         whole = self._state.gathered()
@@ -208,7 +263,13 @@ class Optimizer(Stateful):
         return [values for *_, values in self._state.held()]
 
     def shard(self, ranks: ArrayRanks) -> None:
-        """Keep and update only this rank's part of the state. All ranks must step with equal gradients."""
+        """Divide the updater's slots, and the work of a step, among the ranks of a job.
+
+        Every rank must then step with the same gradients, already summed. Parameters stay whole on each.
+
+        Args:
+            ranks: The ranks, such as `cs.Mpi()`.
+        """
         if isinstance(whole := self._state, FlatViews):
             self._adopt(self._config, self._plan, self._params, sharded := ShardedViews(whole.table, ranks))
             for key, start, values in sharded.held():
@@ -216,13 +277,30 @@ class Optimizer(Stateful):
 
     @cached_property
     def parameters(self) -> Sequence[Parameter]:
+        """The name, shape, dtype, role and layer of each parameter."""
         return self._config.describe(self._params)
 
     def step(self, grads: Mapping[str, Any] | None = None, *, skip: Collection[str] = ()) -> None:
-        """Update the parameters by `grads` or else by `self.grads`; neither is changed.
+        """Update the parameters once. The gradients are not changed.
 
-        Parameters named in `skip` sit this step out: they need no gradient, and neither they nor their
-        state nor their count of steps moves.
+        If it raises one of the errors below, nothing has changed.
+
+        Args:
+            grads: The gradients, named or nested as the parameters are. Frozen parameters need none. By
+                default they are read from `self.grads`.
+            skip: The names of parameters that sit this step out. They need no gradient, and neither they nor
+                their state nor their count of steps moves.
+
+        Raises:
+            DataError: If a gradient is missing, misshapen or unknown, or `skip` names no parameter.
+            ConfigError: If a schedule leaves the range of its field, as with a negative rate.
+            CheckpointError: If an earlier step was cut short while it wrote. Restore the optimizer.
+
+        Examples:
+            >>> opt = cs.Optimizer({"a": np.ones(1), "b": np.ones(1)}, cs.Sgd(0.5))
+            >>> opt.step({"a": [1.0]}, skip=["b"])
+            >>> opt.params["a"], opt.params["b"]
+            (array([0.5]), array([1.]))
         """
         with Uninterrupted():
             self.prepare_step(grads, skip=skip)()
@@ -267,14 +345,31 @@ class Optimizer(Stateful):
         return partial(self._write, update, skipped)
 
     def penalty(self) -> float:
-        """What the regularization adds to the loss, for the parameters as they are now."""
+        """What the regularization adds to the loss, for the parameters as they are now.
+
+        Examples:
+            >>> cs.Optimizer({"w": np.array([3.0, 4.0])}, regularization=[cs.L2(0.5)]).penalty()
+            6.25
+        """
         return self._stepper(_NONE).penalty(self._iteration, self._epoch)
 
     def non_finite_grads(self, *, passed: bool = True) -> list[str]:
-        """The names of the gradients that hold NaN or an infinity. Cheap if there are none.
+        """Find the gradients that hold NaN or an infinity. It is cheap if there are none.
 
         It looks at those of the last step, however they were passed, and at any put in `self.grads` since.
-        With `passed=False` it looks at `self.grads` alone.
+        `step` keeps large gradient arrays without copying them, so call this before you reuse those.
+
+        Args:
+            passed: False looks at `self.grads` alone.
+
+        Returns:
+            The names of their parameters.
+
+        Examples:
+            >>> opt = cs.Optimizer({"a": np.ones(1), "b": np.ones(1)})
+            >>> opt.grads["b"] = np.nan
+            >>> opt.non_finite_grads()
+            ['b']
         """
         names = self._non_finite_in_buffers()
         if passed and self._passed:
@@ -293,9 +388,32 @@ class Optimizer(Stateful):
         rename: Mapping[str, str] | None = None,
         **settings: Any,
     ) -> StateReport:
-        """Change course. `settings` are the constructor's. State follows names, and the counters stay.
+        """Change the settings or the parameters in the middle of a run.
 
-        Views of `params` and `grads` stay valid unless parameters or dtypes change; those of `state` do not.
+        The counters stay, and each parameter keeps the slots that its new updater can use. It warns if one
+        that remains loses a slot. Views of `params` and `grads` stay valid unless parameters or dtypes
+        change. Views of `state` do not.
+
+        Args:
+            updater: The new update rule, if it changes.
+            dtype: A new dtype for all parameters, or for some by name.
+            add: New parameters, by name.
+            drop: The names of parameters to remove.
+            rename: New names, under the present ones. State follows its parameter.
+            **settings: Other keyword arguments of the constructor, such as `rules`.
+
+        Returns:
+            Which slots were kept, started afresh and dropped.
+
+        Raises:
+            DataError: If a name is unknown or would be used twice, or a value is too large for the new dtype.
+            ConfigError: If a setting is invalid, or a rule no longer matches any parameter.
+
+        Examples:
+            >>> opt = cs.Optimizer({"old": np.ones(2)}, cs.Adam(0.1))
+            >>> report = opt.reconfigure(cs.Adam(0.01), rename={"old": "body"}, add={"head": np.ones(3)})
+            >>> report.kept, report.reset
+            ({'body': ('m', 'v')}, {'head': ('m', 'v')})
         """
         self.writes.require_finished()
         arrays, former = transfer.edited(self._params, add or {}, drop, rename or {})
@@ -343,6 +461,7 @@ class Optimizer(Stateful):
         }
 
     def saved_model(self, found: Found, peers: Peers) -> SavedModel | None:
+        """The saved parameters as `restore` edits them, with each one's state following it."""
         is_ours = (
             isinstance(found.node, nodes.ObjectNode) and found.node.children.keys() == self.get_state().keys()
         )

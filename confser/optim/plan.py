@@ -18,7 +18,14 @@ Inherit = Literal["inherit"]
 
 
 class Settings(NamedTuple):
-    """How one parameter is updated."""
+    """How one parameter is updated, once the rules are applied.
+
+    Attributes:
+        updater: Its updater.
+        regularization: Its penalties.
+        gradient_normalization: How its gradient is clipped or rescaled, if at all.
+        constraints: Its limits.
+    """
 
     updater: Updater
     regularization: Sequence[Regularization]
@@ -27,6 +34,7 @@ class Settings(NamedTuple):
 
     @property
     def frozen(self) -> bool:
+        """Whether the updater is `Frozen`."""
         return isinstance(self.updater, Frozen)
 
     def takes_norm(self, parameter: Parameter) -> bool:
@@ -46,18 +54,37 @@ class Overrides(Config):
     constraints: Sequence[Constraint] | Inherit = "inherit"
 
     def given(self) -> dict[str, Any]:
+        """The settings that are not left at "inherit", by name."""
         values = {name: getattr(self, name) for name in Settings._fields}
         return {name: value for name, value in values.items() if value != "inherit"}
 
 
 @register("confser.Rule")
 class Rule(Overrides):
-    """Other settings for the parameters that `selector` picks. For each setting, the last match wins."""
+    """Gives other settings to the parameters that a selector picks.
+
+    A setting that is left at "inherit" stays as it was. For each setting, the last rule that matches wins. An
+    optimizer refuses a rule that matches no parameter.
+
+    Args:
+        selector: Picks the parameters.
+        updater: Their updater.
+        regularization: Their penalties, in place of the others. `[]` turns penalties off.
+        gradient_normalization: How their gradients are clipped or rescaled. None turns that off.
+        constraints: Their limits, in place of the others.
+        note: Where the rule comes from or what it is for, for tools to show.
+
+    Examples:
+        >>> rule = cs.Rule(cs.Role("bias"), updater=cs.Sgd(0.5))
+        >>> opt = cs.Optimizer({"weight": np.ones(1), "bias": np.ones(1)}, cs.Sgd(0.25), rules=[rule])
+        >>> opt.step({"weight": [1.0], "bias": [1.0]})
+        >>> opt.params["weight"], opt.params["bias"]
+        (array([0.75]), array([0.5]))
+    """
 
     selector: Selector
     _: KW_ONLY
     note: str = ""
-    """Where the rule comes from or what it is for, for tools to show."""
 
 
 def resolve(

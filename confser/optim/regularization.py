@@ -16,14 +16,23 @@ from confser.serial import Config, register
 
 
 class Regularization(Config):
-    """Changes the gradient before the updater, or the update after it. Both are elementwise, like a rule."""
+    """The base of penalties on a parameter's size.
+
+    A subclass defines `score`, and `before_updater` or `after_updater`. Those two must be elementwise, like
+    the rule of an [`Updater`][confser.optim.Updater].
+
+    Args:
+        coefficient: The strength c of the penalty, or a schedule for it.
+    """
 
     coefficient: NotNegative | Schedule
 
     def before_updater(self, g: Elementwise, p: Elementwise, c: float) -> Elementwise:
+        """What the updater gets in place of the gradient `g`, for the parameter `p`."""
         return g
 
     def after_updater(self, update: Elementwise, p: Elementwise, c: float, rate: float) -> Elementwise:
+        """What is subtracted from the parameter `p`, given the updater's `update` and its learning rate."""
         return update
 
     def score(self, p: NDArray[Any], c: float) -> float:
@@ -55,7 +64,24 @@ class _OnSquares(Regularization):
 
 @register("confser.L1")
 class L1(_OnMagnitudes):
-    """g += c · sign(p), before the updater. The score is c · Σ|p|."""
+    """Adds the gradient of an L1 penalty to the gradient, before the updater.
+
+        g ← g + c · sign(p)
+
+    The reported loss grows by c · Σ|p|.
+
+    Args:
+        coefficient: The strength c of the penalty, or a schedule for it.
+
+    Examples:
+        >>> params = {"w": np.array([2.0, -4.0])}
+        >>> opt = cs.Optimizer(params, cs.Sgd(0.1), regularization=[cs.L1(0.5)])
+        >>> opt.penalty()
+        3.0
+        >>> opt.step({"w": np.zeros(2)})
+        >>> opt.params["w"]
+        array([ 1.95, -3.95])
+    """
 
     def before_updater(self, g: Elementwise, p: Elementwise, c: float) -> Elementwise:
         return g + c * np.sign(p)
@@ -63,7 +89,24 @@ class L1(_OnMagnitudes):
 
 @register("confser.L2")
 class L2(_OnSquares):
-    """g += c · p, before the updater, as `weight_decay` in torch's Adam and SGD. The score is ½ · c · Σp²."""
+    """Adds the gradient of an L2 penalty to the gradient, before the updater.
+
+        g ← g + c · p
+
+    This is what `weight_decay` does in torch's Adam and SGD. The reported loss grows by ½ · c · Σp².
+
+    Args:
+        coefficient: The strength c of the penalty, or a schedule for it.
+
+    Examples:
+        >>> params = {"w": np.array([2.0, -4.0])}
+        >>> opt = cs.Optimizer(params, cs.Sgd(0.1), regularization=[cs.L2(0.5)])
+        >>> opt.penalty()
+        5.0
+        >>> opt.step({"w": np.zeros(2)})
+        >>> opt.params["w"]
+        array([ 1.9, -3.8])
+    """
 
     def before_updater(self, g: Elementwise, p: Elementwise, c: float) -> Elementwise:
         return g + c * p
@@ -71,7 +114,25 @@ class L2(_OnSquares):
 
 @register("confser.DecoupledL1")
 class DecoupledL1(_OnMagnitudes):
-    """update += rate · c · sign(p), after the updater. The score is c · Σ|p|."""
+    """Moves each value toward 0 by a fixed amount, after the updater, whose state never sees it.
+
+        update ← update + rate · c · sign(p)
+
+    The reported loss grows by c · Σ|p|.
+
+    Args:
+        coefficient: The strength c of the penalty, or a schedule for it.
+        scale_by_rate: Whether to multiply by the updater's learning rate.
+
+    Examples:
+        >>> params = {"w": np.array([2.0, -4.0])}
+        >>> opt = cs.Optimizer(params, cs.Sgd(0.1), regularization=[cs.DecoupledL1(0.5)])
+        >>> opt.penalty()
+        3.0
+        >>> opt.step({"w": np.zeros(2)})
+        >>> opt.params["w"]
+        array([ 1.95, -3.95])
+    """
 
     scale_by_rate: bool = True
 
@@ -81,7 +142,25 @@ class DecoupledL1(_OnMagnitudes):
 
 @register("confser.WeightDecay")
 class WeightDecay(_OnSquares):
-    """update += rate · c · p, after the updater, as in AdamW. The score is ½ · c · Σp²."""
+    """Shrinks each value by a fraction, after the updater, whose state never sees it.
+
+        update ← update + rate · c · p
+
+    This is what AdamW does. The reported loss grows by ½ · c · Σp².
+
+    Args:
+        coefficient: The strength c of the penalty, or a schedule for it.
+        scale_by_rate: Whether to multiply by the updater's learning rate.
+
+    Examples:
+        >>> params = {"w": np.array([2.0, -4.0])}
+        >>> opt = cs.Optimizer(params, cs.Sgd(0.1), regularization=[cs.WeightDecay(0.5)])
+        >>> opt.penalty()
+        5.0
+        >>> opt.step({"w": np.zeros(2)})
+        >>> opt.params["w"]
+        array([ 1.9, -3.8])
+    """
 
     scale_by_rate: bool = True
 

@@ -39,7 +39,20 @@ square_root = each_step(math.sqrt)
 
 @each_step
 def power(base: float, exponent: float) -> float:
-    """`base ** exponent`. A whole exponent goes by squaring, which gives the same bits on every platform."""
+    """`base ** exponent`, for use in your own updaters and schedules.
+
+    Args:
+        base: A number.
+        exponent: One that is whole and not negative goes by repeated squaring, which gives the same bits on
+            every platform. Others go through `math.pow`.
+
+    Returns:
+        The power.
+
+    Examples:
+        >>> cs.power(0.5, 3)
+        0.125
+    """
     remaining = int(exponent)
     if remaining != exponent or remaining < 0:
         return math.pow(base, exponent)

@@ -16,7 +16,20 @@ from confser.serial import Config, register
 
 
 class Schedule(Config):
-    """A pure function of the counters. It has no state, so a resumed run cannot lose its place."""
+    """The base of numbers that change over a run, such as a learning rate.
+
+    A schedule is a pure function of the counters, so a resumed run cannot lose its place. Call it as
+    `schedule(iteration, epoch=0)`. In the formulas of the built-in schedules, k is the iteration or, with
+    `by="epoch"`, the epoch. Both count from 0. A subclass defines `__call__`.
+
+    Examples:
+        >>> @cs.register("acme.Harmonic")
+        ... class Harmonic(cs.Schedule):
+        ...     def __call__(self, iteration, epoch=0):
+        ...         return 1 / (iteration + 1)
+        >>> cs.Sgd(Harmonic()).rate(iteration=3)
+        0.25
+    """
 
     def __call__(self, iteration: int, epoch: int = 0) -> float:
         raise NotImplementedError
@@ -76,7 +89,16 @@ class _Curve(_Counted):
 
 @register("confser.FixedSchedule")
 class FixedSchedule(Schedule):
-    """`value`, always."""
+    """A value that never changes. A plain number does the same.
+
+    Args:
+        value: The value.
+
+    Examples:
+        >>> schedule = cs.FixedSchedule(0.1)
+        >>> [round(schedule(k), 4) for k in range(3)]
+        [0.1, 0.1, 0.1]
+    """
 
     value: Finite
 
@@ -86,7 +108,22 @@ class FixedSchedule(Schedule):
 
 @register("confser.ExponentialSchedule")
 class ExponentialSchedule(_Curve):
-    """initial · factor^⌊k / every⌋, held from k = `steps` on if that is given."""
+    """Multiplies the value by a factor at regular intervals.
+
+        initial · factor^⌊k / every⌋
+
+    Args:
+        initial: The value at k = 0.
+        factor: What each interval multiplies the value by.
+        every: The length of an interval.
+        steps: The k from which the value stays, if any.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.ExponentialSchedule(1.0, 0.5, every=2)
+        >>> [round(schedule(k), 4) for k in range(5)]
+        [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
 
     initial: Finite
     factor: NotNegative
@@ -100,7 +137,21 @@ class ExponentialSchedule(_Curve):
 
 @register("confser.InverseSchedule")
 class InverseSchedule(_Curve):
-    """initial / (1 + gamma · k)^power"""
+    """Falls as a power of time.
+
+        initial / (1 + gamma · k)^power
+
+    Args:
+        initial: The value at k = 0.
+        gamma: How fast it falls.
+        power: The exponent.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.InverseSchedule(1.0, gamma=1.0)
+        >>> [round(schedule(k), 4) for k in range(4)]
+        [1.0, 0.5, 0.3333, 0.25]
+    """
 
     initial: Finite
     gamma: NotNegative
@@ -112,7 +163,22 @@ class InverseSchedule(_Curve):
 
 @register("confser.PolynomialSchedule")
 class PolynomialSchedule(_Curve):
-    """final + (initial − final) · (1 − k / steps)^power, then `final`. The default is a straight line."""
+    """Goes from one value to another along a polynomial, by default a straight line.
+
+        final + (initial − final) · (1 − k / steps)^power
+
+    Args:
+        initial: The value at k = 0.
+        steps: How long it takes to reach `final`.
+        final: The value from k = `steps` on.
+        power: The exponent.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.PolynomialSchedule(1.0, steps=4)
+        >>> [round(schedule(k), 4) for k in range(6)]
+        [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
 
     initial: Finite
     steps: Count
@@ -127,7 +193,21 @@ class PolynomialSchedule(_Curve):
 
 @register("confser.CosineSchedule")
 class CosineSchedule(_Curve):
-    """final + (initial − final) · (1 + cos(π · k / steps)) / 2, then `final`."""
+    """Goes from one value to another along half a cosine wave.
+
+        final + (initial − final) · (1 + cos(π · k / steps)) / 2
+
+    Args:
+        initial: The value at k = 0.
+        steps: How long it takes to reach `final`.
+        final: The value from k = `steps` on.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.CosineSchedule(1.0, steps=3)
+        >>> [round(schedule(k), 4) for k in range(5)]
+        [1.0, 0.75, 0.25, 0.0, 0.0]
+    """
 
     initial: Finite
     steps: Count
@@ -141,7 +221,21 @@ class CosineSchedule(_Curve):
 
 @register("confser.SigmoidSchedule")
 class SigmoidSchedule(_Curve):
-    """peak / (1 + exp(−gamma · (k − middle))), which falls if gamma is negative."""
+    """Rises from 0 to a peak, or falls from it, along a logistic curve.
+
+        peak / (1 + exp(−gamma · (k − middle)))
+
+    Args:
+        peak: The value that the curve approaches at its high end.
+        gamma: The steepness. The curve falls if it is negative.
+        middle: The k at which the value is half the peak.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.SigmoidSchedule(1.0, gamma=-1.0, middle=1)
+        >>> [round(schedule(k), 4) for k in range(3)]
+        [0.7311, 0.5, 0.2689]
+    """
 
     peak: Finite
     gamma: Finite
@@ -154,7 +248,17 @@ class SigmoidSchedule(_Curve):
 
 @register("confser.PiecewiseSchedule")
 class PiecewiseSchedule(_Curve):
-    """The entry of `values` with the largest key that is at most k."""
+    """Jumps from one constant value to the next.
+
+    Args:
+        values: Each value, under the k from which it holds. The first key must be 0.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.PiecewiseSchedule({0: 0.1, 2: 0.01})
+        >>> [round(schedule(k), 4) for k in range(4)]
+        [0.1, 0.1, 0.01, 0.01]
+    """
 
     values: Mapping[int, Finite]
 
@@ -168,9 +272,23 @@ class PiecewiseSchedule(_Curve):
 
 @register("confser.CyclicalSchedule")
 class CyclicalSchedule(_Curve):
-    """Triangles from `low` to `high` in `up` steps and back in `down` (by default as many).
+    """Rises and falls in straight lines, again and again.
 
-    The height is multiplied by cycle_decay^(cycles finished) · step_decay^k.
+    The height above `low` is multiplied by cycle_decay^(cycles finished) · step_decay^k.
+
+    Args:
+        low: The value at which each cycle starts.
+        high: The value at the peak.
+        up: How long the rise takes.
+        down: How long the fall takes. By default it is as long as the rise.
+        cycle_decay: What each cycle multiplies the height by.
+        step_decay: What each step multiplies the height by.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.CyclicalSchedule(0.0, 1.0, up=2, cycle_decay=0.5)
+        >>> [round(schedule(k), 4) for k in range(8)]
+        [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5, 0.25]
     """
 
     low: Finite
@@ -190,7 +308,23 @@ class CyclicalSchedule(_Curve):
 
 @register("confser.OneCycleSchedule")
 class OneCycleSchedule(_Curve):
-    """Every `steps`: a triangle from `low` to `high` and back, then low · factor^j for `annealing` steps."""
+    """Rises and falls in straight lines, and then decays below its starting value.
+
+    The decay is low · factor^j, where j counts from 0. After `steps`, the whole cycle starts again.
+
+    Args:
+        low: The value at which each cycle starts.
+        high: The value at the peak.
+        steps: The length of the cycle, with its decay.
+        annealing: How many of those steps the decay takes.
+        factor: What each step of the decay multiplies the value by.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.OneCycleSchedule(1.0, 3.0, steps=7, annealing=3)
+        >>> [round(schedule(k), 4) for k in range(8)]
+        [1.0, 2.0, 3.0, 2.0, 1.0, 0.1, 0.01, 1.0]
+    """
 
     low: Finite
     high: Finite
@@ -214,7 +348,20 @@ class OneCycleSchedule(_Curve):
 
 @register("confser.RampSchedule")
 class RampSchedule(_Counted):
-    """base · min(1, (k + 1) / steps): `base` runs from the start, and fades in."""
+    """Fades in a value or a schedule, which itself runs from the start.
+
+        base · min(1, (k + 1) / steps)
+
+    Args:
+        base: The value or schedule.
+        steps: How long the fading takes.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.RampSchedule(1.0, steps=4)
+        >>> [round(schedule(k), 4) for k in range(5)]
+        [0.25, 0.5, 0.75, 1.0, 1.0]
+    """
 
     base: Finite | Schedule
     steps: Count
@@ -226,7 +373,19 @@ class RampSchedule(_Counted):
 
 @register("confser.WarmupSchedule")
 class WarmupSchedule(_Counted):
-    """A straight line from `initial` to the first value of `base`, which starts after those `steps`."""
+    """Goes in a straight line to the first value of a schedule, which starts only then.
+
+    Args:
+        base: The value or schedule that follows. Its own k is 0 when the warm-up ends.
+        steps: How long the warm-up takes.
+        initial: The value at k = 0.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.WarmupSchedule(cs.ExponentialSchedule(1.0, 0.5), steps=2)
+        >>> [round(schedule(k), 4) for k in range(5)]
+        [0.0, 0.5, 1.0, 0.5, 0.25]
+    """
 
     base: Finite | Schedule
     steps: Count
@@ -240,7 +399,18 @@ class WarmupSchedule(_Counted):
 
 @register("confser.JoinSchedule")
 class JoinSchedule(_Counted):
-    """`schedules` in turn. At each of the `boundaries` the next one starts, from its own k = 0."""
+    """Runs several schedules in turn, each from its own k = 0.
+
+    Args:
+        schedules: The values or schedules.
+        boundaries: The k at which each one after the first starts, in rising order.
+        by: Whether k counts iterations or epochs.
+
+    Examples:
+        >>> schedule = cs.JoinSchedule([2.0, cs.ExponentialSchedule(1.0, 0.5)], boundaries=[2])
+        >>> [round(schedule(k), 4) for k in range(4)]
+        [2.0, 2.0, 1.0, 0.5]
+    """
 
     schedules: Sequence[Finite | Schedule]
     boundaries: Sequence[Count]

@@ -22,7 +22,16 @@ _LAYER_AND_LEAF = re.compile(r"(?:(.*)[/.])?(.*)", re.DOTALL)
 
 
 class Parameter(NamedTuple):
-    """What is known about a parameter, apart from its values."""
+    """What a selector knows about a parameter: everything but its values.
+
+    Attributes:
+        name: Its whole name, such as "encoder/bias".
+        shape: Its shape.
+        dtype: Its dtype.
+        order: Its memory order, "C" or "F".
+        role: What it is for. See [`Role`][confser.optim.Role].
+        layer: The name of its layer. See [`InLayer`][confser.optim.InLayer].
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -39,9 +48,19 @@ def usual_role_and_layer(name: str) -> tuple[str, str]:
 
 
 class Selector(Config):
-    """Picks parameters. Join selectors with `&`, `|` and `~`."""
+    """The base of configs that pick parameters, for rules and initializers.
+
+    Join selectors with `&`, `|` and `~`. A subclass defines `matches`.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = cs.Role("weight") & ~cs.InLayer("head")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['body/weight']
+    """
 
     def matches(self, parameter: Parameter) -> bool:
+        """Whether it picks this parameter."""
         raise NotImplementedError
 
     def __and__(self, other: "Selector") -> "Selector":
@@ -56,7 +75,17 @@ class Selector(Config):
 
 @register("confser.Named")
 class Named(Selector):
-    """Parameters whose whole name is `pattern`, or fits it as a shell pattern; `*` crosses slashes."""
+    """Picks parameters by their whole name.
+
+    Args:
+        pattern: A name, or a shell pattern, in which `*` also matches slashes.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = cs.Named("body/*")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['body/weight', 'body/bias']
+    """
 
     pattern: str
 
@@ -66,7 +95,21 @@ class Named(Selector):
 
 @register("confser.Role")
 class Role(Selector):
-    """Parameters with one role: "weight", "bias", "gain", "shift", "statistic" or one of your own."""
+    """Picks parameters by what they are for.
+
+    A network's layers give their parameters roles. An optimizer on its own goes by the last part of each
+    name: "b" and "bias" are biases, "gain" and "gamma" are gains, "beta" and "shift" are shifts, and all
+    others are weights. Its `roles` argument corrects that.
+
+    Args:
+        role: "weight", "bias", "gain", "shift", "statistic" or one of your own.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = cs.Role("bias")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['body/bias']
+    """
 
     role: str
 
@@ -76,7 +119,20 @@ class Role(Selector):
 
 @register("confser.InLayer")
 class InLayer(Selector):
-    """The parameters of the layer with exactly this name."""
+    """Picks the parameters of one layer.
+
+    An optimizer on its own takes a parameter's layer to be its name up to the last slash or dot. Its `layers`
+    argument corrects that.
+
+    Args:
+        layer: The layer's exact name.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = cs.InLayer("head")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['head/weight']
+    """
 
     layer: str
 
@@ -86,7 +142,17 @@ class InLayer(Selector):
 
 @register("confser.AllOf")
 class AllOf(Selector):
-    """`a & b`."""
+    """Picks the parameters that all its selectors pick. `a & b` makes one.
+
+    Args:
+        selectors: The selectors to join.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = cs.InLayer("body") & cs.Role("weight")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['body/weight']
+    """
 
     selectors: Sequence[Selector]
 
@@ -96,7 +162,17 @@ class AllOf(Selector):
 
 @register("confser.AnyOf")
 class AnyOf(Selector):
-    """`a | b`."""
+    """Picks the parameters that any of its selectors picks. `a | b` makes one.
+
+    Args:
+        selectors: The selectors to join.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = cs.InLayer("head") | cs.Role("bias")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['body/bias', 'head/weight']
+    """
 
     selectors: Sequence[Selector]
 
@@ -106,7 +182,17 @@ class AnyOf(Selector):
 
 @register("confser.Not")
 class Not(Selector):
-    """`~a`."""
+    """Picks the parameters that another selector does not. `~a` makes one.
+
+    Args:
+        selector: The selector to invert.
+
+    Examples:
+        >>> params = dict.fromkeys(["body/weight", "body/bias", "head/weight"], np.zeros(1))
+        >>> selector = ~cs.Role("bias")
+        >>> [p.name for p in cs.Optimizer(params).parameters if selector.matches(p)]
+        ['body/weight', 'head/weight']
+    """
 
     selector: Selector
 

@@ -22,9 +22,19 @@ Slots = Mapping[str, tuple[str, ...]]
 
 @dataclass(frozen=True)
 class StateReport:
-    """What `reconfigure` did with the state: for each parameter, the slots kept, started afresh and dropped.
+    """What `reconfigure` did with the updater's state.
 
-    `dropped` goes by the former names, and the others by the new ones.
+    Each attribute maps the names of parameters to the names of slots. `print(report)` gives a summary.
+
+    Attributes:
+        kept: The slots that kept their values.
+        reset: The slots that start afresh.
+        dropped: The slots that are gone, by their parameters' former names.
+
+    Examples:
+        >>> report = cs.Optimizer({"w": np.ones(2)}, cs.Adam()).reconfigure(cs.AMSGrad())
+        >>> report.kept, report.reset, report.dropped
+        ({'w': ('m', 'v')}, {'w': ('v_max',)}, {})
     """
 
     kept: Slots
@@ -36,6 +46,7 @@ class StateReport:
         return "\n".join(f"{what}: {_described(slots) or 'nothing'}" for what, slots in parts.items())
 
     def warn_of_losses(self, remaining: Iterable[str]) -> None:
+        """Warn if one of the `remaining` parameters, by its former name, has lost a slot."""
         lost = {name: self.dropped[name] for name in remaining if name in self.dropped}
         if lost:
             message = f"the new updater cannot use this state, which is dropped: {_described(lost)}"

@@ -24,20 +24,34 @@ _COUNTERS = frozenset({"t", "iteration", "epoch"})
 
 
 class Updater(Config):
-    """Turns a gradient into the update that is subtracted from a parameter.
+    """The base of update rules, which turn a gradient into the update that is subtracted from a parameter.
 
-    A subclass defines one pure elementwise method, such as
+    An updater is a config and holds no state. Its state lies in *slots*: named arrays with the parameter's
+    shape, which the optimizer keeps. In the formulas of the built-in updaters, g is the gradient, p the
+    parameter, u the update and lr the learning rate. Their defaults and arithmetic agree with `torch.optim`
+    or, for AdaBelief and Lion, with optax.
 
-        def rule(self, g, m, *, learning_rate):
-            m = self.beta * m + (1 - self.beta) * g
-            return learning_rate * m, m
+    A subclass defines `rule`, which must be pure and elementwise. It may use operators, numpy's ufuncs,
+    `np.where` and `np.clip`. It takes the gradient and then the slots, and returns the update and then the
+    new value of each slot. Its keyword-only arguments are numbers: the current value of the field of that
+    name, `iteration`, `epoch`, or `t`, which counts the state's steps from 1.
 
-    After the gradient come the state slots. Keyword-only arguments are numbers: the current value of the
-    field of that name, `iteration`, `epoch`, or `t`, which counts the state's steps from 1.
-    It returns the update, and then the new value of each slot.
+    Examples:
+        >>> @cs.register("acme.Smoothed")
+        ... class Smoothed(cs.Updater):
+        ...     learning_rate: float | cs.Schedule = 0.5
+        ...
+        ...     def rule(self, g, m, *, learning_rate):
+        ...         m = (m + g) / 2
+        ...         return learning_rate * m, m
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, Smoothed())
+        >>> opt.step({"w": [1.0]})
+        >>> opt.params["w"], opt.state["w"]["m"]
+        (array([0.75]), array([0.5]))
     """
 
     rule: ClassVar[Callable[..., Any]]
+    """From the gradient and the slots to the update and the new slots."""
 
     def initial_state(self) -> dict[str, float]:
         """Each slot and the value that it starts at: by default the rule's slots, at 0."""
@@ -57,7 +71,25 @@ class Updater(Config):
         return value_at(getattr(self, "learning_rate", 1.0), iteration, epoch)
 
     def instantiate(self, view: NDArray[Any] | None = None, initialize: bool = True) -> "GradientUpdater":
-        """Bind this to `view`, which holds each slot whole, one after the other."""
+        """Bind this updater to memory that you own, for use without an `Optimizer`.
+
+        Args:
+            view: A contiguous float32 or float64 array that holds each slot whole, one after the other.
+                Without it, call `set_state_view` on the result.
+            initialize: Whether to put the slots' first values there. False keeps what the array holds.
+
+        Returns:
+            The updater with its state.
+
+        Raises:
+            DataError: If the array is not writable or not contiguous, or does not divide into the slots.
+
+        Examples:
+            >>> memory = np.empty(100)
+            >>> adam = cs.Adam().instantiate(memory[10:22])
+            >>> {slot: values.shape for slot, values in adam.get_state().items()}
+            {'m': (6,), 'v': (6,)}
+        """
         bound = GradientUpdater(self)
         if view is not None:
             bound.set_state_view(view, (view.size // max(1, len(self.slots)),), "C", initialize)
@@ -102,7 +134,20 @@ class Updater(Config):
 
 
 class GradientUpdater:
-    """An updater together with its state, which lives in the caller's array."""
+    """An updater together with its state, which lives in your own array.
+
+    [`Updater.instantiate`][confser.optim.Updater.instantiate] makes one.
+
+    Args:
+        config: The updater.
+
+    Examples:
+        >>> sgd = cs.Sgd(0.5, momentum=0.5).instantiate(velocity := np.empty(2))
+        >>> gradient = np.array([2.0, 4.0])
+        >>> sgd.apply(gradient, iteration=0)
+        >>> gradient, velocity  # The gradient has become the update.
+        (array([1., 2.]), array([2., 4.]))
+    """
 
     def __init__(self, config: Updater) -> None:
         self.config = config
@@ -112,7 +157,23 @@ class GradientUpdater:
     def set_state_view(
         self, view: NDArray[Any], shape: Sequence[int], order: Order = "C", initialize: bool = True
     ) -> None:
-        """Keep the state for gradients of this shape and order in `view`; reset it if `initialize`."""
+        """Keep the state in an array of yours.
+
+        Args:
+            view: A contiguous float32 or float64 array that holds each slot whole, one after the other.
+            shape: The shape of the gradients, and so of each slot.
+            order: The memory order of each slot, "C" or "F".
+            initialize: Whether to put the slots' first values there. False keeps what the array holds.
+
+        Raises:
+            DataError: If the array has the wrong size, or is not writable or not contiguous.
+
+        Examples:
+            >>> adam = cs.Adam().instantiate()
+            >>> adam.set_state_view(np.empty(12), (2, 3), "F")
+            >>> adam.get_state()["m"].shape
+            (2, 3)
+        """
         slots, size = self.config.slots, prod(shape)
         if order not in ("C", "F", "c", "f"):
             raise DataError(f"the order must be 'C' or 'F', not {order!r}")
@@ -133,7 +194,15 @@ class GradientUpdater:
         return dict(self._state)
 
     def set_state(self, slots: Mapping[str, NDArray[Any]], initialize: bool = False) -> None:
-        """Copy `slots` into the state view or, if there is none yet, keep the state in those arrays."""
+        """Copy slots into the state or, if there is none yet, keep the state in those very arrays.
+
+        Args:
+            slots: An array for each of the updater's slots, by name.
+            initialize: Whether to set the slots to their first values afterwards.
+
+        Raises:
+            DataError: If the names, shapes or dtypes do not fit.
+        """
         if set(slots) != set(self.config.slots):
             raise DataError(
                 f"{type(self.config).__name__} has the slots {self.config.slots}, not {tuple(slots)}"
@@ -152,7 +221,18 @@ class GradientUpdater:
     def apply(
         self, gradient: NDArray[Any], iteration: int, epoch: int = 0, parameter: NDArray[Any] | None = None
     ) -> None:
-        """Turn `gradient` into the update, in place. Only an updater such as AdamW needs `parameter`."""
+        """Turn a gradient into the update, in place, and advance the state.
+
+        Args:
+            gradient: A writable array with the state's shape and dtype.
+            iteration: How many steps came before this one.
+            epoch: How many epochs are finished, for schedules that go by epoch.
+            parameter: The parameter, for an updater that reads it, as AdamW does. It is not changed.
+
+        Raises:
+            DataError: If there is no state yet, the gradient does not fit it, or `parameter` is needed and
+                missing.
+        """
         updater, penalties = self.config, self.config.own_regularization()
         if updater.slots and not self._state:
             raise DataError(f"{type(updater).__name__} has no state yet: call set_state_view first")

@@ -28,7 +28,17 @@ def _average(average: Elementwise, value: Elementwise, decay: float) -> Elementw
 
 @register("confser.NoOp")
 class NoOp(Updater):
-    """u = g: plain descent at rate 1. To hold a parameter still, use `Frozen`."""
+    """Subtracts the gradient as it is, which is plain descent at a rate of 1.
+
+    To hold a parameter still, use [`Frozen`][confser.optim.Frozen].
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.NoOp())
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([-3.])
+    """
 
     def rule(self, g: Elementwise) -> Elementwise:
         return g
@@ -36,7 +46,18 @@ class NoOp(Updater):
 
 @register("confser.Frozen")
 class Frozen(Updater):
-    """u = 0. An optimizer also leaves out the parameter's penalties, constraints and part in any norm."""
+    """Leaves a parameter as it is.
+
+    The parameter needs no gradient and has no state. An optimizer also leaves out its penalties, its
+    constraints and its part in any norm.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.Frozen())
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([1.])
+    """
 
     def rule(self, g: Elementwise) -> Elementwise:
         return 0.0
@@ -54,9 +75,28 @@ class _Momentum(Updater):
 
 @register("confser.Sgd")
 class Sgd(_Momentum):
-    """u = lr · g or, with classical momentum, velocity ← μ · velocity + g; u = lr · velocity.
+    """Stochastic gradient descent, with classical momentum if you give one.
 
-    With `rate_in_velocity`: velocity ← μ · velocity − lr · g; u = −velocity. The two differ once lr changes.
+        velocity ← μ · velocity + g
+        u = lr · velocity
+
+    With a momentum of 0 there is no slot, and u = lr · g. With `rate_in_velocity`:
+
+        velocity ← μ · velocity − lr · g
+        u = −velocity
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        momentum: The fraction μ of the velocity that each step keeps, or a schedule for it.
+        rate_in_velocity: Whether lr is applied as the gradient enters the velocity, as in DL4J. The two forms
+            differ once lr changes.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.Sgd(0.1, momentum=0.9))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.42])
     """
 
     def initial_state(self) -> dict[str, float]:
@@ -76,9 +116,28 @@ class Sgd(_Momentum):
 
 @register("confser.Nesterovs")
 class Nesterovs(_Momentum):
-    """velocity ← μ · velocity + g; u = lr · (g + μ · velocity).
+    """Gradient descent with Nesterov's momentum, which looks one step ahead along the velocity.
 
-    With `rate_in_velocity`: velocity ← μ · velocity − lr · g; u = lr · g − μ · velocity.
+        velocity ← μ · velocity + g
+        u = lr · (g + μ · velocity)
+
+    With `rate_in_velocity`:
+
+        velocity ← μ · velocity − lr · g
+        u = lr · g − μ · velocity
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        momentum: The fraction μ of the velocity that each step keeps, or a schedule for it.
+        rate_in_velocity: Whether lr is applied as the gradient enters the velocity, as in DL4J. The two forms
+            differ once lr changes.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.Nesterovs(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.078])
     """
 
     momentum: Decay | Schedule = 0.9
@@ -96,7 +155,23 @@ class Nesterovs(_Momentum):
 
 @register("confser.AdaGrad")
 class AdaGrad(Updater):
-    """v ← v + g²; u = lr · g / (√v + ε). v starts at `initial_v`."""
+    """Divides each gradient by the root of the sum of its squares so far, so that steps shrink over time.
+
+        v ← v + g²
+        u = lr · g / (√v + ε)
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        epsilon: The ε that keeps the divisor above 0.
+        initial_v: The value at which v starts.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.AdaGrad(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.8293])
+    """
 
     learning_rate: NotNegative | Schedule = 1e-2
     epsilon: NotNegative = 1e-10
@@ -113,10 +188,25 @@ class AdaGrad(Updater):
 
 @register("confser.RmsProp")
 class RmsProp(Updater):
-    """v ← ρ · v + (1 − ρ) · g²; u = lr · g / (√v + ε). v starts at `initial_v`.
+    """Divides each gradient by the root of a running average of its squares.
 
-    If `centered`, v − m² stands under the root, where m averages g likewise. With `momentum`, the quotient
-    passes through a velocity as in `Sgd`.
+        v ← ρ · v + (1 − ρ) · g²
+        u = lr · g / (√v + ε)
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        rho: The decay ρ of the running averages.
+        epsilon: The ε that keeps the divisor above 0.
+        momentum: If it is not 0, the quotient passes through a velocity, as the gradient does in `Sgd`.
+        centered: Whether to put v − m² under the root, where m is a running average of g with the same decay.
+        initial_v: The value at which v starts.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.RmsProp(0.01))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.8291])
     """
 
     learning_rate: NotNegative | Schedule = 1e-2
@@ -158,9 +248,24 @@ class RmsProp(Updater):
 
 @register("confser.AdaDelta")
 class AdaDelta(Updater):
-    """v ← ρ · v + (1 − ρ) · g²; d = g · √(delta + ε) / √(v + ε); u = lr · d.
+    """Scales each gradient by the size of the recent updates over the size of the recent gradients.
 
-    Then delta ← ρ · delta + (1 − ρ) · d².
+        v ← ρ · v + (1 − ρ) · g²
+        d = g · √(delta + ε) / √(v + ε)
+        delta ← ρ · delta + (1 − ρ) · d²
+        u = lr · d
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        rho: The decay ρ of the running averages.
+        epsilon: The ε under both roots, which also sets the size of the first steps.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.AdaDelta())
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.9936])
     """
 
     learning_rate: NotNegative | Schedule = 1.0
@@ -206,16 +311,57 @@ class _Adam(_AdamLike):
 
 @register("confser.Adam")
 class Adam(_Adam):
-    """m ← β1 · m + (1 − β1) · g; v ← β2 · v + (1 − β2) · g²; u = lr · m̂ / (√v̂ + ε).
+    """Divides a running average of the gradient by the root of a running average of its squares.
 
-    Here m̂ = m / (1 − β1^t) and v̂ = v / (1 − β2^t). With `epsilon_before_correction`, ε is added to √v
-    rather than to √v̂: u = lr · √(1 − β2^t) · m̂ / (√v + ε).
+    Both averages start at 0, and are corrected for that at step t:
+
+        m ← β1 · m + (1 − β1) · g
+        v ← β2 · v + (1 − β2) · g²
+        m̂ = m / (1 − β1^t)
+        v̂ = v / (1 − β2^t)
+        u = lr · m̂ / (√v̂ + ε)
+
+    With `epsilon_before_correction`, u = lr · √(1 − β2^t) · m̂ / (√v + ε).
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The decay β1 of m, or a schedule for it.
+        beta2: The decay β2 of v.
+        epsilon: The ε that keeps the divisor above 0.
+        epsilon_before_correction: Whether ε is added to the root before the bias correction, as in DL4J.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.Adam(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.8])
     """
 
 
 @register("confser.AdamW")
 class AdamW(_Adam):
-    """Adam's u, plus lr · weight_decay · p."""
+    """Adam with weight decay that does not pass through the running averages.
+
+        u = Adam's u + lr · weight_decay · p
+
+    Unlike a [`WeightDecay`][confser.optim.WeightDecay] penalty, it adds nothing to the reported loss.
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The decay β1 of m, or a schedule for it.
+        beta2: The decay β2 of v.
+        epsilon: The ε that keeps the divisor above 0.
+        weight_decay: The strength of the decay, or a schedule for it.
+        epsilon_before_correction: Whether ε is added to the root before the bias correction, as in DL4J.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.AdamW(0.1, weight_decay=0.5))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.7075])
+    """
 
     weight_decay: NotNegative | Schedule = 1e-2
 
@@ -225,7 +371,26 @@ class AdamW(_Adam):
 
 @register("confser.AMSGrad")
 class AMSGrad(_AdamLike):
-    """Adam with v_max ← max(v_max, v) in the place of v."""
+    """Adam that divides by the largest v so far.
+
+        v_max ← max(v_max, v)
+
+    v_max then takes the place of v in the update of [`Adam`][confser.optim.Adam].
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The decay β1 of m, or a schedule for it.
+        beta2: The decay β2 of v.
+        epsilon: The ε that keeps the divisor above 0.
+        epsilon_before_correction: Whether ε is added to the root before the bias correction, as in DL4J.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.AMSGrad(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.8])
+    """
 
     def rule(
         self,
@@ -246,7 +411,26 @@ class AMSGrad(_AdamLike):
 
 @register("confser.AdaBelief")
 class AdaBelief(_AdamLike):
-    """Adam with s ← β2 · s + (1 − β2) · (g − m)² + ε, for the new m, in the place of v."""
+    """Adam that divides by how far the gradient strays from its average, rather than by its size.
+
+        s ← β2 · s + (1 − β2) · (g − m)² + ε
+
+    Here m is the new average. s then takes the place of v in the update of [`Adam`][confser.optim.Adam].
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The decay β1 of m, or a schedule for it.
+        beta2: The decay β2 of s.
+        epsilon: The ε that is added both to s and to its root.
+        epsilon_before_correction: Whether ε is added to the root before the bias correction, as in DL4J.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.AdaBelief(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.7721])
+    """
 
     epsilon: NotNegative = 1e-16
 
@@ -260,7 +444,25 @@ class AdaBelief(_AdamLike):
 
 @register("confser.AdaMax")
 class AdaMax(_Moments):
-    """m as in Adam; peak ← max(β2 · peak, |g| + ε); u = lr · m̂ / peak."""
+    """Adam that divides by a decaying maximum of the gradient's size.
+
+        m ← β1 · m + (1 − β1) · g
+        peak ← max(β2 · peak, |g| + ε)
+        u = lr · m / (1 − β1^t) / peak
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The decay β1 of m, or a schedule for it.
+        beta2: The decay β2 of the peak.
+        epsilon: The ε that keeps the divisor above 0.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.AdaMax(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.8])
+    """
 
     learning_rate: NotNegative | Schedule = 2e-3
 
@@ -274,13 +476,32 @@ class AdaMax(_Moments):
 
 @register("confser.Nadam")
 class Nadam(_Moments):
-    """m and v as in Adam, and μ(t) = β1 · (1 − 0.96^(t · momentum_decay) / 2), with Π(t) = μ(1) ··· μ(t):
+    """Adam with Nesterov's momentum, which rises over the run.
 
+    m, v and v̂ are those of [`Adam`][confser.optim.Adam]:
+
+        μ(t) = β1 · (1 − 0.96^(t · momentum_decay) / 2)
+        Π(t) = μ(1) · μ(2) ··· μ(t)
         u = lr · (μ(t + 1) · m / (1 − Π(t + 1)) + (1 − μ(t)) · g / (1 − Π(t))) / (√v̂ + ε)
 
     The "uncorrected" variant has a constant momentum, and v in the place of v̂:
 
         u = lr · (β1 · m + (1 − β1) · g) / (1 − β1^t) / (√v + ε)
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The decay β1 of m.
+        beta2: The decay β2 of v.
+        epsilon: The ε that keeps the divisor above 0.
+        momentum_decay: How fast the momentum rises from β1 / 2 to β1.
+        variant: "standard" is torch's, and "uncorrected" is DL4J's.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.Nadam(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.816])
     """
 
     learning_rate: NotNegative | Schedule = 2e-3
@@ -326,7 +547,23 @@ class Nadam(_Moments):
 
 @register("confser.Lion")
 class Lion(Updater):
-    """u = lr · sign(β1 · m + (1 − β1) · g); then m ← β2 · m + (1 − β2) · g."""
+    """Moves each value by the learning rate, in the direction of its smoothed gradient.
+
+        u = lr · sign(β1 · m + (1 − β1) · g)
+        m ← β2 · m + (1 − β2) · g
+
+    Args:
+        learning_rate: The rate lr, or a schedule for it.
+        beta1: The weight β1 of m in the update, or a schedule for it.
+        beta2: The decay β2 of m.
+
+    Examples:
+        >>> opt = cs.Optimizer({"w": np.ones(1)}, cs.Lion(0.1))
+        >>> for _ in range(2):
+        ...     opt.step({"w": [2.0]})
+        >>> opt.params["w"].round(4)
+        array([0.8])
+    """
 
     learning_rate: NotNegative | Schedule = 1e-4
     beta1: Decay | Schedule = 0.9

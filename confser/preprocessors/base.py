@@ -11,14 +11,29 @@ from confser.serial import Config, register
 
 
 class InputPreProcessor(Config):
-    """Converts what one layer gives into what the next one takes. It has no parameters and no state.
+    """The base of conversions from what one layer gives into what the next one takes.
 
-    `batch_size` is the network's, which differs from `len(x)` while time is folded into rows.
-    No method changes its arguments. A result may be a view of one, or lie in the workspace, so each use
-    of a preprocessor needs a scope of its own: `workspace.scope(name)`.
+    A preprocessor has no parameters and no state. Put one among a model's layers, unless the network inserts
+    it by itself. A subclass defines `pre_process`, `backprop` and `output_type`.
+
+    No method changes its arguments. A result may be a view of one, or lie in the workspace, so each use of a
+    preprocessor needs a scope of its own: `workspace.scope(name)`.
     """
 
     def pre_process(self, x: Array, batch_size: int, workspace: Workspace | None = None) -> Array:
+        """Convert a batch.
+
+        Args:
+            x: The batch.
+            batch_size: The network's batch size, which differs from `len(x)` while time is folded into rows.
+            workspace: Where to put a copy, if one is needed. By default it is a new array.
+
+        Returns:
+            The converted batch.
+
+        Raises:
+            DataError: If the shape of `x` does not fit.
+        """
         raise NotImplementedError
 
     def backprop(
@@ -44,7 +59,16 @@ class InputPreProcessor(Config):
 
 @register("confser.Composable")
 class Composable(InputPreProcessor):
-    """Several preprocessors, applied in order."""
+    """Applies several preprocessors in order.
+
+    Args:
+        preprocessors: The preprocessors.
+
+    Examples:
+        >>> both = cs.Composable([cs.Reshape([2, 3]), cs.Permute([2, 1])])
+        >>> both.pre_process(np.arange(6).reshape(1, 6), batch_size=1).tolist()
+        [[[0, 3], [1, 4], [2, 5]]]
+    """
 
     preprocessors: Sequence[InputPreProcessor]
 

@@ -14,11 +14,11 @@ PartialShape = tuple[int | None, ...]
 
 
 class InputType(Config):
-    """What one example looks like."""
+    """The base of the kinds of example, from which a network infers the size of every layer."""
 
     @property
     def shape(self) -> PartialShape:
-        """The shape without the batch axis."""
+        """The shape without the batch axis. None stands for a size that may vary."""
         raise NotImplementedError
 
     @property
@@ -29,7 +29,15 @@ class InputType(Config):
 
 @register("confser.FeedForward")
 class FeedForward(InputType):
-    """A vector. A batch is (N, size)."""
+    """Each example is a vector. A batch is (N, size).
+
+    Args:
+        size: The number of features.
+
+    Examples:
+        >>> cs.FeedForward(4).shape
+        (4,)
+    """
 
     size: Size
 
@@ -40,7 +48,17 @@ class FeedForward(InputType):
 
 @register("confser.Recurrent")
 class Recurrent(InputType):
-    """A sequence. A batch is (N, size, steps), or (N, steps, size) with `channels_last`."""
+    """Each example is a sequence. A batch is (N, size, steps), or (N, steps, size).
+
+    Args:
+        size: The number of features at each step.
+        steps: The length, or None if it may vary.
+        channels_last: Whether the features come after the steps.
+
+    Examples:
+        >>> cs.Recurrent(4).shape, cs.Recurrent(4, 10, channels_last=True).shape
+        ((4, None), (10, 4))
+    """
 
     size: Size
     steps: Size | None = None
@@ -57,7 +75,18 @@ class Recurrent(InputType):
 
 @register("confser.Convolutional")
 class Convolutional(InputType):
-    """An image. A batch is (N, C, H, W), or (N, H, W, C) with `channels_last`."""
+    """Each example is an image. A batch is (N, C, H, W), or (N, H, W, C).
+
+    Args:
+        channels: The number of channels, C.
+        height: The height H, or None if it may vary.
+        width: The width W, or None if it may vary.
+        channels_last: Whether the channels are the last axis, rather than the first after the batch.
+
+    Examples:
+        >>> cs.Convolutional(3, 32, 64, channels_last=True).shape
+        (32, 64, 3)
+    """
 
     channels: Size
     height: Size | None = None
@@ -75,7 +104,21 @@ class Convolutional(InputType):
 
 @register("confser.ConvolutionalFlat")
 class ConvolutionalFlat(InputType):
-    """An image that comes flattened. A batch is (N, C·H·W)."""
+    """Each example is an image that comes flattened. A batch is (N, C·H·W).
+
+    A network gives it its shape back in front of a layer that needs an image. It also takes such images
+    unflattened.
+
+    Args:
+        channels: The number of channels, C.
+        height: The height H.
+        width: The width W.
+        channels_last: Whether the image was (H, W, C), rather than (C, H, W), before it was flattened.
+
+    Examples:
+        >>> cs.ConvolutionalFlat(1, 28, 28).shape
+        (784,)
+    """
 
     channels: Size
     height: Size
@@ -84,6 +127,7 @@ class ConvolutionalFlat(InputType):
 
     @property
     def size(self) -> int:
+        """The number of values in one image."""
         return self.channels * self.height * self.width
 
     @property
@@ -93,7 +137,19 @@ class ConvolutionalFlat(InputType):
 
 @register("confser.Convolutional3D")
 class Convolutional3D(InputType):
-    """A volume. A batch is (N, C, D, H, W), or (N, D, H, W, C) with `channels_last`."""
+    """Each example is a volume. A batch is (N, C, D, H, W), or (N, D, H, W, C).
+
+    Args:
+        channels: The number of channels, C.
+        depth: The depth D, or None if it may vary.
+        height: The height H, or None if it may vary.
+        width: The width W, or None if it may vary.
+        channels_last: Whether the channels are the last axis, rather than the first after the batch.
+
+    Examples:
+        >>> cs.Convolutional3D(1, 8, 32, 32).shape
+        (1, 8, 32, 32)
+    """
 
     channels: Size
     depth: Size | None = None

@@ -11,7 +11,12 @@ from confser.preprocessors.workspace import Array, Shape
 
 
 class MaskState(Enum):
-    """Whether a layer should apply the mask that it receives, or only hand it on."""
+    """Whether a layer should apply the mask that it receives, or only hand it on.
+
+    Attributes:
+        ACTIVE: Apply it. A network always passes this to its preprocessors.
+        PASSTHROUGH: Only hand it on.
+    """
 
     ACTIVE = "active"
     PASSTHROUGH = "passthrough"

@@ -19,9 +19,17 @@ from confser.serial import Config, migration, register, replace
 
 
 class Normalizer(Config):
-    """Maps raw values to ones that suit a network, and back. `axis` is a batch's feature axis.
+    """The base of maps from raw values to ones that suit a network, and back.
 
-    `transform` and `revert` return new arrays of float32, or of float64 where float32 cannot hold the input.
+    A normalizer is a config that carries the statistics that it was fitted to, so it is saved with a run. A
+    subclass defines `normalize` and `denormalize`, and also `fit` and `fitted` if it needs statistics.
+
+    Examples:
+        >>> normalizer = cs.Standardize().fit(np.array([[1.0], [5.0]]))
+        >>> normalizer.transform([[7.0]])
+        array([[2.]])
+        >>> normalizer.revert([[2.0]])
+        array([[7.]])
     """
 
     @property
@@ -35,11 +43,38 @@ class Normalizer(Config):
         return getattr(self, "columns", None)
 
     def fit(self, batches: Any, axis: int = 1) -> Self:
-        """A fitted copy. `batches` is one array, or an iterable of arrays or of (array, mask) pairs."""
+        """Take the statistics of some data.
+
+        Memory maps and h5py datasets are read a piece at a time, and sums are in float64.
+
+        Args:
+            batches: One array or data frame, or an iterable of them or of (array, mask) pairs.
+            axis: The feature axis of a batch.
+
+        Returns:
+            A fitted copy. This normalizer stays as it is.
+
+        Raises:
+            DataError: If a value that is not masked is NaN or infinite, a feature has no value, or the
+                batches differ in their features.
+        """
         return self
 
     def transform(self, x: ArrayLike, mask: ArrayLike | None = None, axis: int = 1) -> Array:
-        """Normalize a batch. Masked values become 0."""
+        """Normalize a batch.
+
+        Args:
+            x: The raw values. If it was fitted to a data frame, the columns of a frame go by name.
+            mask: 1 for each real example, step or entry, and 0 for padding, which becomes 0.
+            axis: The feature axis.
+
+        Returns:
+            A new array of float32, or of float64 where float32 cannot hold the input's dtype.
+
+        Raises:
+            ConfigError: If it is not fitted.
+            DataError: If the features are not those that it was fitted to, or the mask does not fit.
+        """
         x, mask = by_name(x, mask, self.fitted_columns, "the data to normalize")
         result = self.normalize(self._copy(x), axis)
         if mask is not None:
@@ -47,7 +82,19 @@ class Normalizer(Config):
         return result
 
     def revert(self, x: ArrayLike, axis: int = 1) -> Array:
-        """Bring a normalized batch back to raw units."""
+        """Bring a normalized batch back to raw units.
+
+        Args:
+            x: The normalized values.
+            axis: The feature axis.
+
+        Returns:
+            A new array, whose dtype is chosen as in `transform`.
+
+        Raises:
+            ConfigError: If it is not fitted.
+            DataError: If the features are not those that it was fitted to.
+        """
         x, _ = by_name(x, None, self.fitted_columns, "the data to revert")
         return self.denormalize(self._copy(x), axis)
 
@@ -133,9 +180,22 @@ def _divisor(spread: Array, floor: float) -> Array:
 
 @register("confser.Standardize", version=2)
 class Standardize(_Affine):
-    """Gives each feature mean 0 and standard deviation 1.
+    """Gives each feature a mean of 0 and a standard deviation of 1.
 
-    The divisor is at least `min_spread`. Where it is still 0, the feature is only shifted.
+        (x − mean) / max(std, min_spread)
+
+    Where that divisor is 0, the feature is only shifted.
+
+    Args:
+        mean: Each feature's mean, which `fit` sets.
+        std: Each feature's standard deviation, which `fit` sets. It is that of the population.
+        min_spread: The least divisor.
+        columns: The features' names, which `fit` takes from a data frame.
+
+    Examples:
+        >>> x = np.array([[1.0, 7.0], [5.0, 7.0]])
+        >>> cs.Standardize().fit(x).transform(x).tolist()
+        [[-1.0, 0.0], [1.0, 0.0]]
     """
 
     mean: NDArray[Any] | None = None
@@ -143,7 +203,6 @@ class Standardize(_Affine):
     _: KW_ONLY
     min_spread: Annotated[float, Range(min=0)] = 0.0
     columns: Sequence[str] | None = None
-    """The features' names, if it was fitted to a data frame."""
 
     _add_columns = migration(from_version=1)(_without_columns)
 
@@ -169,9 +228,23 @@ class Standardize(_Affine):
 
 @register("confser.MinMax", version=2)
 class MinMax(_Affine):
-    """Maps each feature's fitted `minimum` to `low` and its `maximum` to `high`. Nothing is clipped.
+    """Maps the range of each feature onto a given range. Nothing is clipped.
 
-    The range is taken to be at least `min_spread`. Where it is still 0, it counts as 1.
+        low + (high − low) · (x − minimum) / max(maximum − minimum, min_spread)
+
+    Where that divisor is 0, it counts as 1.
+
+    Args:
+        low: What a feature's minimum becomes.
+        high: What its maximum becomes.
+        minimum: Each feature's least value, which `fit` sets.
+        maximum: Each feature's greatest value, which `fit` sets.
+        min_spread: The least divisor.
+        columns: The features' names, which `fit` takes from a data frame.
+
+    Examples:
+        >>> cs.MinMax().fit(np.array([[2.0], [6.0]])).transform([[3.0], [10.0]]).tolist()
+        [[0.25], [2.0]]
     """
 
     low: float = 0.0
@@ -181,7 +254,6 @@ class MinMax(_Affine):
     maximum: NDArray[Any] | None = None
     min_spread: Annotated[float, Range(min=0)] = 0.0
     columns: Sequence[str] | None = None
-    """The features' names, if it was fitted to a data frame."""
 
     _add_columns = migration(from_version=1)(_without_columns)
 
@@ -211,7 +283,19 @@ class MinMax(_Affine):
 
 @register("confser.ImageScaling")
 class ImageScaling(_Affine):
-    """Maps pixel values from 0 to `max_pixel` onto `low` to `high`. It needs no fitting."""
+    """Maps pixel values onto a given range. It needs no fitting.
+
+        low + (high − low) · x / max_pixel
+
+    Args:
+        low: What 0 becomes.
+        high: What `max_pixel` becomes.
+        max_pixel: The brightest value.
+
+    Examples:
+        >>> cs.ImageScaling(-1, 1).transform(np.array([[0, 255]], np.uint8))
+        array([[-1., 1.]], dtype=float32)
+    """
 
     low: float = 0.0
     high: float = 1.0

@@ -122,29 +122,90 @@ class _Unflatten(_Grid):
 
 @register("confser.CnnToFeedForward")
 class CnnToFeedForward(_Image, _Flatten):
-    """Flattens images as they are laid out. Sizes are optional; those given are checked."""
+    """Flattens images into vectors, in row-major order.
+
+    The sizes are optional, and those that you give are checked. A batch of vectors passes unchanged.
+
+    Args:
+        channels: The number of channels.
+        height: The height.
+        width: The width.
+        channels_last: Whether the channels are the last axis, rather than the first after the batch.
+
+    Examples:
+        >>> cs.CnnToFeedForward().pre_process(np.zeros((2, 3, 4, 5)), batch_size=2).shape
+        (2, 60)
+    """
 
 
 @register("confser.Cnn3DToFeedForward")
 class Cnn3DToFeedForward(_Volume, _Flatten):
-    """Flattens volumes as they are laid out. Sizes are optional; those given are checked."""
+    """Flattens volumes into vectors, in row-major order.
+
+    The sizes are optional, and those that you give are checked. A batch of vectors passes unchanged.
+
+    Args:
+        channels: The number of channels.
+        depth: The depth.
+        height: The height.
+        width: The width.
+        channels_last: Whether the channels are the last axis, rather than the first after the batch.
+
+    Examples:
+        >>> cs.Cnn3DToFeedForward().pre_process(np.zeros((2, 1, 3, 4, 5)), batch_size=2).shape
+        (2, 60)
+    """
 
 
 @register("confser.FeedForwardToCnn")
 class FeedForwardToCnn(_Image, _Unflatten):
-    """Reads vectors as images. One size may be left out."""
+    """Reads vectors as images, in row-major order.
+
+    One size may be left out, and is then inferred.
+
+    Args:
+        channels: The number of channels.
+        height: The height.
+        width: The width.
+        channels_last: Whether the channels are the last axis, rather than the first after the batch.
+
+    Examples:
+        >>> cs.FeedForwardToCnn(height=4, width=5).pre_process(np.zeros((2, 60)), batch_size=2).shape
+        (2, 3, 4, 5)
+    """
 
 
 @register("confser.FeedForwardToCnn3D")
 class FeedForwardToCnn3D(_Volume, _Unflatten):
-    """Reads vectors as volumes. One size may be left out."""
+    """Reads vectors as volumes, in row-major order.
+
+    One size may be left out, and is then inferred.
+
+    Args:
+        channels: The number of channels.
+        depth: The depth.
+        height: The height.
+        width: The width.
+        channels_last: Whether the channels are the last axis, rather than the first after the batch.
+
+    Examples:
+        >>> cs.FeedForwardToCnn3D(1, 3, 4).pre_process(np.zeros((2, 60)), batch_size=2).shape
+        (2, 1, 3, 4, 5)
+    """
 
 
 @register("confser.Reshape")
 class Reshape(_Reshaper):
-    """Gives each example `shape`, in which one size may be -1.
+    """Gives each example another shape, and keeps the row-major order of its values.
 
-    One to four axes make a vector, a sequence, an image or a volume.
+    Args:
+        shape: The shape without the batch axis, in which one size may be -1. One to four axes make a vector,
+            a sequence, an image or a volume.
+        channels_last: Whether the result has its features on the last axis, rather than the first.
+
+    Examples:
+        >>> cs.Reshape([3, -1]).pre_process(np.zeros((2, 12)), batch_size=2).shape
+        (2, 3, 4)
     """
 
     shape: Sequence[int]
@@ -160,9 +221,16 @@ class Reshape(_Reshaper):
 
 @register("confser.Permute")
 class Permute(InputPreProcessor):
-    """Reorders the axes after the batch axis, which count from 1: `Permute([2, 1])` swaps two.
+    """Reorders the axes of each example.
 
-    `channels_last` says where the result has its features. By default that is where the input has them.
+    Args:
+        axes: The input's axes in their new order. They count from 1, since the batch axis stays first.
+        channels_last: Whether the result has its features on the last axis. By default it does if the input
+            does.
+
+    Examples:
+        >>> cs.Permute([2, 3, 1]).pre_process(np.zeros((2, 3, 4, 5)), batch_size=2).shape
+        (2, 4, 5, 3)
     """
 
     axes: Sequence[int]

@@ -31,7 +31,19 @@ class _TimeFolding(InputPreProcessor):
 
 @register("confser.RnnToFeedForward")
 class RnnToFeedForward(_TimeFolding):
-    """Makes a row of every step. A batch of vectors passes unchanged."""
+    """Folds time into rows, so that each step of each sequence is one vector.
+
+    With N sequences, a step is at row `step·N + example`. The mask is folded likewise. A batch of vectors
+    passes unchanged.
+
+    Args:
+        channels_last: Whether the sequences are (N, steps, features), rather than (N, features, steps).
+
+    Examples:
+        >>> sequences = np.array([[[1, 2, 3]], [[4, 5, 6]]])
+        >>> cs.RnnToFeedForward().pre_process(sequences, batch_size=2).tolist()
+        [[1], [4], [2], [5], [3], [6]]
+    """
 
     def pre_process(self, x: Array, batch_size: int, workspace: Workspace | None = None) -> Array:
         return x if x.ndim == 2 else self._fold(x, workspace)
@@ -56,7 +68,16 @@ class RnnToFeedForward(_TimeFolding):
 
 @register("confser.FeedForwardToRnn")
 class FeedForwardToRnn(_TimeFolding):
-    """Gathers rows into `batch_size` sequences."""
+    """Gathers rows into sequences, which undoes `RnnToFeedForward`.
+
+    Args:
+        channels_last: Whether the sequences are (N, steps, features), rather than (N, features, steps).
+
+    Examples:
+        >>> rows = np.array([[1], [4], [2], [5], [3], [6]])
+        >>> cs.FeedForwardToRnn().pre_process(rows, batch_size=2).tolist()
+        [[[1, 2, 3]], [[4, 5, 6]]]
+    """
 
     def pre_process(self, x: Array, batch_size: int, workspace: Workspace | None = None) -> Array:
         return self._unfold(x, batch_size)
@@ -117,7 +138,22 @@ class _Frames(InputPreProcessor):
 
 @register("confser.RnnToCnn")
 class RnnToCnn(_Frames):
-    """Reads every step as an image. One size may be left out."""
+    """Reads each step of each sequence as an image.
+
+    With N sequences, a step is image number `step·N + example`. One size may be left out, and is then
+    inferred.
+
+    Args:
+        channels: The number of channels.
+        height: The height.
+        width: The width.
+        channels_last: Whether the sequences are (N, steps, features), rather than (N, features, steps).
+        image_channels_last: Whether the images are (H, W, C), rather than (C, H, W).
+
+    Examples:
+        >>> cs.RnnToCnn(1, 3, 4).pre_process(np.zeros((2, 12, 5)), batch_size=2).shape
+        (10, 1, 3, 4)
+    """
 
     def _parts(self) -> list[InputPreProcessor]:
         return [
@@ -131,7 +167,21 @@ class RnnToCnn(_Frames):
 
 @register("confser.CnnToRnn")
 class CnnToRnn(_Frames):
-    """Flattens images and gathers them into `batch_size` sequences. Sizes are optional."""
+    """Flattens images and gathers them into sequences, which undoes `RnnToCnn`.
+
+    The sizes are optional, and those that you give are checked.
+
+    Args:
+        channels: The number of channels.
+        height: The height.
+        width: The width.
+        channels_last: Whether the sequences are (N, steps, features), rather than (N, features, steps).
+        image_channels_last: Whether the images are (H, W, C), rather than (C, H, W).
+
+    Examples:
+        >>> cs.CnnToRnn().pre_process(np.zeros((10, 1, 3, 4)), batch_size=2).shape
+        (2, 12, 5)
+    """
 
     def _parts(self) -> list[InputPreProcessor]:
         return [

@@ -12,9 +12,17 @@ Shape = tuple[int, ...]
 
 
 class Workspace:
-    """One buffer per key, as large as the largest array that was asked for under that key.
+    """Buffers that are kept from one batch to the next, so that a step need not allocate.
 
-    An array is valid until its key is asked for again. A workspace belongs to one thread.
+    There is one buffer for each key, as large as the largest array that was asked for under that key. An
+    array is valid until its key is asked for again. A workspace belongs to one thread.
+
+    Examples:
+        >>> workspace = cs.Workspace()
+        >>> large = workspace.empty("rows", (8, 4), np.float32)
+        >>> small = workspace.empty("rows", (2, 4), np.float32)
+        >>> np.shares_memory(large, small), workspace.nbytes
+        (True, 128)
     """
 
     def __init__(self) -> None:

@@ -71,7 +71,14 @@ _SHAPING_A_STEP = {"batch_size", "truncate", "accumulate", "reduction"}
 
 @register("confser.TrainerConfig")
 class TrainerConfig(Blueprint):
-    """A model and how to train it: all that defines a run, apart from its data."""
+    """A model and how to train it: all that defines a run, apart from its data.
+
+    `run.blueprint()` gives one, and a checkpoint of the run holds it.
+
+    Args:
+        model: The model.
+        training: The training config.
+    """
 
     model: Model
     training: TrainingConfig
@@ -96,12 +103,28 @@ class TrainerConfig(Blueprint):
 
 
 class Trainer(Stateful):
-    """Trains a model so that a saved run carries on bit for bit.
+    """One training run of a model, which carries on bit for bit after it is saved and loaded.
 
-    Every method takes and returns raw data. For several inputs, outputs or masks, pass and get lists.
-    `params` gives some or all parameters their first values. `executor` runs the parts of a batch that
-    `config.devices` asks for; it never changes the result. By default it is a shared thread pool, or under
-    `mpiexec` it is `Mpi()`.
+    Every method takes and returns raw data, and applies the config's normalizers itself. For several inputs,
+    outputs or masks, pass and get lists.
+
+    Args:
+        model: A `Sequential` or a `Graph`.
+        config: How to train it.
+        params: First values for some or all parameters, by name. The others are drawn from the config's seed.
+        executor: What computes the parts of a batch that `config.devices` asks for. It never changes the
+            result. By default it is a thread pool, or under `mpiexec` it is `Mpi()`.
+
+    Raises:
+        ConfigError: If a layer cannot take its input, or the config does not fit the model.
+        DataError: If `params` has an unknown name or a wrong shape.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(1)], cs.FeedForward(1))
+        >>> run = cs.Trainer(model, cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25)))
+        >>> x = np.array([[-1.0], [1.0]])
+        >>> run.fit(x, 2 * x + 1, epochs=20).predict(np.array([[3.0]])).round(2).tolist()
+        [[7.0]]
     """
 
     _fitting = False
@@ -130,7 +153,28 @@ class Trainer(Stateful):
 
     @classmethod
     def load(cls, file: File, *, executor: Executor | Mpi | None = None) -> "Trainer":
-        """The run in a file, or the latest sound one in a folder of checkpoints."""
+        """Load a run from a file, or from the latest undamaged checkpoint in a folder.
+
+        Args:
+            file: A path, a URL or a file object.
+            executor: As in the constructor. It is not saved with a run.
+
+        Returns:
+            The run, ready to predict or to train on.
+
+        Raises:
+            CheckpointError: If there is no checkpoint, it is damaged, or it holds something other than a run.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+            >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+            >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+            >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+            >>> run.fit(x, y, epochs=2).save("run.h5")
+            >>> loaded = cs.Trainer.load("run.h5")
+            >>> loaded.step, cs.differences(loaded, run)
+            (2, [])
+        """
         if isinstance(file, str | os.PathLike) and is_folder(file):
             store = Checkpoints(file, ranks=executor if isinstance(executor, Mpi) else None)
             return store.read_latest(lambda path: cls.load(path, executor=executor))
@@ -147,27 +191,39 @@ class Trainer(Stateful):
         return run
 
     def save(self, file: File) -> None:
+        """Write the whole run to one file, as `cs.save(file, run)` does.
+
+        Args:
+            file: A path, a URL or a file object.
+
+        Raises:
+            CheckpointError: If it cannot be written, or a step was cut short while it changed the state.
+        """
         checkpoint.save(file, self)
 
     @property
     def model(self) -> Model:
+        """The model."""
         return self.network.model
 
     @property
     def network(self) -> Network:
+        """The model made ready to run, with the inferred type of each layer."""
         return self._learner.network
 
     @property
     def config(self) -> TrainingConfig:
+        """The training config, which `reconfigure` changes."""
         return self._learner.config
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer, which holds the parameters and the updater's state."""
         return self._learner.optimizer
 
     @property
     def params(self) -> FlatViews:
-        """From "layer/parameter" to its array."""
+        """The parameters as writable views, under names such as "layer0/weight"."""
         return self.optimizer.params
 
     @property
@@ -187,11 +243,12 @@ class Trainer(Stateful):
 
     @property
     def replicated(self) -> bool:
+        """Whether several ranks train this run together."""
         return self._learner.ranks is not None
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Those of the last finished epoch."""
+        """The metrics of the last finished epoch. Those of the validation data start with "validation_"."""
         return dict(self._progress.metrics)
 
     @property
@@ -206,7 +263,7 @@ class Trainer(Stateful):
 
     @property
     def column_names(self) -> dict[str, Sequence[str]]:
-        """Those of the tables that the run has learnt from, under "features[0]", "labels[0]" and so on."""
+        """The columns of the frames that it has trained on, under "features[0]", "labels[0]" and so on."""
         return self._learner.normalizing.columns(self.network, self._progress.columns)
 
     @property
@@ -215,14 +272,32 @@ class Trainer(Stateful):
         return {key: self.listener_state(History)[key] for key in ("steps", "epochs")}
 
     def listener_state(self, kind: type[Listener]) -> State:
-        """The state of the config's first listener of this class."""
+        """What one of the config's listeners remembers.
+
+        Args:
+            kind: The listener's class. If there are several of it, the first one counts.
+
+        Returns:
+            Its state, without the keys that start with an underscore.
+
+        Raises:
+            ConfigError: If the config has no such listener.
+        """
         for listener, state in self._listening():
             if isinstance(listener, kind):
                 return lasting(state)
         raise ConfigError(f"the run has no {kind.__name__} among its listeners")
 
     def best(self) -> "Trainer":
-        """A copy of this run, with the parameters of the epoch that `EarlyStopping` has found best."""
+        """The run at its best, as [`EarlyStopping`][confser.training.EarlyStopping] has found it.
+
+        Returns:
+            A copy of this run with the parameters of the best epoch. Its counters and the updater's state are
+            the present ones.
+
+        Raises:
+            ConfigError: If the config has no `EarlyStopping`.
+        """
         params, best = self.listener_state(EarlyStopping)["params"], copy.deepcopy(self)
         for name, values in params.items():
             best.params[name] = values
@@ -242,12 +317,47 @@ class Trainer(Stateful):
         listeners: Sequence[Listener] = (),
         new_data: bool = False,
     ) -> "Trainer":
-        """Train until the run has finished `epochs` or reached `until_step`, both counted from its start.
+        """Train until the run has finished `epochs` or reached `until_step`, whichever comes first.
 
-        `validation` is a tuple (x, y[, features_mask[, labels_mask]]) to evaluate after each epoch.
-        A `checkpoints` folder is saved to, and resumed from if it is ahead of this run. `listeners` hear
-        just this call, and are not saved. Other data than the run has had is refused, unless `new_data`.
-        So is a folder that is ahead, but went on from other parameters than were given to this run or edited.
+        Both limits count from the start of the run, so a call that is repeated has nothing left to do. It
+        also returns once a listener has stopped the run.
+
+        Args:
+            x: The features: an array, a memory map, an h5py dataset, a data frame, or anything with a length
+                and rows by number. Without `y`, each item is a tuple
+                `(features, labels[, features_mask[, labels_mask]])`.
+            y: The labels.
+            epochs: How many epochs the run is to have finished.
+            until_step: How many updates it is to have made.
+            features_mask: 1 for each real step or example, and 0 for padding.
+            labels_mask: Likewise for the labels. By default the loss takes the mask that reaches the output.
+            validation: A tuple `(x, y[, features_mask[, labels_mask]])` to evaluate after each epoch.
+            checkpoints: A folder or a `Checkpoints` to save to, and to resume from if it is ahead of this
+                run. See [`Checkpointing`][confser.training.Checkpointing] for when it saves.
+            listeners: More listeners for this call only. They are not saved.
+            new_data: Whether to accept other data than the run has had. Other training data starts the
+                current epoch again.
+
+        Returns:
+            This run.
+
+        Raises:
+            ConfigError: If neither limit is given.
+            DataError: If the data does not fit the model, or is not what the run has had.
+            DivergenceError: If the loss or a gradient is not finite. That batch changes nothing.
+            CheckpointMismatchError: If the folder holds a run with another config, or one that went on from
+                other parameters than were given to this run or written to it.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+            >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+            >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+            >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+            >>> run.fit(x, y, epochs=2, checkpoints="runs").params["line/weight"].tolist()
+            [[3.0]]
+            >>> again = cs.Trainer(model, config, params={"line/weight": [[0.0]]})  # As after a crash.
+            >>> again.fit(x, y, epochs=3, checkpoints="runs").params["line/weight"].tolist()
+            [[3.5]]
         """
         limits = limits_of(epochs, until_step)
         names = {**saved_columns(checkpoints, self.step), **self.column_names}
@@ -285,7 +395,33 @@ class Trainer(Stateful):
         return self
 
     def train_batch(self, x: Any, y: Any, features_mask: Any = None, labels_mask: Any = None) -> float:
-        """One step, or one for each piece under `truncate`. Returns the last loss, with penalties."""
+        """Train on one batch, for a loop of your own.
+
+        That is one update, one for each piece under `truncate`, or part of one under `accumulate`. It counts
+        no epochs, and fits no normalizer.
+
+        Args:
+            x: The features.
+            y: The labels.
+            features_mask: 1 for each real step or example, and 0 for padding.
+            labels_mask: Likewise for the labels.
+
+        Returns:
+            The loss before the update, with penalties. Under `truncate` it is that of the last piece.
+
+        Raises:
+            DataError: If the data does not fit the model.
+            ConfigError: If the config has a normalizer that is not yet fitted.
+            DivergenceError: If the loss or a gradient is not finite. No update is made from it.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+            >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+            >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+            >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+            >>> run.train_batch(x, y), run.train_batch(x, y)
+            (16.0, 4.0)
+        """
         if y is None:
             raise DataError("the labels are missing")
         ranks, learner = self._join_ranks(), self._learner
@@ -313,10 +449,33 @@ class Trainer(Stateful):
         features_mask: Any = None,
         new_data: bool = False,
     ) -> "Trainer":
-        """Train each autoencoder layer in turn, without labels, until it has had `epochs`.
+        """Train each [`AutoEncoder`][confser.nn.AutoEncoder] layer in turn, without labels.
 
-        `until_step` stops early; it counts the steps of all layers. Other data than pretraining has had is
-        refused, unless `new_data`.
+        Each layer has counters and updater state of its own, which are saved with the run. `step` and `epoch`
+        do not move.
+
+        Args:
+            x: The features.
+            epochs: How many epochs each layer is to have had, counted from the start.
+            until_step: Stops early, at this many steps of all layers together.
+            features_mask: 1 for each real step or example, and 0 for padding.
+            new_data: Whether to accept other data than pretraining has had.
+
+        Returns:
+            This run.
+
+        Raises:
+            ConfigError: If the model has no layer that can be pretrained.
+            DataError: If the data does not fit the model, or is not what pretraining has had.
+            DivergenceError: If the loss or a gradient is not finite.
+
+        Examples:
+            >>> model = cs.Sequential([cs.AutoEncoder(2), cs.Dense(1)], cs.FeedForward(4))
+            >>> run = cs.Trainer(model, cs.TrainingConfig(cs.MSE()))
+            >>> before = {name: values.copy() for name, values in run.params.items()}
+            >>> run = run.pretrain(np.eye(4), epochs=1)
+            >>> [name for name in before if (run.params[name] != before[name]).any()]
+            ['layer0/weight', 'layer0/bias', 'layer0/visible_bias']
         """
         each, steps_left = limits_of(epochs, until_step)
         if not self.network.pretrainable:
@@ -335,7 +494,26 @@ class Trainer(Stateful):
         return self
 
     def predict(self, x: Any, features_mask: Any = None) -> Any:
-        """The model's output, through the loss's `activation` if it has one."""
+        """Run the model on some data, a batch at a time. The parameters do not change.
+
+        Args:
+            x: The features.
+            features_mask: 1 for each real step or example, and 0 for padding.
+
+        Returns:
+            The model's output, after the loss's `activation` if it has one, in the labels' own units. Several
+            outputs come as a list.
+
+        Raises:
+            DataError: If the data does not fit the model.
+            ConfigError: If the config has a normalizer that is not yet fitted.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(2)], cs.FeedForward(1))
+            >>> run = cs.Trainer(model, cs.TrainingConfig(cs.CrossEntropy(activation=cs.Softmax())))
+            >>> run.predict(np.zeros((1, 1))).tolist()
+            [[0.5, 0.5]]
+        """
         data = Dataset(self.network, self.column_names, x, None, features_mask, labelled=False)
         outputs = Inference(self._learner).predict(data, self._notifier(Operation.INFERENCE))
         return outputs[0] if len(outputs) == 1 else outputs
@@ -349,7 +527,32 @@ class Trainer(Stateful):
         *,
         evaluators: Sequence[Evaluator] | None = None,
     ) -> dict[str, Any]:
-        """The "loss" per example, without penalties, and the results of these or the run's evaluators."""
+        """Measure the model on some data. The parameters do not change.
+
+        Args:
+            x: The features, or without `y` a data set of tuples, as in `fit`.
+            y: The labels.
+            features_mask: 1 for each real step or example, and 0 for padding.
+            labels_mask: Likewise for the labels.
+            evaluators: The metrics to compute, in place of the config's.
+
+        Returns:
+            The "loss" for each example, without penalties, and the evaluators' metrics. If the model has
+            several outputs, the name of each metric starts with that of its output and a slash.
+
+        Raises:
+            DataError: If the data does not fit the model.
+            ConfigError: If the config has a normalizer that is not yet fitted.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+            >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+            >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+            >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+            >>> metrics = run.evaluate(x, y, evaluators=[cs.RegressionErrors()])
+            >>> metrics["loss"], metrics["mae"]
+            (16.0, 4.0)
+        """
         data = Dataset(self.network, self.column_names, x, y, features_mask, labels_mask)
         evaluators = (
             self.config.evaluators if evaluators is None else listed(evaluators, Evaluator, "evaluators")
@@ -357,12 +560,54 @@ class Trainer(Stateful):
         return Inference(self._learner).evaluate(data, evaluators, self._notifier(Operation.EVALUATION))
 
     def reconfigure(self, **changes: Any) -> StateReport:
-        """Change fields of the config, keeping parameters, counters and all state that still applies."""
+        """Change the config, and keep the parameters, the counters and all state that still applies.
+
+        Args:
+            **changes: New values for fields of the [`TrainingConfig`][confser.training.TrainingConfig].
+
+        Returns:
+            Which of the updater's slots were kept, started afresh and dropped.
+
+        Raises:
+            ConfigError: If a value is invalid, or cannot change now. `listeners` cannot change within `fit`.
+                `seed`, `shuffle` and `evaluators` cannot change within an epoch. `batch_size`, `truncate`,
+                `accumulate` and `reduction` cannot change between the pieces of a batch or the batches of an
+                update.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+            >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+            >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+            >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+            >>> report = run.reconfigure(updater=cs.Sgd(0.5))
+            >>> run.fit(x, y, epochs=1).params["line/weight"].tolist()
+            [[4.0]]
+        """
         with Uninterrupted():
             return self._change(self.model, replace(self.config, **changes))
 
     def cast(self, dtype: DTypeLike) -> StateReport:
-        """Convert every layer's parameters and state."""
+        """Convert the parameters and state of every layer, even of one that had a dtype of its own.
+
+        Args:
+            dtype: float16, float32 or float64.
+
+        Returns:
+            Which of the updater's slots were kept, started afresh and dropped.
+
+        Raises:
+            ConfigError: If it is another dtype.
+            DataError: If a value is too large for it.
+
+        Examples:
+            >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+            >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+            >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+            >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+            >>> report = run.cast(np.float64)
+            >>> run.params["line/weight"].dtype
+            dtype('float64')
+        """
         with Uninterrupted():
             return self._change(without_layer_dtypes(self.model), replace(self.config, dtype=dtype))
 

@@ -27,7 +27,18 @@ class Sample(NamedTuple):
 
 
 class Call:
-    """One layer's use in one pass. All that changes lives here, so that layers can be shared by threads."""
+    """What a layer is handed for one forward pass and the backward pass that follows it.
+
+    All that changes lives here, so that several threads can run one layer. A network makes the calls.
+
+    Args:
+        name: The layer's name.
+        dtype: The dtype of its arithmetic.
+        training: Whether this is a training pass.
+        batch_size: The network's batch size, which differs from `len(x)` while time is folded into rows.
+        workspace: Where its buffers lie.
+        generators: A function from a layer's name to its generator, if there is one.
+    """
 
     input_type: InputType
     """The type of the layer's (first) input."""
@@ -86,6 +97,7 @@ class Call:
         return self.workspace.empty((self.name, key), shape, self.dtype if dtype is None else dtype)
 
     def zeros(self, key: str, shape: tuple[int, ...]) -> Array:
+        """A buffer as from `empty`, filled with zeros."""
         buffer = self.empty(key, shape)
         buffer.fill(0)
         return buffer

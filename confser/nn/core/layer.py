@@ -34,10 +34,18 @@ _RECTIFIERS = (ReLU, ReLU6, LeakyReLU, RReLU, ELU, GELU, Swish, Mish)
 
 
 class ParameterSpec(NamedTuple):
-    """A parameter without its values.
+    """A parameter without its values, as a layer declares it.
 
-    A layer gives the short name. A network makes that "layer/name", and fills in `layer` and `dtype`.
-    `role` is "weight", "bias", "gain", "shift" or "statistic".
+    Attributes:
+        name: A layer gives the short name, such as "weight". A network makes that "layer/weight".
+        shape: Its shape.
+        role: "weight", "bias", "gain", "shift" or "statistic".
+        initializer: What draws its first values, unless the run chooses another.
+        fan_in: How many inputs feed one output, for the initializer.
+        fan_out: How many outputs one input feeds.
+        pretrain_only: Whether only pretraining uses it.
+        layer: The name of its layer, which the network fills in.
+        dtype: Its dtype, which the network fills in.
     """
 
     name: str
@@ -64,10 +72,16 @@ def weight_spec(
 
 
 class Vertex(Config):
-    """A node with any number of inputs. Most nodes have one, and derive from `Layer`.
+    """The base of a network's nodes, which may have any number of inputs.
 
-    No method may write to an array that it is given, apart from `call.grads`.
-    With `inference_mode` the node behaves in training as it does in prediction.
+    Most nodes have one input, and derive from [`Layer`][confser.nn.Layer]. A subclass with several defines
+    `combined_type`, `combine` and `distribute`. No method may write to an array that it is given, apart from
+    `call.grads`.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
     """
 
     _: KW_ONLY
@@ -89,6 +103,7 @@ class Vertex(Config):
         return []
 
     def combine(self, inputs: Sequence[Array], call: Call) -> Array:
+        """The forward pass: the output, given the inputs."""
         raise NotImplementedError
 
     def distribute(self, gradient: Array, call: Call) -> Sequence[Array | None]:
@@ -109,7 +124,29 @@ class Vertex(Config):
 
 
 class Layer(Vertex):
-    """A node with one input."""
+    """The base of nodes with one input.
+
+    A subclass defines `forward` and `backward`, and also `parameters` if it has any and `output_type` if it
+    changes the shape. A layer is immutable, so what `backward` needs goes into `call.saved`.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> @cs.register("acme.Square")
+        ... class Square(cs.Layer):
+        ...     def forward(self, x, call):
+        ...         call.saved = x
+        ...         return x * x
+        ...
+        ...     def backward(self, gradient, call):
+        ...         return 2 * call.saved * gradient
+        >>> net = cs.Network(cs.Sequential([Square()], cs.FeedForward(2)))
+        >>> net.forward({}, np.array([[2, 3]])).outputs[0].tolist()
+        [[4.0, 9.0]]
+    """
 
     def preprocessor(self, input: InputType) -> InputPreProcessor | None:
         """What to put in front of this layer so that it can take `input`, if anything."""
@@ -120,6 +157,7 @@ class Layer(Vertex):
         return input
 
     def forward(self, x: Array, call: Call) -> Array:
+        """The output for the batch `x`, which must not be changed."""
         raise NotImplementedError
 
     def backward(self, gradient: Array, call: Call) -> Array | None:

@@ -44,16 +44,31 @@ NonNegative = Annotated[float, Range(min=0)]
 
 
 class Activation(Config):
-    """A function `a = f(z)`. An elementwise one need only define `value` and `slope`.
+    """The base of the functions a = f(z) that follow a layer.
 
-    `axis` is the feature axis. The result is written to `out` if that is given, and `out` may be one of
-    the arguments. Without `out` no argument changes, though `Identity` returns the argument itself.
+    The built-in ones keep their input's dtype. Their defaults, and their slopes at corners, agree with torch.
+    An elementwise subclass need only define `value` and `slope`.
+
+    Attributes:
+        needs_input: False where `backward` reads only `a`, so that `forward` may overwrite `z`.
+
+    Examples:
+        >>> @cs.register("acme.Sine")
+        ... class Sine(cs.Activation):
+        ...     def value(self, z):
+        ...         return np.sin(z)
+        ...
+        ...     def slope(self, z, a):
+        ...         return np.cos(z)
+        >>> Sine().forward(np.array([0, np.pi / 2]))
+        array([0., 1.])
     """
 
     # False where `backward` reads only `a`, so that `forward` may overwrite `z`.
     needs_input: ClassVar[bool] = True
 
     def value(self, z: Array) -> Array:
+        """The function itself, for each entry of `z`."""
         raise NotImplementedError
 
     def slope(self, z: Array, a: Array) -> Array:
@@ -61,12 +76,33 @@ class Activation(Config):
         raise NotImplementedError
 
     def forward(self, z: Array, axis: int = -1, out: Array | None = None) -> Array:
+        """Apply the function.
+
+        Args:
+            z: The input.
+            axis: The feature axis, which only `Softmax` needs.
+            out: Where to write the result. It may be `z`.
+
+        Returns:
+            The result. Without `out` it is a new array, except that `Identity` returns `z` itself.
+        """
         return _store(self.value(z).astype(z.dtype, copy=False), out)
 
     def backward(
         self, z: Array, a: Array, gradient: Array, axis: int = -1, out: Array | None = None
     ) -> Array:
-        """Turn the gradient of `a` into that of `z`."""
+        """Turn the gradient of the result into that of the input.
+
+        Args:
+            z: The input of `forward`.
+            a: Its result.
+            gradient: The gradient of `a`.
+            axis: The feature axis.
+            out: Where to write the result. It may be one of the other arguments.
+
+        Returns:
+            The gradient of `z`.
+        """
         return _scaled(gradient, self.slope(z, a), out)
 
     def in_training(self, rng: np.random.Generator, z: Array) -> "Activation":
@@ -88,7 +124,7 @@ def _scaled(gradient: Array, slope: Array, out: Array | None) -> Array:
 
 @register("confser.Identity")
 class Identity(Activation):
-    """`z`."""
+    """Leaves its input as it is: `z`."""
 
     needs_input: ClassVar[bool] = False
 
@@ -150,9 +186,18 @@ class Softmax(Activation):
 
 @register("confser.ReLU")
 class ReLU(Activation):
-    """`max(z, 0)`.
+    """The rectifier, `max(z, 0)`.
 
-    In general `z` from `threshold` up and `negative_slope·(z − threshold)` below it, capped at `max_value`.
+    In general it is `z` from the threshold up and `negative_slope·(z − threshold)` below it.
+
+    Args:
+        threshold: Where the input starts to pass.
+        negative_slope: The slope below the threshold.
+        max_value: A cap on the result, if any.
+
+    Examples:
+        >>> cs.ReLU(max_value=4).forward(np.array([-1.0, 2.0, 5.0])).round(4).tolist()
+        [0.0, 2.0, 4.0]
     """
 
     threshold: NonNegative = 0.0
@@ -191,7 +236,15 @@ class ReLU6(Activation):
 
 @register("confser.ThresholdedReLU")
 class ThresholdedReLU(Activation):
-    """`z` above `threshold`, else 0."""
+    """`z` above a threshold, and otherwise 0.
+
+    Args:
+        threshold: The largest input that gives 0.
+
+    Examples:
+        >>> cs.ThresholdedReLU().forward(np.array([0.5, 1.0, 1.5])).round(4).tolist()
+        [0.0, 0.0, 1.5]
+    """
 
     threshold: float = 1.0
 
@@ -218,7 +271,15 @@ class _Leaky(Activation):
 
 @register("confser.LeakyReLU")
 class LeakyReLU(_Leaky):
-    """`z` above 0, else `negative_slope·z`."""
+    """`z` above 0, and otherwise `negative_slope·z`.
+
+    Args:
+        negative_slope: The slope below 0.
+
+    Examples:
+        >>> cs.LeakyReLU(0.1).forward(np.array([-2.0, 2.0])).round(4).tolist()
+        [-0.2, 2.0]
+    """
 
     negative_slope: NonNegative = 0.01
 
@@ -239,7 +300,18 @@ class _DrawnLeak(_Leaky):
 
 @register("confser.RReLU")
 class RReLU(_Leaky):
-    """A leaky ReLU whose slope is drawn per entry from `lower` to `upper` in training, else their mean."""
+    """A leaky ReLU whose slope below 0 is drawn for each entry in training.
+
+    In prediction the slope is the middle of the range.
+
+    Args:
+        lower: The least slope.
+        upper: The greatest slope.
+
+    Examples:
+        >>> cs.RReLU(0.1, 0.3).forward(np.array([-2.0, 2.0])).round(4).tolist()
+        [-0.4, 2.0]
+    """
 
     lower: NonNegative = 1 / 8
     upper: NonNegative = 1 / 3
@@ -262,7 +334,15 @@ def _elu(z: Array, alpha: float) -> Array:
 
 @register("confser.ELU")
 class ELU(Activation):
-    """`z` above 0, else `alpha·(exp(z) − 1)`."""
+    """`z` above 0, and otherwise `alpha·(exp(z) − 1)`.
+
+    Args:
+        alpha: The result approaches −alpha as the input falls.
+
+    Examples:
+        >>> cs.ELU().forward(np.array([-1.0, 2.0])).round(4).tolist()
+        [-0.6321, 2.0]
+    """
 
     alpha: NonNegative = 1.0
     needs_input: ClassVar[bool] = False
@@ -276,7 +356,7 @@ class ELU(Activation):
 
 @register("confser.SELU")
 class SELU(Activation):
-    """The scaled ELU of self-normalizing networks."""
+    """`λ·z` above 0, and otherwise `λ·α·(exp(z) − 1)`, with λ ≈ 1.0507 and α ≈ 1.6733."""
 
     needs_input: ClassVar[bool] = False
     _ALPHA: ClassVar[float] = 1.6732632423543772
@@ -291,9 +371,15 @@ class SELU(Activation):
 
 @register("confser.GELU")
 class GELU(Activation):
-    """`z·Φ(z)`, where Φ is the normal distribution function or one of the paper's two approximations.
+    """`z·Φ(z)`, where Φ is the normal distribution function.
 
-    "tanh" is `(1 + tanh(√(2/π)·(z + 0.044715·z³))) / 2`, and "sigmoid" is `σ(1.702·z)`.
+    Args:
+        approximation: What stands in for Φ. "tanh" is `(1 + tanh(√(2/π)·(z + 0.044715·z³))) / 2`, and
+            "sigmoid" is `σ(1.702·z)`.
+
+    Examples:
+        >>> cs.GELU().forward(np.array([-1.0, 1.0])).round(4).tolist()
+        [-0.1587, 0.8413]
     """
 
     approximation: Literal["none", "tanh", "sigmoid"] = "none"
@@ -369,7 +455,15 @@ class Softsign(Activation):
 
 @register("confser.HardSigmoid")
 class HardSigmoid(Activation):
-    """`clip(steepness·z + 1/2, 0, 1)`."""
+    """`clip(steepness·z + 1/2, 0, 1)`, a sigmoid made of straight lines.
+
+    Args:
+        steepness: The slope in the middle.
+
+    Examples:
+        >>> cs.HardSigmoid().forward(np.array([-4.0, 1.5, 4.0])).round(4).tolist()
+        [0.0, 0.75, 1.0]
+    """
 
     steepness: Annotated[float, Range(min=0, min_inclusive=False)] = 1 / 6
     needs_input: ClassVar[bool] = False

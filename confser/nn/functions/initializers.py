@@ -33,12 +33,24 @@ Fan = Literal["in", "out", "average"]
 
 
 class Initializer(Config):
-    """A way to draw a parameter."""
+    """The base of ways to draw a parameter's first values.
+
+    By default a dense or convolutional weight gets `HeInit` before ReLU and its kin, `LeCunInit` before SELU,
+    and otherwise `XavierInit`. To choose another, put an [`Initialize`][confser.training.Initialize] in the
+    training config. A subclass defines `sample`.
+    """
 
     def sample(self, shape: Shape, fan_in: float, fan_out: float, rng: np.random.Generator) -> Array:
-        """A new float64 array, with all its randomness from `rng`.
+        """Draw values.
 
-        `fan_in` counts the inputs that feed one output, and `fan_out` the outputs that one input feeds.
+        Args:
+            shape: The parameter's shape.
+            fan_in: How many inputs feed one output.
+            fan_out: How many outputs one input feeds.
+            rng: The source of all its randomness.
+
+        Returns:
+            A new float64 array.
         """
         raise NotImplementedError
 
@@ -54,7 +66,15 @@ def _truncated_normal(shape: Shape, rng: np.random.Generator) -> Array:
 
 @register("confser.ConstantInit")
 class ConstantInit(Initializer):
-    """The same value everywhere."""
+    """Gives every entry the same value.
+
+    Args:
+        value: The value.
+
+    Examples:
+        >>> cs.ConstantInit(0.5).sample((3,), fan_in=1, fan_out=1, rng=np.random.default_rng(0))
+        array([0.5, 0.5, 0.5])
+    """
 
     value: float = 0.0
 
@@ -64,7 +84,18 @@ class ConstantInit(Initializer):
 
 @register("confser.UniformInit")
 class UniformInit(Initializer):
-    """Uniform from `low` to `high`."""
+    """Draws evenly from a range.
+
+    Args:
+        low: The start of the range.
+        high: Its end.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.UniformInit(-1, 3).sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.min():.2f} {values.max():.2f}")
+        -1.00 3.00
+    """
 
     low: float = -0.07
     high: float = 0.07
@@ -84,7 +115,18 @@ class _Gaussian(Initializer):
 
 @register("confser.NormalInit")
 class NormalInit(_Gaussian):
-    """A normal distribution."""
+    """Draws from a normal distribution.
+
+    Args:
+        std: The standard deviation of the normal distribution.
+        mean: Its mean.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.NormalInit(std=0.5, mean=2).sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.std():.1f} {values.mean():.1f}")
+        0.5 2.0
+    """
 
     def sample(self, shape: Shape, fan_in: float, fan_out: float, rng: np.random.Generator) -> Array:
         return rng.normal(self.mean, self.std, shape)
@@ -92,7 +134,18 @@ class NormalInit(_Gaussian):
 
 @register("confser.TruncatedNormalInit")
 class TruncatedNormalInit(_Gaussian):
-    """A normal distribution, drawn again wherever it falls more than `2·std` from the mean."""
+    """Draws from a normal distribution, and again wherever a value is over 2·std from the mean.
+
+    Args:
+        std: The standard deviation of the normal distribution.
+        mean: Its mean.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.TruncatedNormalInit(std=0.5).sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.min():.2f} {values.max():.2f}")
+        -1.00 1.00
+    """
 
     def sample(self, shape: Shape, fan_in: float, fan_out: float, rng: np.random.Generator) -> Array:
         return self.mean + self.std * _truncated_normal(shape, rng)
@@ -100,7 +153,18 @@ class TruncatedNormalInit(_Gaussian):
 
 @register("confser.LogNormalInit")
 class LogNormalInit(_Gaussian):
-    """Values whose logarithms are normal with this `std` and `mean`."""
+    """Draws positive values whose logarithms have a normal distribution.
+
+    Args:
+        std: The standard deviation of the normal distribution.
+        mean: Its mean.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.LogNormalInit(std=0.5).sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{np.log(values).std():.1f}")
+        0.5
+    """
 
     def sample(self, shape: Shape, fan_in: float, fan_out: float, rng: np.random.Generator) -> Array:
         return rng.lognormal(self.mean, self.std, shape)
@@ -108,7 +172,18 @@ class LogNormalInit(_Gaussian):
 
 @register("confser.BinomialInit")
 class BinomialInit(Initializer):
-    """The number of successes in `trials` tries."""
+    """Draws the number of successes in some trials.
+
+    Args:
+        trials: How many trials there are for each entry.
+        probability: That of a success.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.BinomialInit(trials=2).sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> np.unique(values).tolist()
+        [0.0, 1.0, 2.0]
+    """
 
     trials: Annotated[int, Range(min=1)] = 1
     probability: Annotated[float, Range(min=0, max=1)] = 0.5
@@ -119,7 +194,19 @@ class BinomialInit(Initializer):
 
 @register("confser.VarianceScalingInit")
 class VarianceScalingInit(Initializer):
-    """Mean 0 and variance `scale / fan`. A truncated normal has that variance before it is cut at 2σ."""
+    """Draws values with a mean of 0 and a variance of scale / fan.
+
+    Args:
+        distribution: What to draw from. A truncated normal has the variance before it is cut at 2σ.
+        scale: The variance times the fan.
+        fan: Whether the fan is `fan_in`, `fan_out` or their average.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.VarianceScalingInit(scale=4).sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.var():.3f}")
+        0.020
+    """
 
     distribution: Distribution = "normal"
     scale: Positive = 1.0
@@ -137,14 +224,40 @@ class VarianceScalingInit(Initializer):
 
 @register("confser.HeInit")
 class HeInit(VarianceScalingInit):
-    """Variance `2 / fan_in`, which suits ReLU."""
+    """Draws values with a variance of 2 / fan_in, which suits ReLU.
+
+    Args:
+        distribution: What to draw from. A truncated normal has the variance before it is cut at 2σ.
+        scale: The variance times the fan.
+        fan: Whether the fan is `fan_in`, `fan_out` or their average.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.HeInit().sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.var():.4f}")
+        0.0100
+    """
 
     scale: Positive = 2.0
 
 
 @register("confser.XavierInit")
 class XavierInit(VarianceScalingInit):
-    """Variance `2 / (fan_in + fan_out)`, which suits tanh. Also known as Glorot's."""
+    """Draws values with a variance of 2 / (fan_in + fan_out), which suits tanh.
+
+    It is also known as Glorot's initializer.
+
+    Args:
+        distribution: What to draw from. A truncated normal has the variance before it is cut at 2σ.
+        scale: The variance times the fan.
+        fan: Whether the fan is `fan_in`, `fan_out` or their average.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.XavierInit().sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.var():.4f}")
+        0.0025
+    """
 
     distribution: Distribution = "uniform"
     fan: Fan = "average"
@@ -152,14 +265,34 @@ class XavierInit(VarianceScalingInit):
 
 @register("confser.LeCunInit")
 class LeCunInit(VarianceScalingInit):
-    """Variance `1 / fan_in`, which suits SELU."""
+    """Draws values with a variance of 1 / fan_in, which suits SELU.
+
+    Args:
+        distribution: What to draw from. A truncated normal has the variance before it is cut at 2σ.
+        scale: The variance times the fan.
+        fan: Whether the fan is `fan_in`, `fan_out` or their average.
+
+    Examples:
+        >>> rng = np.random.default_rng(0)
+        >>> values = cs.LeCunInit().sample((200, 600), fan_in=200, fan_out=600, rng=rng)
+        >>> print(f"{values.var():.4f}")
+        0.0050
+    """
 
 
 @register("confser.OrthogonalInit")
 class OrthogonalInit(Initializer):
-    """`gain` times a random matrix with orthonormal rows or columns, whichever are fewer.
+    """Draws a matrix with orthonormal rows or columns, whichever are fewer.
 
-    A convolution kernel counts as a matrix with one row per filter.
+    A convolution's kernel counts as a matrix with one row for each filter.
+
+    Args:
+        gain: What the matrix is multiplied by.
+
+    Examples:
+        >>> values = cs.OrthogonalInit().sample((2, 5), fan_in=2, fan_out=5, rng=np.random.default_rng(0))
+        >>> np.allclose(values @ values.T, np.eye(2))
+        True
     """
 
     gain: float = 1.0
@@ -176,7 +309,17 @@ class OrthogonalInit(Initializer):
 
 @register("confser.IdentityInit")
 class IdentityInit(Initializer):
-    """`gain` times the identity matrix, or the kernel that copies each channel."""
+    """Gives the identity matrix, or the kernel that copies each channel.
+
+    The parameter must have as many inputs as outputs, and a kernel must have odd sizes.
+
+    Args:
+        gain: What the values are multiplied by.
+
+    Examples:
+        >>> cs.IdentityInit().sample((2, 2), fan_in=2, fan_out=2, rng=np.random.default_rng(0)).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
 
     gain: float = 1.0
 

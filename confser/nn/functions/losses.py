@@ -40,9 +40,21 @@ Clip = Annotated[float, Range(min=0, max=0.5, min_inclusive=False, max_inclusive
 
 
 class Loss(Config):
-    """How far a network's output is from its labels. A subclass need only define `measure`.
+    """The base of measures of how far a network's output is from its labels.
 
-    `activation` is applied to the output first, and `axis` is the output's feature axis.
+    In the formulas of the built-in losses, `a` is one row of the output after the activation, `y` is its
+    labels and `K` is its length. A subclass need only define `measure`.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+
+    Examples:
+        >>> @cs.register("acme.FourthPower")
+        ... class FourthPower(cs.Loss):
+        ...     def measure(self, a, y):
+        ...         return (a - y) ** 4, 4 * (a - y) ** 3
+        >>> FourthPower().loss_and_gradient(np.array([[3.0]]), [[1.0]])
+        (16.0, array([[32.]]))
     """
 
     _: KW_ONLY
@@ -67,7 +79,23 @@ class Loss(Config):
         axis: int = -1,
         scale: float = 1.0,
     ) -> tuple[float, Array]:
-        """The loss summed over the batch, and `scale` times its gradient with respect to `output`."""
+        """Compute the loss of a batch, and its gradient.
+
+        Args:
+            output: The network's output.
+            labels: An array of the same shape, or class indices for a loss that takes them.
+            mask: 1 for each real example, step or entry, and 0 for padding. Softmax cross-entropy,
+                `CosineProximity` and `MultiLabel` refuse a mask for each entry.
+            axis: The feature axis of the output.
+            scale: What the gradient is multiplied by, such as 1 / batch size.
+
+        Returns:
+            The loss summed over the batch, and the scaled gradient with respect to `output`.
+
+        Raises:
+            DataError: If the labels or the mask do not fit the output, or a value is outside the loss's
+                range.
+        """
         z = as_rows(output, axis)
         if z.itemsize < 4:
             z = z.astype(np.float32)
@@ -143,10 +171,20 @@ def _mean_of_columns(losses: Array, slopes: Array) -> tuple[Array, Array]:
 
 @register("confser.CrossEntropy")
 class CrossEntropy(_Weighted):
-    """`−Σ y·log(a)`, for class indices or rows of probabilities.
+    """The loss for choosing one of several classes: `−Σ y·log(a)`.
 
-    With no activation or with `Softmax()`, the output is taken as logits, in one stable step.
-    `clip` holds `a` within `[clip, 1 − clip]` in the reported loss, and leaves the gradient alone.
+    Labels are class indices, or rows of probabilities.
+
+    Args:
+        activation: With None or `Softmax()`, the output is taken as logits, in one stable step. With
+            `Softmax()`, `predict` gives probabilities.
+        weights: What each column's loss is multiplied by.
+        clip: Holds `a` within `[clip, 1 − clip]` in the reported loss. The gradient stays as it is.
+
+    Examples:
+        >>> loss, gradient = cs.CrossEntropy().loss_and_gradient(np.array([[0.0, 0.0]]), [1])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (0.6931, [[0.5, -0.5]])
     """
 
     _: KW_ONLY
@@ -202,7 +240,20 @@ class CrossEntropy(_Weighted):
 
 @register("confser.KLDivergence")
 class KLDivergence(CrossEntropy):
-    """`Σ y·log(y/a)`: the cross-entropy less that of a perfect output. `clip` is a floor for `a` only."""
+    """The cross-entropy less that of a perfect output: `Σ y·log(y/a)`.
+
+    Labels are class indices, or rows of probabilities.
+
+    Args:
+        activation: With None or `Softmax()`, the output is taken as logits, in one stable step.
+        weights: What each column's loss is multiplied by.
+        clip: The least `a` in the reported loss. The gradient stays as it is.
+
+    Examples:
+        >>> loss, gradient = cs.KLDivergence().loss_and_gradient(np.array([[0.0, 0.0]]), [[0.75, 0.25]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (0.1308, [[-0.25, 0.25]])
+    """
 
     def _surprise(self, log_a: Array, y: Array | None) -> Array:
         if self.clip is not None:
@@ -212,10 +263,20 @@ class KLDivergence(CrossEntropy):
 
 @register("confser.BinaryCrossEntropy")
 class BinaryCrossEntropy(_Weighted):
-    """`−Σ y·log(a) + (1 − y)·log(1 − a)`, for labels from 0 to 1.
+    """The loss for a yes or no in each column: `−Σ (y·log(a) + (1 − y)·log(1 − a))`.
 
-    With no activation or with `Sigmoid()`, the output is taken as logits, in one stable step.
-    `clip` holds `a` within `[clip, 1 − clip]`, which also shrinks the gradient of a saturated output.
+    Labels run from 0 to 1.
+
+    Args:
+        activation: With None or `Sigmoid()`, the output is taken as logits, in one stable step. With
+            `Sigmoid()`, `predict` gives probabilities.
+        weights: What each column's loss is multiplied by.
+        clip: Holds `a` within `[clip, 1 − clip]`, which also shrinks the gradient of a saturated output.
+
+    Examples:
+        >>> loss, gradient = cs.BinaryCrossEntropy().loss_and_gradient(np.array([[0.0]]), [1])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (0.6931, [[-0.5]])
     """
 
     _: KW_ONLY
@@ -246,7 +307,17 @@ class BinaryCrossEntropy(_Weighted):
 
 @register("confser.SquaredError")
 class SquaredError(_Weighted):
-    """`Σ (a − y)²`."""
+    """The sum of the squared errors: `Σ (a − y)²`.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.SquaredError().loss_and_gradient(np.array([[1.0, 4.0]]), [[2, 2]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (5.0, [[-2.0, 4.0]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         error = a - y
@@ -255,7 +326,17 @@ class SquaredError(_Weighted):
 
 @register("confser.MSE")
 class MSE(SquaredError):
-    """`Σ (a − y)² / K`."""
+    """The mean squared error: `Σ (a − y)² / K`.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.MSE().loss_and_gradient(np.array([[1.0, 4.0]]), [[2, 2]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (2.5, [[-1.0, 2.0]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         return _mean_of_columns(*super().measure(a, y))
@@ -263,7 +344,17 @@ class MSE(SquaredError):
 
 @register("confser.AbsoluteError")
 class AbsoluteError(_Weighted):
-    """`Σ |a − y|`."""
+    """The sum of the absolute errors: `Σ |a − y|`.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.AbsoluteError().loss_and_gradient(np.array([[1.0, 4.0]]), [[2, 2]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (3.0, [[-1.0, 1.0]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         error = a - y
@@ -272,7 +363,17 @@ class AbsoluteError(_Weighted):
 
 @register("confser.MAE")
 class MAE(AbsoluteError):
-    """`Σ |a − y| / K`."""
+    """The mean absolute error: `Σ |a − y| / K`.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.MAE().loss_and_gradient(np.array([[1.0, 4.0]]), [[2, 2]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (1.5, [[-0.5, 0.5]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         return _mean_of_columns(*super().measure(a, y))
@@ -280,7 +381,19 @@ class MAE(AbsoluteError):
 
 @register("confser.MAPE")
 class MAPE(_Weighted):
-    """`100·Σ |(a − y)/y| / K`. A label smaller than 1e-7 divides as 1e-7."""
+    """The mean absolute error in percent of the label: `100·Σ |(a − y)/y| / K`.
+
+    A label whose magnitude is below 1e-7 divides as 1e-7.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.MAPE().loss_and_gradient(np.array([[1.0, 4.0]]), [[2, 2]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (75.0, [[-25.0, 25.0]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         error, percent = a - y, 100 / np.maximum(np.abs(y), 1e-7)
@@ -289,7 +402,19 @@ class MAPE(_Weighted):
 
 @register("confser.MSLE")
 class MSLE(_Weighted):
-    """`Σ (log(1 + a) − log(1 + y))² / K`."""
+    """The mean squared error of the logarithms: `Σ (log(1 + a) − log(1 + y))² / K`.
+
+    Outputs and labels must be above −1.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.MSLE().loss_and_gradient(np.array([[1.0]]), [3])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (0.4805, [[-0.6931]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         self._require_at_least(-1, a, "activated outputs")
@@ -300,7 +425,18 @@ class MSLE(_Weighted):
 
 @register("confser.QuantileError")
 class QuantileError(_Weighted):
-    """`Σ max(q·(y − a), (1 − q)·(a − y)) / K`, which is least where `a` is the labels' quantile `q`."""
+    """The loss for predicting a quantile: `Σ max(q·(y − a), (1 − q)·(a − y)) / K`.
+
+    Args:
+        quantile: The quantile q of the labels at which the loss is least.
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.QuantileError(0.9).loss_and_gradient(np.array([[1.0, 4.0]]), [[2, 2]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (0.55, [[-0.45, 0.05]])
+    """
 
     quantile: Annotated[float, Range(min=0, max=1)] = 0.5
 
@@ -311,7 +447,19 @@ class QuantileError(_Weighted):
 
 @register("confser.Hinge")
 class Hinge(_Weighted):
-    """`Σ max(0, 1 − y·a)`, for labels of 1 and −1. A label of 0 counts as −1."""
+    """The loss of a support vector machine: `Σ max(0, 1 − y·a)`.
+
+    Labels are 1 and −1. A label of 0 counts as −1.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.Hinge().loss_and_gradient(np.array([[0.5, 0.5]]), [[1, -1]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (2.0, [[-1.0, 1.0]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         y = np.where(y == 0, -1, y)
@@ -321,7 +469,19 @@ class Hinge(_Weighted):
 
 @register("confser.SquaredHinge")
 class SquaredHinge(Hinge):
-    """`Σ max(0, 1 − y·a)²`."""
+    """The hinge loss with each term squared: `Σ max(0, 1 − y·a)²`.
+
+    Labels are 1 and −1. A label of 0 counts as −1.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.SquaredHinge().loss_and_gradient(np.array([[0.5, 0.5]]), [[1, -1]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (2.5, [[-1.0, 3.0]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         shortfall, slopes = super().measure(a, y)
@@ -330,7 +490,19 @@ class SquaredHinge(Hinge):
 
 @register("confser.Poisson")
 class Poisson(_Weighted):
-    """`Σ a − y·log(a)`, for counts `y`. `a` is a rate, which `activation=Softplus()` keeps positive."""
+    """The loss for predicting the rate `a` of counts `y`: `Σ (a − y·log(a))`.
+
+    The rate must not be negative, which `activation=Softplus()` ensures.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.Poisson().loss_and_gradient(np.array([[2.0]]), [3])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (-0.0794, [[-0.5]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         self._require_at_least(0, a, "activated outputs")
@@ -341,7 +513,19 @@ class Poisson(_Weighted):
 
 @register("confser.Wasserstein")
 class Wasserstein(_Weighted):
-    """`Σ y·a / K`: a critic's loss, for labels of 1 and −1."""
+    """The loss of the critic in a Wasserstein GAN: `Σ y·a / K`.
+
+    Labels are 1 and −1.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+        weights: What each column's loss is multiplied by.
+
+    Examples:
+        >>> loss, gradient = cs.Wasserstein().loss_and_gradient(np.array([[1.0, 4.0]]), [[1, -1]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (-1.5, [[0.5, -0.5]])
+    """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         return _mean_of_columns(y * a, y)
@@ -349,7 +533,17 @@ class Wasserstein(_Weighted):
 
 @register("confser.CosineProximity")
 class CosineProximity(Loss):
-    """`−(y·a) / (‖y‖·‖a‖)`, with each norm at least `epsilon`."""
+    """Minus the cosine of the angle between output and labels: `−(y·a) / (‖y‖·‖a‖)`.
+
+    Args:
+        epsilon: The least value of each norm.
+        activation: What is applied to the output first, both here and in `predict`.
+
+    Examples:
+        >>> loss, gradient = cs.CosineProximity().loss_and_gradient(np.array([[3.0, 4.0]]), [[1, 0]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (-0.6, [[-0.128, 0.096]])
+    """
 
     epsilon: Annotated[float, Range(min=0, min_inclusive=False)] = 1e-8
 
@@ -364,9 +558,18 @@ class CosineProximity(Loss):
 
 @register("confser.MultiLabel")
 class MultiLabel(Loss):
-    """The mean of `exp(a[n] − a[p])` over pairs of a label `n` that is 0 and a label `p` that is 1.
+    """The loss for ranking the labels that apply above those that do not.
 
-    A row that lacks either kind costs nothing.
+    It is the mean of `exp(a[n] − a[p])` over all pairs of a label `n` that is 0 and a label `p` that is 1. A
+    row that lacks either kind costs nothing.
+
+    Args:
+        activation: What is applied to the output first, both here and in `predict`.
+
+    Examples:
+        >>> loss, gradient = cs.MultiLabel().loss_and_gradient(np.array([[1.0, 0.0]]), [[1, 0]])
+        >>> round(loss, 4), gradient.round(4).tolist()
+        (0.3679, [[-0.3679, 0.3679]])
     """
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:

@@ -22,15 +22,21 @@ def unused_name(name: str, taken: Container[str]) -> str:
 
 
 class Model(Config):
-    """The structure of a network, without values."""
+    """The base of configs that give the structure of a network, without values."""
 
     def as_graph(self) -> "Graph":
+        """The same model as a `Graph`."""
         raise NotImplementedError
 
 
 @register("confser.Input")
 class Input(Config):
-    """A named input of a graph."""
+    """A named input of a [`Graph`][confser.nn.Graph].
+
+    Args:
+        type: What one example looks like, such as `cs.FeedForward(4)`.
+        name: The name by which nodes read it.
+    """
 
     name: str
     type: InputType
@@ -38,7 +44,13 @@ class Input(Config):
 
 @register("confser.Node")
 class Node(Config):
-    """A layer, vertex or preprocessor in a graph, with the names of the inputs or nodes that feed it."""
+    """A layer, vertex or preprocessor in its place in a [`Graph`][confser.nn.Graph].
+
+    Args:
+        layer: What it computes.
+        inputs: The names of the inputs or nodes that feed it.
+        name: The name by which other nodes read it. Its parameters are called "name/weight" and so on.
+    """
 
     name: str
     layer: Vertex | InputPreProcessor
@@ -53,7 +65,22 @@ class Node(Config):
 
 @register("confser.Graph")
 class Graph(Model):
-    """Nodes, in any order, between named inputs and outputs."""
+    """A model with branches, or with several inputs or outputs.
+
+    Args:
+        inputs: The inputs, in the order in which you will pass their data.
+        nodes: The nodes, in any order.
+        outputs: The names of the nodes whose values are the outputs.
+
+    Raises:
+        ConfigError: If a name is unknown or used twice, a node leads nowhere, or the nodes form a cycle.
+
+    Examples:
+        >>> nodes = [cs.Node("change", cs.Dense(4), ["x"]), cs.Node("sum", cs.ElementWise(), ["x", "change"])]
+        >>> residual = cs.Graph([cs.Input("x", cs.FeedForward(4))], nodes, outputs=["sum"])
+        >>> [p.name for p in cs.Network(residual).parameters]
+        ['change/weight', 'change/bias']
+    """
 
     inputs: Annotated[Sequence[Input], Length(min=1)]
     nodes: Annotated[Sequence[Node], Length(min=1)]
@@ -91,7 +118,17 @@ class Graph(Model):
 
 @register("confser.Sequential")
 class Sequential(Model):
-    """A chain of layers and preprocessors. One that has no name is called "layer" plus its position."""
+    """A model that is a chain of layers and preprocessors.
+
+    Args:
+        layers: The chain. A layer that has no name is called "layer" plus its position, from 0.
+        input: What one example looks like, such as `cs.FeedForward(4)`.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(8, cs.ReLU()), cs.Dense(2, name="head")], cs.FeedForward(4))
+        >>> {p.name: p.shape for p in cs.Network(model).parameters}
+        {'layer0/weight': (4, 8), 'layer0/bias': (8,), 'head/weight': (8, 2), 'head/bias': (2,)}
+    """
 
     layers: Annotated[Sequence[Vertex | InputPreProcessor], Length(min=1)]
     input: InputType

@@ -23,24 +23,62 @@ OptionalArrays: TypeAlias = Array | Sequence[ArrayLike | None] | None
 
 @dataclass(slots=True)
 class Trace:
-    """The result of a forward pass. `outputs` and `values` last until the workspace is used again."""
+    """The result of [`Network.forward`][confser.nn.Network.forward].
+
+    `outputs` and `values` last until the workspace is used again.
+
+    Attributes:
+        outputs: One array for each of the model's outputs.
+        masks: For each output, None or an array that is true where the output is real.
+        statistics: New values for running statistics, by parameter name. The caller stores them.
+        samples: What those were taken from, by layer.
+        carry: The last state of each recurrent layer, with the batch first.
+        values: Every input, and the output of every node, by name.
+        calls: What each node has kept for the backward pass.
+    """
 
     outputs: list[Array] = field(default_factory=list)
     masks: list[Array | None] = field(default_factory=list)
-    """One for each output: true where it is real."""
     statistics: dict[str, Array] = field(default_factory=dict)
-    """New values for running statistics, by parameter name. The caller stores them."""
     samples: dict[str, Sample] = field(default_factory=dict)
-    """What they were taken from, by layer."""
     carry: dict[str, dict[str, Array]] = field(default_factory=dict)
-    """The last state of each recurrent layer, with the batch first."""
     values: dict[str, Array] = field(default_factory=dict)
-    """Every input, and the output of every node."""
     calls: list[Call] = field(default_factory=list, repr=False)
 
 
 class Network:
-    """A model made ready to run. It holds no values, so threads may share it, each with its own workspace."""
+    """A model made ready to run, for a training loop of your own.
+
+    It infers the size of every layer, and inserts a preprocessor where a dense layer follows an image or
+    volume, where an image layer follows a `ConvolutionalFlat`, and where a recurrent layer follows vectors or
+    images. It holds no values, so several threads may use it at once, each with its own workspace.
+
+    Args:
+        model: A `Sequential` or a `Graph`.
+        dtype: That of the parameters: float16, float32 or float64. Arithmetic is in at least float32.
+
+    Attributes:
+        output_dtype: The dtype of the outputs.
+        nodes: The layers with their inferred types, in the order in which they run.
+        parameters: A [`ParameterSpec`][confser.nn.ParameterSpec] for each parameter.
+        input_names: The names of the inputs, in order.
+        input_types: Their types.
+        output_names: The names of the outputs, in order.
+        output_types: Their types.
+
+    Raises:
+        ConfigError: If a layer cannot take its input. The message names the layer.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Dense(1, name="line")], cs.FeedForward(1)))
+        >>> opt = cs.Optimizer({"line/weight": np.zeros((1, 1)), "line/bias": np.zeros(1)}, cs.Sgd(0.25))
+        >>> trace = net.forward(opt.params, np.array([[2.0]]), training=True)
+        >>> loss, gradient = cs.MSE().loss_and_gradient(trace.outputs[0], [[3.0]])
+        >>> net.backward(trace, gradient, opt.grads)
+        >>> opt.step()
+        >>> loss, opt.params["line/weight"], opt.params["line/bias"]
+        (9.0, array([[3.]]), array([1.5]))
+    """
 
     def __init__(self, model: Model, dtype: DTypeLike = np.float32) -> None:
         for path, config in walk(model):
@@ -60,7 +98,14 @@ class Network:
         self._inputs = graph.inputs
 
     def initial_parameters(self, rng: np.random.Generator) -> dict[str, Array]:
-        """Values from each parameter's default initializer."""
+        """Draw each parameter from its default initializer.
+
+        Args:
+            rng: The source of the random numbers.
+
+        Returns:
+            New arrays, by name.
+        """
         return {
             spec.name: spec.initializer.sample(spec.shape, spec.fan_in, spec.fan_out, rng).astype(spec.dtype)
             for spec in self.parameters
@@ -76,10 +121,25 @@ class Network:
         carry: Carry | None = None,
         workspace: Workspace | None = None,
     ) -> Trace:
-        """Run the network on one array, or on a list with one for each input.
+        """Run the network on a batch.
 
-        `rng` gives the generator for a layer's name. To run a sequence in pieces, pass `{}` as the
-        first piece's `carry`, and then each trace's own.
+        Args:
+            params: The parameters' values, by name.
+            inputs: One array, or a list with one for each input.
+            masks: Likewise, with 1 for each real step or example and 0 for padding.
+            training: Whether to apply dropout and to use the batch's own statistics.
+            rng: A function from a layer's name to its generator. Layers that draw numbers in training need
+                it.
+            carry: To run a sequence in pieces, pass `{}` with the first piece and then the last trace's
+                `carry`.
+            workspace: Buffers to reuse. By default every pass has new ones.
+
+        Returns:
+            The outputs, and what `backward` needs.
+
+        Raises:
+            DataError: If an input, a mask or a parameter has the wrong shape.
+            ConfigError: If a layer needs `rng`, and there is none.
         """
         trace, all_masks = self._run(self.nodes, params, inputs, masks, training, rng, carry, workspace)
         for name in self.output_names:
@@ -88,9 +148,17 @@ class Network:
         return trace
 
     def backward(self, trace: Trace, output_gradients: OptionalArrays, grads: Mapping[str, Array]) -> None:
-        """Overwrite `grads`, apart from those of statistics and of pretrain-only parameters.
+        """Compute the gradients of the parameters.
 
-        An output whose gradient is None does not count.
+        Args:
+            trace: The result of `forward`.
+            output_gradients: The gradient of the output, or a list with one for each. None leaves an output
+                out.
+            grads: An array for each parameter, by name. They are overwritten, apart from those of running
+                statistics and of parameters that a layer uses only in pretraining.
+
+        Raises:
+            DataError: If a gradient does not have the shape of its output.
         """
         pending: dict[str, Array] = {}
         given = _listed(output_gradients, len(self.output_names), "output gradient")
@@ -116,9 +184,24 @@ class Network:
         rng: Generators | None = None,
         workspace: Workspace | None = None,
     ) -> float:
-        """Return the named layer's own unsupervised loss, a mean over the batch, and overwrite its `grads`.
+        """Compute one layer's own unsupervised loss and its gradients.
 
-        The layers in front of it run as in prediction, and no other layer's gradients are touched.
+        The layers in front of it run as in prediction.
+
+        Args:
+            layer: The name of one of the `pretrainable` layers.
+            params: The parameters' values, by name.
+            inputs: One array, or a list with one for each input.
+            grads: Arrays by name. Only this layer's are overwritten.
+            masks: As in `forward`.
+            rng: As in `forward`.
+            workspace: As in `forward`.
+
+        Returns:
+            The loss, as a mean over the batch.
+
+        Raises:
+            ConfigError: If the layer cannot be pretrained.
         """
         if layer not in self.pretrainable:
             raise ConfigError(

@@ -18,10 +18,34 @@ __all__ = ["AutoEncoder"]
 
 @register("confser.AutoEncoder")
 class AutoEncoder(Dense):
-    """A denoising autoencoder with tied weights. Outside pretraining it is a dense layer.
+    """A dense layer that can first learn without labels, as a denoising autoencoder.
 
-    Pretraining sets each input to 0 with probability `corruption`, encodes it, and gives
-    code·weightᵀ + visible_bias to `loss`, with the clean input as the label.
+    [`Trainer.pretrain`][confser.training.Trainer.pretrain] sets some inputs to 0, encodes the result, and
+    decodes it with the same weights:
+
+        reconstruction = code · weightᵀ + visible_bias
+
+    Outside pretraining it is a [`Dense`][confser.nn.Dense] layer.
+
+    Args:
+        units: The number of output features.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        layer_norm: Whether to standardize x · weight over its units and multiply it by a learnt `gain`,
+            before the bias is added.
+        epsilon: What `layer_norm` adds to the variance.
+        corruption: The probability that pretraining sets an input to 0.
+        loss: What compares the reconstruction with the clean input.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.AutoEncoder(2)], cs.FeedForward(5)))
+        >>> net.output_types[0].shape
+        (2,)
+        >>> {p.name: p.shape for p in net.parameters}
+        {'layer0/weight': (5, 2), 'layer0/bias': (2,), 'layer0/visible_bias': (5,)}
     """
 
     _: KW_ONLY

@@ -26,7 +26,21 @@ def _sum_by_example(x: Array) -> Array:
 
 @register("confser.Stack")
 class Stack(Vertex):
-    """Puts its inputs' rows one after another, so that the layers up to an `Unstack` serve them all."""
+    """Puts its inputs' rows one after another, so that the layers up to an `Unstack` serve them all.
+
+    That is how several branches use the same weights. Each input keeps its own mask.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> inputs = [cs.Input("a", cs.FeedForward(2)), cs.Input("b", cs.FeedForward(2))]
+        >>> net = cs.Network(cs.Graph(inputs, [cs.Node("both", cs.Stack(), ["a", "b"])], ["both"]))
+        >>> net.forward({}, [np.array([[1, 2]]), np.array([[4, 6]])]).outputs[0].tolist()
+        [[1.0, 2.0], [4.0, 6.0]]
+    """
 
     casts_input = False
 
@@ -47,7 +61,20 @@ class Stack(Vertex):
 
 @register("confser.Unstack")
 class Unstack(Layer):
-    """The rows that were input number `index`, from 0, of a `Stack` of `count`."""
+    """Takes the rows of one input back out of a `Stack`.
+
+    Args:
+        index: Which input, counted from 0.
+        count: How many inputs were stacked.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Unstack(1, count=2)], cs.FeedForward(2)))
+        >>> net.forward({}, np.array([[1, 2], [4, 6]])).outputs[0].tolist()
+        [[4.0, 6.0]]
+    """
 
     index: Annotated[int, Range(min=0)]
     count: Count
@@ -78,7 +105,19 @@ class Unstack(Layer):
 
 @register("confser.L2Normalize")
 class L2Normalize(Layer):
-    """Divides each example by its Euclidean norm, or by `epsilon` if that is larger."""
+    """Divides each example by its Euclidean norm. Masked steps are left out.
+
+    Args:
+        epsilon: The least divisor.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.L2Normalize()], cs.FeedForward(4)))
+        >>> net.forward({}, np.array([[3, 3, -3, 3]])).outputs[0].tolist()
+        [[0.5, 0.5, -0.5, 0.5]]
+    """
 
     epsilon: Positive = 1e-12
 
@@ -97,7 +136,20 @@ class L2Normalize(Layer):
 
 @register("confser.Distance")
 class Distance(Vertex):
-    """The Euclidean distance of two inputs, as (batch, 1). Its gradient divides by at least `epsilon`."""
+    """The Euclidean distance between two inputs, as (batch, 1).
+
+    Args:
+        epsilon: The least divisor in the gradient.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> inputs = [cs.Input("a", cs.FeedForward(2)), cs.Input("b", cs.FeedForward(2))]
+        >>> net = cs.Network(cs.Graph(inputs, [cs.Node("both", cs.Distance(), ["a", "b"])], ["both"]))
+        >>> net.forward({}, [np.array([[1, 2]]), np.array([[4, 6]])]).outputs[0].tolist()
+        [[5.0]]
+    """
 
     epsilon: Positive = 1e-12
 

@@ -44,9 +44,11 @@ class Filtering(Layer):
         return window_on(input, kernel, self.stride, self.dilation, self.padding)
 
     def output_channels(self, channels: int) -> int:
+        """How many channels the output has, given those of the input."""
         raise NotImplementedError
 
     def weights(self, channels: int, kernel: tuple[int, ...]) -> list[ParameterSpec]:
+        """The parameters apart from the bias."""
         raise NotImplementedError
 
     def filter(self, planes: Array, call: Call) -> Array:
@@ -57,6 +59,7 @@ class Filtering(Layer):
         return _multiply("weight", columns, placement, call)
 
     def filter_backward(self, gradient: Array, call: Call) -> Array | None:
+        """Write the weights' gradients, and return that of the planes if it is needed."""
         placement: Placement = call.saved[0]
         columns = _multiply_backward("weight", call.saved[1], gradient, call, call.needs_input_gradient)
         return None if columns is None else placement.scatter("dx", columns, call)
@@ -126,7 +129,31 @@ def _multiply_backward(name: str, columns: Array, gradient: Array, call: Call, f
 
 @register("confser.Convolution")
 class Convolution(Filtering):
-    """`weight` is (filters, channels / groups, kernel...)."""
+    """Slides learnt filters over a sequence, an image or a volume.
+
+    The input's type says which of those it is. `weight` is (filters, channels / groups, kernel...). As in
+    torch, kernels are not flipped. Masked steps count as zeros.
+
+    Args:
+        filters: The number of output channels.
+        kernel: The window's size: one number, or one for each spatial axis.
+        stride: How far the window moves at a time.
+        dilation: The distance between the window's cells.
+        padding: "valid" adds none. "same" adds enough for ⌈size / stride⌉ outputs, with any odd cell at the
+            end. "causal" puts it all in front of a sequence. A number adds that many cells on each side.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        groups: Divides the channels and the filters into this many groups, which do not mix.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Convolution(1, 2, bias=False)], cs.Recurrent(1)))
+        >>> params = {"layer0/weight": np.array([[[-1, 1]]])}
+        >>> net.forward(params, np.array([[[1, 4, 9]]])).outputs[0].tolist()
+        [[[3.0, 5.0]]]
+    """
 
     filters: Count
     kernel: Sizes
@@ -161,7 +188,31 @@ class Convolution(Filtering):
 
 @register("confser.DepthwiseConvolution")
 class DepthwiseConvolution(Filtering):
-    """Filters each channel alone. `weight` is (channels·multiplier, 1, kernel...), channel by channel."""
+    """A convolution that filters each channel on its own.
+
+    `weight` is (channels · multiplier, 1, kernel...), with the filters of each channel together.
+
+    Args:
+        kernel: The window's size: one number, or one for each spatial axis.
+        stride: How far the window moves at a time.
+        dilation: The distance between the window's cells.
+        padding: "valid" adds none. "same" adds enough for ⌈size / stride⌉ outputs, with any odd cell at the
+            end. "causal" puts it all in front of a sequence. A number adds that many cells on each side.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        multiplier: How many filters each input channel has.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> model = cs.Sequential([cs.DepthwiseConvolution(3, multiplier=2)], cs.Convolutional(4, 8, 8))
+        >>> net = cs.Network(model)
+        >>> net.output_types[0].shape
+        (8, 6, 6)
+        >>> {p.name: p.shape for p in net.parameters}
+        {'layer0/weight': (8, 1, 3, 3), 'layer0/bias': (8,)}
+    """
 
     kernel: Sizes
     _: KW_ONLY
@@ -176,7 +227,32 @@ class DepthwiseConvolution(Filtering):
 
 @register("confser.SeparableConvolution")
 class SeparableConvolution(Filtering):
-    """A depthwise convolution by `weight`, then `pointwise_weight`: (filters, channels·multiplier)."""
+    """A depthwise convolution, and then one with a kernel of 1 that mixes the channels.
+
+    `weight` is (channels · multiplier, 1, kernel...), and `pointwise_weight` is (filters, channels ·
+    multiplier).
+
+    Args:
+        filters: The number of output channels.
+        kernel: The window's size: one number, or one for each spatial axis.
+        stride: How far the window moves at a time.
+        dilation: The distance between the window's cells.
+        padding: "valid" adds none. "same" adds enough for ⌈size / stride⌉ outputs, with any odd cell at the
+            end. "causal" puts it all in front of a sequence. A number adds that many cells on each side.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        multiplier: How many filters each input channel has.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.SeparableConvolution(16, 3)], cs.Convolutional(4, 8, 8)))
+        >>> net.output_types[0].shape
+        (16, 6, 6)
+        >>> {p.name: p.shape for p in net.parameters}
+        {'layer0/weight': (4, 1, 3, 3), 'layer0/pointwise_weight': (16, 4), 'layer0/bias': (16,)}
+    """
 
     filters: Count
     kernel: Sizes
@@ -206,7 +282,30 @@ class SeparableConvolution(Filtering):
 
 @register("confser.TransposedConvolution")
 class TransposedConvolution(Filtering):
-    """A convolution's transpose, which enlarges by `stride`. `weight` is (channels, filters, kernel...)."""
+    """The transpose of a convolution, which enlarges its input.
+
+    `weight` is (channels, filters, kernel...).
+
+    Args:
+        filters: The number of output channels.
+        kernel: The window's size: one number, or one for each spatial axis.
+        stride: How far apart neighbouring inputs land in the output.
+        dilation: The distance between the window's cells.
+        padding: "valid" keeps the whole output. "same" cuts it to size · stride. A number cuts that many
+            cells off each side.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> model = cs.Sequential([cs.TransposedConvolution(1, 2, stride=2, bias=False)], cs.Recurrent(1))
+        >>> net = cs.Network(model)
+        >>> params = {"layer0/weight": np.array([[[1, 10]]])}
+        >>> net.forward(params, np.array([[[1, 2]]])).outputs[0].tolist()
+        [[[1.0, 10.0, 2.0, 20.0]]]
+    """
 
     filters: Count
     kernel: Sizes

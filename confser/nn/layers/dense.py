@@ -36,10 +36,28 @@ def from_rows(rows: Array, like: Array, call: Call) -> Array:
 
 @register("confser.Dense")
 class Dense(Layer):
-    """activation(x·weight + bias), at each step of a sequence. Images and volumes are flattened first.
+    """A fully connected layer.
 
-    With `layer_norm`, x·weight is standardized over its units, with `epsilon` under the root, and
-    multiplied by `gain` before the bias is added.
+        activation(x · weight + bias)
+
+    `weight` is (features, units). On a sequence it acts at each step. Images and volumes are flattened first.
+
+    Args:
+        units: The number of output features.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        layer_norm: Whether to standardize x · weight over its units and multiply it by a learnt `gain`,
+            before the bias is added.
+        epsilon: What `layer_norm` adds to the variance.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Dense(1, cs.ReLU())], cs.FeedForward(2)))
+        >>> params = {"layer0/weight": np.array([[1], [-1]]), "layer0/bias": np.array([0.5])}
+        >>> net.forward(params, np.array([[5, 1], [1, 5]])).outputs[0].tolist()
+        [[4.5], [0.0]]
     """
 
     units: Count
@@ -94,7 +112,19 @@ class Dense(Layer):
 
 @register("confser.ActivationLayer")
 class ActivationLayer(Layer):
-    """An activation on its own. Softmax runs over the features or channels."""
+    """Applies an activation on its own.
+
+    Args:
+        activation: The activation. Softmax runs over the features or channels.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.ActivationLayer(cs.ReLU())], cs.FeedForward(2)))
+        >>> net.forward({}, np.array([[-1, 2]])).outputs[0].tolist()
+        [[0.0, 2.0]]
+    """
 
     activation: Activation
 
@@ -107,7 +137,26 @@ class ActivationLayer(Layer):
 
 @register("confser.Embedding")
 class Embedding(Layer):
-    """Looks up a row of `weight` for each index. Indices are integers, or floats with whole values."""
+    """Looks up a row of `weight` (vocabulary, units) for each index.
+
+    Its input is `FeedForward(1)` or `Recurrent(1)`, and the data may leave out the axis of size 1. Indices
+    are integers, or floats with whole values. One that is out of range raises a `DataError`.
+
+    Args:
+        vocabulary: The number of rows.
+        units: The number of output features.
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Embedding(3, 2)], cs.FeedForward(1)))
+        >>> params = {"layer0/weight": np.array([[1, 2], [3, 4], [5, 6]])}
+        >>> net.forward(params, np.array([2, 0])).outputs[0].tolist()
+        [[5.0, 6.0], [1.0, 2.0]]
+    """
 
     vocabulary: Count
     units: Count

@@ -33,11 +33,33 @@ class _GateBiasInit(Initializer):
 
 @register("confser.LSTM")
 class LSTM(RecurrentLayer):
-    """c ← forget·c + input·candidate, and h ← output·activation(c).
+    """Long short-term memory, which gives its hidden state h at every step.
 
-    The columns are the input, forget and output gates, then the candidate. With `peepholes`, the rows
-    of `peephole_weight` (3, units) show the old c to the first two gates and the new c to the third.
-    `forget_bias` is the forget gate's initial bias.
+        zi, zf, zo, zg = x · weight + h · recurrent_weight + bias
+        c ← gate_activation(zf) · c + gate_activation(zi) · activation(zg)
+        h ← gate_activation(zo) · activation(c)
+
+    So the parameters' columns are the input, forget and output gates, and then the candidate. At a masked
+    step the state stays, and the output is 0.
+
+    Args:
+        units: The size of the hidden state.
+        activation: The activation in the formula.
+        bias: Whether to add a learnt bias.
+        gate_activation: That of the three gates.
+        peepholes: Whether the gates also see c. The rows of `peephole_weight` (3, units) show the old c to
+            the first two gates, and the new c to the third.
+        forget_bias: The first value of the forget gate's bias.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.LSTM(8)], cs.Recurrent(3, steps=10)))
+        >>> net.output_types[0].shape
+        (8, 10)
+        >>> {p.name: p.shape for p in net.parameters}
+        {'layer0/weight': (3, 32), 'layer0/recurrent_weight': (8, 32), 'layer0/bias': (32,)}
     """
 
     _: KW_ONLY

@@ -58,9 +58,23 @@ class Noise(Layer):
 
 @register("confser.Dropout")
 class Dropout(Noise):
-    """Sets values to 0 with probability `rate`, and divides the others by 1 − rate.
+    """In training, sets random values to 0 and divides the others by 1 − rate.
 
-    With `whole_channels` one draw decides for all steps or positions of a channel.
+    In prediction it passes its input on.
+
+    Args:
+        rate: The probability that a value is dropped.
+        whole_channels: Whether one draw decides for all steps or positions of a channel.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Dropout(0.75)], cs.FeedForward(100)))
+        >>> x = np.ones((1, 100))
+        >>> (y,) = net.forward({}, x, training=True, rng=lambda name: np.random.default_rng(0)).outputs
+        >>> np.unique(y).tolist()
+        [0.0, 4.0]
     """
 
     rate: Rate
@@ -77,7 +91,24 @@ class Dropout(Noise):
 
 @register("confser.AlphaDropout")
 class AlphaDropout(Noise):
-    """Dropout for SELU networks (Klambauer et al., 2017), which keeps a mean of 0 and a variance of 1."""
+    """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1.
+
+    In training it sets random values to the least that SELU gives, and then scales and shifts all (Klambauer
+    et al., 2017). In prediction it passes its input on.
+
+    Args:
+        rate: The probability that a value is dropped.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.AlphaDropout(0.2)], cs.FeedForward(100)))
+        >>> x = np.random.default_rng(1).standard_normal((100, 100))
+        >>> (y,) = net.forward({}, x, training=True, rng=lambda name: np.random.default_rng(0)).outputs
+        >>> print(f"{abs(y.mean()):.1f} {y.std():.1f}")
+        0.0 1.0
+    """
 
     rate: Rate
 
@@ -89,7 +120,23 @@ class AlphaDropout(Noise):
 
 @register("confser.GaussianDropout")
 class GaussianDropout(Noise):
-    """Multiplies by normal noise with mean 1 and variance rate / (1 − rate)."""
+    """In training, multiplies by normal noise with a mean of 1.
+
+    In prediction it passes its input on.
+
+    Args:
+        rate: Gives the noise a variance of rate / (1 − rate), which is that of `Dropout` at this rate.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.GaussianDropout(0.2)], cs.FeedForward(100)))
+        >>> x = np.ones((100, 100))
+        >>> (y,) = net.forward({}, x, training=True, rng=lambda name: np.random.default_rng(0)).outputs
+        >>> print(f"{y.mean():.1f} {y.std():.1f}")
+        1.0 0.5
+    """
 
     rate: Rate
 
@@ -101,7 +148,23 @@ class GaussianDropout(Noise):
 
 @register("confser.GaussianNoise")
 class GaussianNoise(Noise):
-    """Adds normal noise with mean 0."""
+    """In training, adds normal noise with a mean of 0.
+
+    In prediction it passes its input on.
+
+    Args:
+        std: The noise's standard deviation.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.GaussianNoise(0.3)], cs.FeedForward(100)))
+        >>> x = np.ones((100, 100))
+        >>> (y,) = net.forward({}, x, training=True, rng=lambda name: np.random.default_rng(0)).outputs
+        >>> print(f"{y.mean():.1f} {y.std():.1f}")
+        1.0 0.3
+    """
 
     std: Annotated[float, Range(min=0)]
 

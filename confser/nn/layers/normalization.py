@@ -108,8 +108,29 @@ class Normalization(Layer):
 class BatchNorm(Normalization):
     """Standardizes each feature or channel over the batch and all unmasked positions.
 
-    Prediction uses the running `mean` and `variance`: running ← decay·running + (1 − decay)·batch.
-    Every variance is that of the population; torch keeps a running sample variance instead.
+        (x − mean) / √(variance + epsilon) · gain + shift
+
+    Training uses the batch's own mean and variance. Prediction uses the parameters `mean` and `variance`,
+    which training moves:
+
+        running ← decay · running + (1 − decay) · batch
+
+    Every variance is that of the population. torch keeps a running sample variance instead.
+
+    Args:
+        epsilon: What is added to the variance.
+        affine: Whether each feature or channel has a learnt `gain` and `shift`.
+        decay: How much of the running statistics each batch keeps. It is 1 minus torch's `momentum`.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.BatchNorm(epsilon=0, decay=0.5)], cs.FeedForward(1)))
+        >>> params = net.initial_parameters(np.random.default_rng(0))
+        >>> trace = net.forward(params, np.array([[1], [5]]), training=True)
+        >>> trace.outputs[0].tolist(), trace.statistics["layer0/mean"].tolist()
+        ([[-1.0], [1.0]], [1.5])
     """
 
     _: KW_ONLY
@@ -165,7 +186,22 @@ class BatchNorm(Normalization):
 
 @register("confser.LayerNorm")
 class LayerNorm(Normalization):
-    """Standardizes over the features or channels, at each step or position of each example."""
+    """Standardizes over the features or channels, at each step or position of each example.
+
+        (x − mean) / √(variance + epsilon) · gain + shift
+
+    Args:
+        epsilon: What is added to the variance.
+        affine: Whether each feature or channel has a learnt `gain` and `shift`.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.LayerNorm(epsilon=0, affine=False)], cs.FeedForward(2)))
+        >>> net.forward({}, np.array([[1, 5]])).outputs[0].tolist()
+        [[-1.0, 1.0]]
+    """
 
     def forward(self, x: Array, call: Call) -> Array:
         standardized = Standardized(x, (call.input_type.feature_axis,), self.epsilon, call)
@@ -199,9 +235,23 @@ def _sum_neighbours(x: Array, axis: int, before: int, after: int) -> Array:
 
 @register("confser.LocalResponseNorm")
 class LocalResponseNorm(Layer):
-    """x / (k + alpha·Σx²)^beta, summed over `size` neighbouring channels (Krizhevsky et al., 2012).
+    """Damps each value by the size of its neighbouring channels (Krizhevsky et al., 2012).
 
-    torch divides its alpha by `size`; this one is used as it is.
+        x / (k + alpha · Σx²)^beta
+
+    Args:
+        size: How many channels are summed, with the value's own in the middle.
+        alpha: The weight of the sum. torch divides its alpha by `size`, but this one is used as it is.
+        beta: The exponent.
+        k: What is added to the sum.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.LocalResponseNorm(alpha=1, beta=1, k=3)], cs.FeedForward(2)))
+        >>> net.forward({}, np.array([[1, 2]])).outputs[0].tolist()
+        [[0.125, 0.25]]
     """
 
     size: Count = 5

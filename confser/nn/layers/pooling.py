@@ -90,9 +90,28 @@ def _reduce(operation: Formula, padded: Array, placement: Placement, out: Array)
 
 @register("confser.Pooling")
 class Pooling(Reduction):
-    """Pools each window. `stride` is the kernel's size unless given.
+    """Reduces each window of a sequence, an image or a volume to one value for each channel.
 
-    Padded cells are left out, except that with `count_padding` an average divides by the whole kernel.
+    Masked steps and padded cells are left out, and a window with no other cell gives 0. Of equal maxima, the
+    first gets the gradient.
+
+    Args:
+        kernel: The window's size: one number, or one for each spatial axis.
+        kind: Whether to take the maximum, the average, the sum or the p-norm.
+        p: The exponent of the norm, for the kind "norm".
+        stride: How far the window moves at a time. By default that is the kernel's size.
+        dilation: The distance between the window's cells.
+        padding: "valid" adds none. "same" adds enough for ⌈size / stride⌉ outputs, with any odd cell at the
+            end. "causal" puts it all in front of a sequence. A number adds that many cells on each side.
+        count_padding: Whether an average divides by the whole kernel, even where some cells are left out.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Pooling(2)], cs.Recurrent(1)))
+        >>> net.forward({}, np.array([[[1, 5, 3, 2]]])).outputs[0].tolist()
+        [[[5.0, 3.0]]]
     """
 
     kernel: Sizes = 2
@@ -104,6 +123,7 @@ class Pooling(Reduction):
     count_padding: bool = False
 
     def window(self, input: InputType) -> Window:
+        """How the window moves along each spatial axis of this input."""
         stride = self.kernel if self.stride is None else self.stride
         return window_on(input, self.kernel, stride, self.dilation, self.padding)
 
@@ -176,7 +196,22 @@ class Pooling(Reduction):
 
 @register("confser.GlobalPooling")
 class GlobalPooling(Reduction):
-    """Pools all steps or positions of each channel, which gives (batch, channels)."""
+    """Reduces all steps or positions of each channel to one value, which gives (batch, channels).
+
+    Masked steps are left out, and an example with no other step gives 0.
+
+    Args:
+        kind: Whether to take the maximum, the average, the sum or the p-norm.
+        p: The exponent of the norm, for the kind "norm".
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.GlobalPooling()], cs.Recurrent(2)))
+        >>> net.forward({}, np.array([[[1, 3], [4, 6]]])).outputs[0].tolist()
+        [[2.0, 5.0]]
+    """
 
     kind: Kind = "average"
 

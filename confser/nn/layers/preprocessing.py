@@ -14,7 +14,20 @@ __all__ = ["Preprocessing"]
 
 @register("confser.Preprocessing")
 class Preprocessing(Layer):
-    """Runs a preprocessor as a layer, which can have a name."""
+    """Runs a preprocessor as a layer, so that it can have a name in a `Sequential`.
+
+    Args:
+        step: The preprocessor.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> fold = cs.Preprocessing(cs.Reshape([2, 3]), name="fold")
+        >>> net = cs.Network(cs.Sequential([fold], cs.FeedForward(6)))
+        >>> net.forward({}, np.zeros((1, 6))).values["fold"].shape
+        (1, 2, 3)
+    """
 
     step: InputPreProcessor
 

@@ -55,11 +55,25 @@ class Cell:
 
 
 class RecurrentLayer(Layer):
-    """Gives its hidden state at every step. At a masked step the state stays, and the output is 0.
+    """The base of layers that read a sequence step by step, and give their hidden state at each.
 
-    Gates lie side by side in the columns of `weight` (features, gates·units), `recurrent_weight`
-    (units, gates·units) and `bias`. Gradients stop at a state that was carried in.
-    A random activation behaves as it does in prediction.
+    At a masked step the state stays, and the output is 0. Gradients stop at a state that was carried in from
+    an earlier piece of the sequence. A random activation behaves as it does in prediction.
+
+    The gates lie side by side in the columns of `weight` (features, gates·units), `recurrent_weight` (units,
+    gates·units) and `bias`.
+
+    Args:
+        units: The size of the hidden state.
+        activation: The activation in the formula.
+        bias: Whether to add a learnt bias.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Attributes:
+        gates: How many weighted sums a step has for each unit.
+        state_names: The names of the states that pass from step to step.
     """
 
     units: Count
@@ -71,6 +85,7 @@ class RecurrentLayer(Layer):
     state_names: ClassVar[tuple[str, ...]] = ("hidden",)
 
     def cell(self, states: Array, call: Call) -> Cell:
+        """The elementwise part of one pass, which writes each step's `states`."""
         raise NotImplementedError
 
     def preprocessor(self, input: InputType) -> InputPreProcessor | None:
@@ -203,7 +218,26 @@ class _SimpleCell(Cell):
 
 @register("confser.SimpleRNN")
 class SimpleRNN(RecurrentLayer):
-    """h ← activation(x·weight + h·recurrent_weight + bias)."""
+    """The plain recurrent layer, which gives its hidden state h at every step.
+
+        h ← activation(x · weight + h · recurrent_weight + bias)
+
+    At a masked step the state stays, and the output is 0.
+
+    Args:
+        units: The size of the hidden state.
+        activation: The activation in the formula.
+        bias: Whether to add a learnt bias.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.SimpleRNN(1, cs.Identity(), bias=False)], cs.Recurrent(1)))
+        >>> params = {"layer0/weight": np.ones((1, 1)), "layer0/recurrent_weight": np.ones((1, 1))}
+        >>> net.forward(params, np.array([[[1, 2, 3]]])).outputs[0].tolist()
+        [[[1.0, 3.0, 6.0]]]
+    """
 
     def cell(self, states: Array, call: Call) -> Cell:
         return _SimpleCell(self.activation, states, call)

@@ -57,7 +57,22 @@ class Bordering(Layer):
 
 @register("confser.ZeroPadding")
 class ZeroPadding(Bordering):
-    """Adds zeros around the input. In a masked sequence they go around the real steps."""
+    """Adds zeros around a sequence, an image or a volume.
+
+    In a masked sequence they go around the real steps.
+
+    Args:
+        before: How many cells at the start: one number, or one for each spatial axis.
+        after: How many at the end. By default as many.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.ZeroPadding(1, 2)], cs.Recurrent(1)))
+        >>> net.forward({}, np.array([[[5, 6]]])).outputs[0].tolist()
+        [[[0.0, 5.0, 6.0, 0.0, 0.0]]]
+    """
 
     def output_type(self, input: InputType) -> InputType:
         return resized(input, sizes=self._sizes(input, 1))
@@ -81,7 +96,22 @@ class ZeroPadding(Bordering):
 
 @register("confser.Cropping")
 class Cropping(Bordering):
-    """Cuts cells off the input. In a masked sequence they come off the real steps."""
+    """Cuts cells off the edges of a sequence, an image or a volume.
+
+    In a masked sequence they come off the real steps.
+
+    Args:
+        before: How many cells at the start: one number, or one for each spatial axis.
+        after: How many at the end. By default as many.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Cropping(1)], cs.Recurrent(1)))
+        >>> net.forward({}, np.array([[[5, 6, 7, 8]]])).outputs[0].tolist()
+        [[[6.0, 7.0]]]
+    """
 
     def output_type(self, input: InputType) -> InputType:
         sizes = self._sizes(input, -1)
@@ -110,7 +140,19 @@ class Cropping(Bordering):
 
 @register("confser.Upsampling")
 class Upsampling(Layer):
-    """Repeats each cell `factor` times along each axis."""
+    """Enlarges a sequence, an image or a volume by repeating each cell.
+
+    Args:
+        factor: How many times: one number, or one for each spatial axis.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Upsampling(2)], cs.Recurrent(1)))
+        >>> net.forward({}, np.array([[[5, 6]]])).outputs[0].tolist()
+        [[[5.0, 5.0, 6.0, 6.0]]]
+    """
 
     factor: Sizes = 2
 

@@ -26,8 +26,19 @@ def _spreads_over(shape: Sequence[int], sizes: Sequence[int | None]) -> bool:
 class PReLU(Layer):
     """A leaky ReLU whose `slope` below 0 is learnt (He et al., 2015).
 
-    By default each feature or channel has one. `shape` is otherwise that of one example, with 1 for
-    each axis along which the slope is shared.
+    Args:
+        shape: That of the slopes: the shape of one example, with 1 for each axis along which the slope is the
+            same. By default each feature or channel has one.
+        initial_slope: Their first value.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.PReLU()], cs.FeedForward(2)))
+        >>> params = {"layer0/slope": np.array([0.25, 0.25])}
+        >>> net.forward(params, np.array([[-4, 4]])).outputs[0].tolist()
+        [[-1.0, 4.0]]
     """
 
     shape: Sequence[Count] | None = None
@@ -59,7 +70,23 @@ class PReLU(Layer):
 
 @register("confser.ElementWiseAffine")
 class ElementWiseAffine(Layer):
-    """activation(x·gain + bias), with one learnt gain and bias for each feature or channel."""
+    """Gives each feature or channel a learnt gain and bias of its own.
+
+        activation(x · gain + bias)
+
+    Args:
+        activation: What is applied to the result.
+        bias: Whether to add a learnt bias.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.ElementWiseAffine()], cs.FeedForward(2)))
+        >>> params = {"layer0/gain": np.array([2, 3]), "layer0/bias": np.array([0, 1])}
+        >>> net.forward(params, np.array([[5, 5]])).outputs[0].tolist()
+        [[10.0, 16.0]]
+    """
 
     activation: Activation = Identity()
     _: KW_ONLY

@@ -39,11 +39,24 @@ def _reversed(x: Array, input: InputType) -> Array:
 
 @register("confser.Bidirectional")
 class Bidirectional(Layer):
-    """Runs `layer` forward and, with other parameters, backward in time, and joins the two outputs.
+    """Runs a recurrent layer both forward and backward in time, and joins the two outputs.
 
-    The parameters' names start with "forward_" and "backward_". Only the forward direction carries
-    its state to the next piece of a sequence. With `last_step` the output is a vector, joined from what
-    each direction gives once it has read the whole sequence.
+    Each direction has its own parameters, whose names start with "forward_" and "backward_". Only the forward
+    direction carries its state to the next piece of a sequence.
+
+    Args:
+        layer: The recurrent layer, without a `name` or `training` of its own.
+        mode: How the outputs are joined.
+        last_step: Whether to give one vector, joined from what each direction gives once it has read the
+            whole sequence.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Bidirectional(cs.LSTM(8))], cs.Recurrent(3, steps=10)))
+        >>> net.output_types[0].shape, net.parameters[0].name
+        ((16, 10), 'layer0/forward_weight')
     """
 
     layer: RecurrentLayer
@@ -103,7 +116,20 @@ class Bidirectional(Layer):
 
 @register("confser.LastTimeStep")
 class LastTimeStep(Layer):
-    """Each example's last unmasked step, as (batch, features). It is 0 for an example that has none."""
+    """Takes the last unmasked step of each sequence, which gives (batch, features).
+
+    An example with no such step gives 0.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.LastTimeStep()], cs.Recurrent(1)))
+        >>> net.forward({}, np.array([[[5, 6, 7]]]), masks=np.array([[1, 1, 0]])).outputs[0].tolist()
+        [[6.0]]
+    """
 
     def output_type(self, input: InputType) -> InputType:
         require_sequence(input)
@@ -134,7 +160,18 @@ _LAST = LastTimeStep()
 
 @register("confser.ReverseSteps")
 class ReverseSteps(Layer):
-    """Reverses the order of each sequence's real steps. Masked steps stay where they are."""
+    """Reverses the order of each sequence's real steps. Masked steps stay where they are.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.ReverseSteps()], cs.Recurrent(1)))
+        >>> net.forward({}, np.array([[[5, 6, 0]]]), masks=np.array([[1, 1, 0]])).outputs[0].tolist()
+        [[[6.0, 5.0, 0.0]]]
+    """
 
     def output_type(self, input: InputType) -> InputType:
         require_sequence(input)
@@ -156,7 +193,21 @@ class ReverseSteps(Layer):
 
 @register("confser.RepeatSteps")
 class RepeatSteps(Vertex):
-    """Repeats its first input, a vector, at every step of its second, whose layout and mask it takes."""
+    """Repeats its first input, a vector, at every step of its second, a sequence.
+
+    The result has the layout and the mask of that sequence.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> inputs = [cs.Input("a", cs.FeedForward(2)), cs.Input("b", cs.Recurrent(1))]
+        >>> net = cs.Network(cs.Graph(inputs, [cs.Node("both", cs.RepeatSteps(), ["a", "b"])], ["both"]))
+        >>> net.forward({}, [np.array([[1, 2]]), np.zeros((1, 1, 3))]).outputs[0].tolist()
+        [[[1.0, 1.0, 1.0], [2.0, 2.0, 2.0]]]
+    """
 
     def combined_type(self, inputs: Sequence[InputType]) -> InputType:
         if len(inputs) != 2 or spatial_axes(inputs[0]):

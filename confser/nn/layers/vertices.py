@@ -43,7 +43,19 @@ def check_sizes(inputs: Sequence[Array], call: Call) -> None:
 
 @register("confser.Merge")
 class Merge(Vertex):
-    """Joins its inputs along the features or channels."""
+    """Joins its inputs along the features or channels.
+
+    Args:
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> inputs = [cs.Input("a", cs.FeedForward(2)), cs.Input("b", cs.FeedForward(2))]
+        >>> net = cs.Network(cs.Graph(inputs, [cs.Node("both", cs.Merge(), ["a", "b"])], ["both"]))
+        >>> net.forward({}, [np.array([[1, 2]]), np.array([[4, 6]])]).outputs[0].tolist()
+        [[1.0, 2.0, 4.0, 6.0]]
+    """
 
     def combined_type(self, inputs: Sequence[InputType]) -> InputType:
         return _common_type(inputs, sum(map(feature_count, inputs)))
@@ -69,7 +81,21 @@ _OPERATIONS: dict[str, np.ufunc] = {
 
 @register("confser.ElementWise")
 class ElementWise(Vertex):
-    """Combines inputs of one shape. A difference is the first minus the second."""
+    """Combines inputs of one shape, value by value.
+
+    Args:
+        operation: How. A "difference" takes two inputs, and is the first minus the second.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> inputs = [cs.Input("a", cs.FeedForward(2)), cs.Input("b", cs.FeedForward(2))]
+        >>> model = cs.Graph(inputs, [cs.Node("both", cs.ElementWise("product"), ["a", "b"])], ["both"])
+        >>> net = cs.Network(model)
+        >>> net.forward({}, [np.array([[1, 2]]), np.array([[4, 6]])]).outputs[0].tolist()
+        [[4.0, 12.0]]
+    """
 
     operation: Literal["sum", "average", "difference", "product", "max"] = "sum"
 
@@ -113,7 +139,20 @@ class ElementWise(Vertex):
 
 @register("confser.Subset")
 class Subset(Layer):
-    """The features or channels from `start` up to, but without, `stop`."""
+    """Keeps a range of the features or channels.
+
+    Args:
+        start: The first one to keep, counted from 0.
+        stop: The one after the last.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Subset(1, 3)], cs.FeedForward(4)))
+        >>> net.forward({}, np.array([[5, 6, 7, 8]])).outputs[0].tolist()
+        [[6.0, 7.0]]
+    """
 
     start: Annotated[int, Range(min=0)]
     stop: Count
@@ -143,7 +182,20 @@ class Subset(Layer):
 
 @register("confser.Scale")
 class Scale(Layer):
-    """x·factor + offset, with fixed numbers."""
+    """Computes x · factor + offset, with fixed numbers.
+
+    Args:
+        factor: What to multiply by.
+        offset: What to add then.
+        name: The layer's name in a `Sequential`.
+        training: Its own [training settings][confser.nn.LayerTraining].
+        inference_mode: Whether it acts in training as it does in prediction.
+
+    Examples:
+        >>> net = cs.Network(cs.Sequential([cs.Scale(2, offset=1)], cs.FeedForward(2)))
+        >>> net.forward({}, np.array([[3, 4]])).outputs[0].tolist()
+        [[7.0, 9.0]]
+    """
 
     factor: float
     offset: float = 0.0

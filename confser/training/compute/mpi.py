@@ -27,7 +27,12 @@ _EAGER_SECONDS = 0.005
 class Mpi(ArrayRanks):
     """All the ranks that `mpiexec` has started, or this process alone if it was started without.
 
-    Once one is made, an uncaught exception on any rank ends the whole job.
+    Pass it as the `executor` of a `Trainer`, or to `Optimizer.shard`. Once one is made, an uncaught exception
+    on any rank ends the whole job. It needs the extra `mpi`.
+
+    Attributes:
+        rank: The number of this process, from 0.
+        size: How many ranks there are.
     """
 
     def __init__(self) -> None:

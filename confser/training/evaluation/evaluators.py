@@ -29,9 +29,34 @@ Metrics = dict[str, float | Array]
 
 
 class Evaluator(Config):
-    """A metric whose running totals are a tree of numbers, arrays and lists, which a checkpoint can hold.
+    """The base of metrics that are computed a batch at a time.
 
-    A subclass defines `start`, `add` and `result`. `output` picks one of a graph's outputs.
+    Put evaluators in a training config, or pass them to `Trainer.evaluate`. The running totals are a tree of
+    numbers, arrays and lists, which a checkpoint can hold. A subclass defines `start`, `add` and `result`.
+
+    The built-in evaluators of classes take a single column of scores as the probability of class 1. A score
+    of NaN is a miss for the accuracies, and makes other metrics NaN.
+
+    Args:
+        output: Which of the model's outputs to judge, by position.
+
+    Attributes:
+        takes_indices: Whether labels may be class indices. `add` gets them as one-hot rows.
+
+    Examples:
+        >>> @cs.register("acme.WorstError")
+        ... class WorstError(cs.Evaluator):
+        ...     def start(self):
+        ...         return {"worst": 0.0}
+        ...
+        ...     def add(self, state, scores, labels, valid):
+        ...         return {"worst": max(state["worst"], float(abs(scores - labels)[valid].max()))}
+        ...
+        ...     def result(self, state):
+        ...         return {"worst_error": state["worst"]}
+        >>> evaluator = WorstError()
+        >>> evaluator.result(evaluator.update(evaluator.start(), [1.0, 5.0], [2.0, 2.0]))
+        {'worst_error': 3.0}
     """
 
     _: KW_ONLY
@@ -60,7 +85,21 @@ class Evaluator(Config):
         mask: ArrayLike | None = None,
         axis: int = -1,
     ) -> Totals:
-        """Add a batch whose features lie on `axis`. Go on with the totals returned: `state` may be reused."""
+        """Add a batch to the totals.
+
+        Args:
+            state: The totals so far, from `start` or the last `update`. Their arrays may be reused.
+            scores: The predictions or probabilities.
+            labels: An array of the same shape, or class indices for an evaluator that takes them.
+            mask: 1 for each real example, step or entry, and 0 for padding.
+            axis: The feature axis of the scores.
+
+        Returns:
+            The totals to go on with.
+
+        Raises:
+            DataError: If the labels or the mask do not fit the scores.
+        """
         batch = numbers(scores, "scores")
         rows = as_rows(batch, axis)
         valid = None if mask is None else mask_rows(mask, batch.shape, axis) != 0
@@ -126,7 +165,19 @@ class _HitRate(Evaluator):
 
 @register("confser.Accuracy")
 class Accuracy(_HitRate, _ByClass):
-    """The share of rows whose class has the highest score, named "accuracy". The first class wins a tie."""
+    """The fraction of rows whose class has the highest score, named "accuracy".
+
+    The first class wins a tie.
+
+    Args:
+        output: Which of the model's outputs to judge, by position.
+
+    Examples:
+        >>> evaluator = cs.Accuracy()
+        >>> totals = evaluator.update(evaluator.start(), [[0.9, 0.1], [0.6, 0.4]], [0, 1])
+        >>> evaluator.result(totals)
+        {'accuracy': 0.5}
+    """
 
     @property
     def _name(self) -> str:
@@ -138,7 +189,18 @@ class Accuracy(_HitRate, _ByClass):
 
 @register("confser.TopKAccuracy")
 class TopKAccuracy(_HitRate, _ByClass):
-    """The share of rows whose class is among the `k` highest scores, named like "top_5_accuracy"."""
+    """The fraction of rows whose class is among the highest scores, named like "top_5_accuracy".
+
+    Args:
+        k: How many of the highest scores count.
+        output: Which of the model's outputs to judge, by position.
+
+    Examples:
+        >>> evaluator = cs.TopKAccuracy(2)
+        >>> totals = evaluator.update(evaluator.start(), [[0.5, 0.3, 0.2], [0.5, 0.3, 0.2]], [1, 2])
+        >>> evaluator.result(totals)
+        {'top_2_accuracy': 0.5}
+    """
 
     k: Annotated[int, Range(min=1)] = 5
 
@@ -156,7 +218,20 @@ class TopKAccuracy(_HitRate, _ByClass):
 
 @register("confser.BinaryAccuracy")
 class BinaryAccuracy(_HitRate):
-    """The share of entries where `score > threshold` agrees with the label, named "binary_accuracy"."""
+    """The fraction of entries whose yes or no is right, named "binary_accuracy".
+
+    A label is 1 for yes, and 0 or −1 for no.
+
+    Args:
+        threshold: A score above this means yes.
+        output: Which of the model's outputs to judge, by position.
+
+    Examples:
+        >>> evaluator = cs.BinaryAccuracy()
+        >>> totals = evaluator.update(evaluator.start(), [[0.9, 0.2], [0.7, 0.6]], [[1, 0], [0, 1]])
+        >>> evaluator.result(totals)
+        {'binary_accuracy': 0.75}
+    """
 
     threshold: float = 0.5
     takes_indices: ClassVar[bool] = True
@@ -185,10 +260,23 @@ def _mean_of_defined(values: Array, weights: Array | None = None) -> float:
 
 @register("confser.PrecisionRecallF1")
 class PrecisionRecallF1(_ByClass):
-    """Gives "precision", "recall" and "f1", each also "_by_class", and "confusion_matrix" (row: actual).
+    """Precision, recall, their harmonic mean F1, and the confusion matrix.
 
-    "macro" averages the classes that occur as a label or a prediction, "weighted" weighs them by their
-    labels, "micro" pools all rows, and "binary" reports class 1. A ratio of 0/0 is 0.
+    The metrics are "precision", "recall" and "f1", each also as an array with "_by_class" after its name, and
+    "confusion_matrix", which has a row for each actual class. A ratio of 0/0 is 0.
+
+    Args:
+        average: How the classes make one number. "macro" averages those that occur as a label or a
+            prediction, "weighted" weighs them by their labels, "micro" pools all rows, and "binary" reports
+            class 1.
+        output: Which of the model's outputs to judge, by position.
+
+    Examples:
+        >>> evaluator = cs.PrecisionRecallF1("binary")
+        >>> totals = evaluator.update(evaluator.start(), [0.9, 0.8, 0.1], [1, 0, 0])
+        >>> metrics = evaluator.result(totals)
+        >>> metrics["precision"], metrics["recall"], metrics["confusion_matrix"].tolist()
+        (0.5, 1.0, [[1, 1], [0, 1]])
     """
 
     average: Literal["macro", "weighted", "micro", "binary"] = "macro"
@@ -247,9 +335,20 @@ def _area_under_curve(positives: Array, negatives: Array) -> float:
 
 @register("confser.RocAuc")
 class RocAuc(Evaluator):
-    """The exact area under each column's ROC curve, "roc_auc_by_class", and their mean, "roc_auc".
+    """The exact area under the ROC curve: the chance that a positive outscores a negative.
 
-    A column that lacks positives or negatives is NaN, and is left out of the mean. Every score is kept.
+    "roc_auc_by_class" has the area of each column, and "roc_auc" is their mean. A column that lacks positives
+    or negatives is NaN, and is left out of the mean. The totals hold every score, so they grow with the data.
+
+    Args:
+        output: Which of the model's outputs to judge, by position.
+
+    Examples:
+        >>> evaluator = cs.RocAuc()
+        >>> totals = evaluator.update(evaluator.start(), [0.1, 0.6, 0.5, 0.9], [0, 0, 1, 1])
+        >>> metrics = evaluator.result(totals)
+        >>> metrics["roc_auc"]
+        0.75
     """
 
     takes_indices: ClassVar[bool] = True
@@ -279,9 +378,20 @@ class RocAuc(Evaluator):
 
 @register("confser.RegressionErrors")
 class RegressionErrors(Evaluator):
-    """Gives "mse", "rmse", "mae" and "r2", each as the mean over columns and "_by_column".
+    """The mean squared error, its root, the mean absolute error and R².
 
-    A column of constant labels has an R² of 1 if it is predicted exactly, else 0.
+    "mse", "rmse", "mae" and "r2" are means over the columns, and each is also an array with "_by_column"
+    after its name. A column of constant labels has an R² of 1 if it is predicted exactly, and otherwise 0.
+
+    Args:
+        output: Which of the model's outputs to judge, by position.
+
+    Examples:
+        >>> evaluator = cs.RegressionErrors()
+        >>> totals = evaluator.update(evaluator.start(), [0.0, 6.0], [0.0, 4.0])
+        >>> metrics = evaluator.result(totals)
+        >>> metrics["mse"], metrics["mae"], metrics["r2"]
+        (2.0, 1.0, 0.5)
     """
 
     def start(self) -> Totals:

@@ -12,7 +12,14 @@ from confser.training.listeners.run import Run
 
 
 class Operation(Enum):
-    """What a run is doing: `fit` or `train_batch`, the validation within `fit`, `predict`, or `evaluate`."""
+    """What a run is doing, as its listeners are told.
+
+    Attributes:
+        TRAINING: `fit` or `train_batch`.
+        TRAINING_VALIDATION: The validation within `fit`.
+        INFERENCE: `predict`.
+        EVALUATION: `evaluate`.
+    """
 
     TRAINING = "training"
     TRAINING_VALIDATION = "training_validation"
@@ -21,56 +28,88 @@ class Operation(Enum):
 
     @property
     def is_training_phase(self) -> bool:
+        """Whether it is training, or the validation within it."""
         return self in (Operation.TRAINING, Operation.TRAINING_VALIDATION)
 
     @property
     def is_validation(self) -> bool:
+        """Whether it is the validation within `fit`."""
         return self is Operation.TRAINING_VALIDATION
 
 
 @dataclass(slots=True)
 class Event:
-    """Where an operation stands. One event lasts for the whole operation, and changes as that goes on."""
+    """Tells a listener where an operation stands.
+
+    One event lasts for the whole operation, and changes as that goes on.
+
+    Attributes:
+        run: The `Trainer`.
+        operation: What it is doing.
+        done: How many batches are done. `fit` counts from the start of the run.
+        total: How many there will be, or None where that is not known, as in `train_batch`.
+        loss: That of the last batch, as a mean over its examples. In training it follows the config's
+            `reduction`, and includes the penalties.
+        stepped: Whether the last batch led to an update, which under `accumulate` most do not.
+        metrics: Those of the epoch or evaluation that has just ended.
+        save_requested: Whether a listener has called `save` since the last one.
+        stop_reason: What a listener has passed to `stop`, if one has.
+        stop_metrics: The metrics that it passed with that.
+    """
 
     run: Run
-    """The `Trainer`."""
     operation: Operation
     done: int = 0
     total: int | None = None
-    """`done` of `total` batches; the total is None where it is not known, as in `train_batch`."""
     loss: float | None = None
-    """The last batch's, as a mean over its examples. In training it includes the penalties."""
     stepped: bool = False
-    """Whether the last batch led to an update, which under gradient accumulation most do not."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """Those of the epoch or evaluation that has just ended."""
     save_requested: bool = False
     stop_reason: str | None = None
     stop_metrics: Mapping[str, Any] | None = None
 
     def save(self) -> None:
-        """Have `fit` save to its folder, once every listener has heard of this batch."""
+        """Have `fit` save to its folder, once every listener has been told of this batch."""
         self.save_requested = True
 
     def stop(self, reason: str, metrics: Mapping[str, Any] | None = None) -> None:
         """Have `fit` finish the run after this batch, and take no more steps when it is called again.
 
-        A listener that has put back earlier parameters gives their `metrics`.
+        Args:
+            reason: Why, which becomes the run's `stop_reason`.
+            metrics: A listener that has put back earlier parameters gives their metrics.
         """
         self.stop_reason, self.stop_metrics = reason, metrics
 
 
 class Listener(Config):
-    """Hears of the `operations` that it names.
+    """The base of objects that are told what a run does, and may have it save or stop.
 
-    A listener is immutable. What it must remember goes into `state`, which is saved with the run, apart
-    from keys that start with an underscore.
+    A subclass defines any of the `on_` methods. A listener is immutable. What it must remember goes into
+    `state`, which is saved with the run, apart from keys that start with an underscore.
+
+    Args:
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> @cs.register("acme.GoodEnough")
+        ... class GoodEnough(cs.Listener):
+        ...     def on_batch(self, event, state):
+        ...         if event.loss < 2:
+        ...             event.stop("good enough")
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25), listeners=[GoodEnough()])
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run.fit(x, y, epochs=100).step, run.stop_reason
+        (3, 'good enough')
     """
 
     _: KW_ONLY
     operations: Sequence[Operation] = (Operation.TRAINING,)
 
     def initial_state(self) -> State:
+        """What it remembers at the start of a run: by default an empty dict."""
         return {}
 
     def continues(self, former: "Listener") -> bool:

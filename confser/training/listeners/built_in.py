@@ -33,7 +33,17 @@ def _summary(metrics: Mapping[str, Any]) -> str:
 
 @register("confser.ProgressBar")
 class ProgressBar(Listener):
-    """A bar on standard error, if that is a terminal."""
+    """Shows a bar with the latest loss on standard error, if that is a terminal.
+
+    It is one of the default listeners. Under MPI only rank 0 shows it.
+
+    Args:
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> bar = cs.ProgressBar(operations=[cs.Operation.TRAINING, cs.Operation.INFERENCE])
+        >>> config = cs.TrainingConfig(cs.MSE(), listeners=[bar, cs.History()])
+    """
 
     def on_start(self, event: Event, state: State) -> None:
         if (
@@ -79,7 +89,29 @@ class ProgressBar(Listener):
 
 @register("confser.Logging")
 class Logging(Listener):
-    """Logs each epoch's metrics, and the loss `every` so many steps, as INFO to the logger "confser"."""
+    """Logs each epoch's metrics as INFO to the logger "confser".
+
+    Under MPI only rank 0 logs.
+
+    Args:
+        every: Also logs the loss after every so many steps.
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> import logging, sys
+        >>> log, handler = logging.getLogger("confser"), logging.StreamHandler(sys.stdout)
+        >>> log.addHandler(handler)
+        >>> log.setLevel("INFO")
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25), listeners=[cs.Logging()])
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run = run.fit(x, y, epochs=2)
+        training, epoch 1: loss 16
+        training, epoch 2: loss 4
+        >>> log.removeHandler(handler)
+        >>> log.setLevel("NOTSET")
+    """
 
     every: Count | None = None
 
@@ -94,9 +126,22 @@ class Logging(Listener):
 
 @register("confser.History")
 class History(Listener):
-    """Keeps columns of each epoch's metrics, and of the loss and learning rate by step, as `run.history`.
+    """Keeps each epoch's metrics, and the loss and learning rate by step, as `run.history`.
 
-    Whenever there are more than `points` steps, every other one is dropped, so checkpoints stay small.
+    It is one of the default listeners.
+
+    Args:
+        points: How many steps to keep at most. Whenever there are more, every other one is dropped, so
+            checkpoints stay small.
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25))
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run.fit(x, y, epochs=3).history["steps"]
+        {'step': [1, 2, 3], 'loss': [16.0, 4.0, 1.0], 'learning_rate': [0.25, 0.25, 0.25]}
     """
 
     points: Annotated[int, Range(min=2)] = 2000
@@ -128,7 +173,22 @@ class History(Listener):
 
 @register("confser.Timing")
 class Timing(Listener):
-    """Adds up seconds and batches for each operation. Of a run's state, this alone does not repeat."""
+    """Adds up the seconds and the batches of each operation.
+
+    The seconds of training include what happens between batches, such as validation and saving. Of a run's
+    state, this alone differs when the run is repeated.
+
+    Args:
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25), listeners=[cs.Timing()])
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run.fit(x, y, epochs=3).listener_state(cs.Timing)
+        {'training': {'seconds': ..., 'batches': 3}}
+    """
 
     _: KW_ONLY
     operations: Sequence[Operation] = tuple(Operation)
@@ -145,7 +205,23 @@ class Timing(Listener):
 
 @register("confser.DivergenceCheck")
 class DivergenceCheck(Listener):
-    """Raises DivergenceError at a loss above `limit`. One that is not finite stops every run anyway."""
+    """Raises a `DivergenceError` after a batch whose loss is above a limit.
+
+    A loss that is not finite stops every run, even without this.
+
+    Args:
+        limit: The largest loss that is allowed.
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25), listeners=[cs.DivergenceCheck(10)])
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run.fit(x, y, epochs=3)
+        Traceback (most recent call last):
+        confser.errors...DivergenceError: the loss at step 1 is 16, above 10
+    """
 
     limit: float
 
@@ -158,15 +234,32 @@ class DivergenceCheck(Listener):
 
 @register("confser.EarlyStopping")
 class EarlyStopping(Listener):
-    """Stops after `patience` epochs in which `metric` has not beaten its best by more than `min_delta`.
+    """Stops the run once a metric no longer improves, and puts back the best epoch's parameters.
 
-    The best epoch's parameters are kept. They are put back on stopping, and `run.best()` always has them.
+    It keeps a copy of those parameters, so `run.best()` has them at any time.
+
+    Args:
+        metric: The name of the metric to watch.
+        patience: After how many epochs without a new best it stops.
+        mode: Whether lower or higher is better. By default it is "max" for the built-in metrics of which more
+            is better, and otherwise "min".
+        min_delta: A new best must beat the old one by more than this.
+        operations: The operations that it is told of.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25), listeners=[cs.EarlyStopping()])
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run.fit(x, y, epochs=100, validation=(x, y - 1)).stop_reason
+        'validation_loss was best in epoch 2'
+        >>> run.epoch, run.params["line/weight"].tolist()
+        (5, [[3.0]])
     """
 
     metric: str = "validation_loss"
     patience: Count = 3
     mode: Literal["min", "max"] | None = None
-    """By default "max" for the built-in metrics of which more is better, and otherwise "min"."""
     min_delta: NotNegative = 0.0
 
     def initial_state(self) -> State:
@@ -207,7 +300,29 @@ class EarlyStopping(Listener):
 
 @register("confser.Checkpointing")
 class Checkpointing(Listener):
-    """When `fit` saves to its `checkpoints` folder, besides at its end, and which files it keeps there."""
+    """Says when `fit` saves to its `checkpoints` folder, and which files it keeps there.
+
+    `fit` always saves at its end. Without this listener it also saves after every epoch and every 10 minutes,
+    and keeps the latest three. If you pass it a `Checkpoints`, that object's own `keep` and `background`
+    apply.
+
+    Args:
+        operations: The operations that it is told of.
+        steps: Save after every so many updates.
+        epochs: Save after every so many epochs.
+        minutes: Save once this long has passed since it last asked for a save.
+        keep: Which checkpoints to keep, such as `[cs.Latest(3)]`.
+        background: Whether to write while training goes on.
+
+    Examples:
+        >>> model = cs.Sequential([cs.Dense(1, bias=False, name="line")], cs.FeedForward(1))
+        >>> config = cs.TrainingConfig(cs.MSE(), cs.Sgd(0.25), listeners=[cs.Checkpointing(steps=2)])
+        >>> run = cs.Trainer(model, config, params={"line/weight": [[0.0]]})
+        >>> x, y = np.array([[1.0]]), np.array([[4.0]])
+        >>> run = run.fit(x, y, until_step=5, checkpoints="runs")
+        >>> cs.Checkpoints("runs").steps()
+        [2, 4, 5]
+    """
 
     _: KW_ONLY
     steps: Count | None = None
