@@ -20,8 +20,8 @@ from confser.serial import register
 __all__ = ["BatchNorm", "LayerNorm", "LocalResponseNorm"]
 
 
-_difference = Formula(lambda x, mean: x - mean)
-_product = Formula(lambda x, factor: x * factor)
+_difference = Formula(np.subtract)
+_product = Formula(np.multiply)
 _affine = Formula(lambda x, factor, shift: x * factor + shift)
 
 

@@ -46,6 +46,8 @@ class Formula:
             return cast(Array, self._function(*inputs))
         if out is None:
             out = np.empty_like(inputs[0])
+        if type(self._function) is np.ufunc and inputs[0].size < WORTH_A_LOOP:
+            return cast(Array, self._function(*inputs, out=out))
         program, arrays = self._bind(inputs, out)
         program.run(arrays)
         return arrays[0]

@@ -129,7 +129,9 @@ def test_the_pretraining_loss_is_that_of_the_reconstruction():
     assert loss == pytest.approx(np.mean(((x @ weight + bias) @ weight.T + visible_bias - x) ** 2))
 
 
-@pytest.mark.parametrize(("layer", "shape"), [(cs.LayerNorm(), (2, 500_000)), (cs.BatchNorm(), (500_000, 1))])
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(cs.LayerNorm(), (2, 500_000)), (cs.BatchNorm(), (4_000_000, 1))]
+)
 def test_float32_moments_of_a_long_axis_stay_accurate(layer, shape):
     x, axis = (normal(shape) + 100).astype(np.float32), np.argmax(shape)
     network = cs.Network(cs.Sequential([layer], cs.FeedForward(shape[1])))
