@@ -24,6 +24,7 @@ from confser.checkpoint.arrays.ranks import Alone, Ranks
 from confser.checkpoint.arrays.ranks import register_ranks as register_ranks
 from confser.checkpoint.arrays.sharded import Ranges as Ranges
 from confser.checkpoint.arrays.sharded import ShardedViews as ShardedViews
+from confser.checkpoint.arrays.slicing import StoredArray
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import Strided as Strided
 from confser.checkpoint.arrays.strided import in_host as in_host
@@ -73,7 +74,7 @@ from confser.checkpoint.read.loading import load
 from confser.checkpoint.read.loading import load_sharded as load_sharded
 from confser.checkpoint.read.matching import Matcher as Matcher
 from confser.checkpoint.read.matching import PlanningAdapter as PlanningAdapter
-from confser.checkpoint.read.parts import CheckpointFile, StoredArray
+from confser.checkpoint.read.parts import CheckpointFile
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.read.settings import ABSENT as ABSENT
 from confser.checkpoint.read.settings import AsBuilt as AsBuilt

@@ -1,6 +1,6 @@
 """Arrays that are made of boxes, each of which lies somewhere of its own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from confser.checkpoint.arrays.boxes import Box, Shape
-from confser.checkpoint.arrays.memory import Column
+from confser.checkpoint.arrays.memory import Column, Space
 from confser.checkpoint.arrays.ranks import Ranks
 from confser.checkpoint.arrays.sources import Array, ArraySink, ArraySource
+from confser.checkpoint.arrays.strided import Strided
 from confser.errors import CheckpointError
 
 Piece = tuple[Box, ArraySource]
@@ -118,6 +119,17 @@ def is_spread(array: object) -> bool:
 
 def is_in_shards(array: object) -> bool:
     return type(array) is Boxed and isinstance(array.pieces, InShards)
+
+
+def lies_in(array: ArraySource, files: Collection[Space]) -> bool:
+    """Whether it has bytes in any of these files. No shard is opened to tell."""
+    if not array.nbytes:
+        return False
+    if not isinstance(array, Boxed):
+        return isinstance(array, Strided) and array.space in files
+    if isinstance(array.pieces, InShards):
+        return array.pieces.shards[0] in files
+    return any(lies_in(piece, files) for _, piece in array.pieces)
 
 
 def pieces_of(arrays: Iterable[ArraySource]) -> list[ArraySource]:

@@ -104,14 +104,19 @@ def load_arrays(sources: Sequence[ArraySource], allocator: Allocator = _anew) ->
     others = {
         _identity(source): source for source, array in zip(sources, loaded, strict=True) if array is None
     }
-    for space, (_, arrays) in by_space(pieces_of(others.values())).items():
-        space.require(*spans(arrays))
+    require_stored(pieces_of(others.values()))
     made = {key: np.empty(source.shape, source.dtype) for key, source in others.items()}
     Transfer((others[key], in_host(copy)) for key, copy in made.items()).run()
     return [
         made[_identity(source)] if array is None else array
         for source, array in zip(sources, loaded, strict=True)
     ]
+
+
+def require_stored(pieces: Sequence[ArraySource]) -> None:
+    """Raise unless their files have the bytes of these arrays, none of which is read."""
+    for space, (_, arrays) in by_space(pieces).items():
+        space.require(*spans(arrays))
 
 
 def _identity(source: ArraySource) -> object:
@@ -178,6 +183,12 @@ def read_bytes(source: ArraySource, start: int, stop: int) -> Bytes:
     boxes = boxes_of_range(source.shape, start // size, -(-stop // size))
     parts = [_bytes_of(source.read(box)) for box in boxes]
     return (parts[0] if len(parts) == 1 else np.concatenate(parts))[start % size :][: stop - start]
+
+
+def all_bytes(source: ArraySource) -> Iterator[Bytes]:
+    """All its bytes in C order, a little at a time."""
+    for start in range(0, source.nbytes, 2 * _TILE_BYTES):
+        yield read_bytes(source, start, min(start + 2 * _TILE_BYTES, source.nbytes))
 
 
 def _bytes_of(values: Array) -> Bytes:

@@ -36,7 +36,7 @@ from confser.checkpoint.tree.nodes import (
 from confser.errors import CheckpointMismatchError
 
 
-class Index:
+class PlaceIndex:
     """The nodes of a tree by their places, which begin with `start`.
 
     It enters no optimizer's state, no plain data such as a history, and nothing at the paths `apart`.
@@ -95,10 +95,10 @@ def notes_in(node: "Node | None") -> Mapping[Any, Node]:
 
 
 @dataclass
-class Rebuilder:
+class ContainerBuilder:
     """Makes the edited tree of a model, or that of a mirror of it, in the containers that the `index` has."""
 
-    index: Index
+    index: PlaceIndex
     leaf: Callable[[Origin, Place], "Node | None"]
     replaced: Mapping[Node, Node]
     is_model: bool

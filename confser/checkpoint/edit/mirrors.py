@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from typing import Any
 
-from confser.checkpoint.edit.containers import Index, Rebuilder, wrapped
+from confser.checkpoint.edit.containers import ContainerBuilder, PlaceIndex, wrapped
 from confser.checkpoint.edit.models import SavedModel
 from confser.checkpoint.edit.origins import Origin, Parts, Role, Saved
 from confser.checkpoint.edit.places import Place, common_length, is_within, parts_of
@@ -18,7 +18,7 @@ Outcome = frozenset[tuple[Parts, Any, Any]]
 class Mirrors:
     """Of a model that has been edited."""
 
-    def __init__(self, model: SavedModel, index: Index, is_wanted: Callable[[str], bool]) -> None:
+    def __init__(self, model: SavedModel, index: PlaceIndex, is_wanted: Callable[[str], bool]) -> None:
         self._model, self._index = model, index
         self._places = {each.former: each for _, each in reversed(list(model.top.walk()))}
         self._owners = [at for at in index.shapes if at not in index.names or is_wanted(index.names[at])]
@@ -62,13 +62,13 @@ class Mirrors:
         return not is_within(parts, owner) and 2 * len(own) >= len(theirs) and own.items() <= theirs.items()
 
     def _follow(self, mirror: Node, path: str, owners: list[Parts], key: Any, role: Role) -> dict[Node, Node]:
-        own = Index(mirror).shapes.get((), {})
+        own = PlaceIndex(mirror).shapes.get((), {})
         owner = self._owner(own, path, owners)
         if owner is None:
             if role is not Role.COPY and own and own != {(): ()}:
                 self._require_unaffected(own, path, owners)
             return {}
-        index = Index(mirror, owner)
+        index = PlaceIndex(mirror, owner)
         slots = {parts: {key: array} for parts, array in index.arrays.items()}
 
         def leaf(origin: Origin, _: Place) -> "Node | None":
@@ -87,7 +87,7 @@ class Mirrors:
             )
 
         top = self._places.get(owner)
-        return {mirror: (top and Rebuilder(index, leaf, {}, is_model=False).node(top)) or DictNode({})}
+        return {mirror: (top and ContainerBuilder(index, leaf, {}, is_model=False).node(top)) or DictNode({})}
 
     def _require_unaffected(self, own: Mapping[Parts, Any], path: str, owners: list[Parts]) -> None:
         """Refuse state that is one vector over edited weights, or has several arrays for one of them."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from confser.checkpoint.arrays.boxes import Shape
-from confser.checkpoint.edit.containers import Index, Rebuilder, notes_in, wrapped
+from confser.checkpoint.edit.containers import ContainerBuilder, PlaceIndex, notes_in, wrapped
 from confser.checkpoint.edit.editor import Editing
 from confser.checkpoint.edit.mirrors import Mirrors
 from confser.checkpoint.edit.models import SavedModel
@@ -96,11 +96,11 @@ class NestedModel(SavedModel):
             return made.setdefault(origin, wrapped(origin.array, index.nodes.get(place.former)))
 
         followed = Mirrors(self, index, self.is_wanted).followed(self.has_copies)
-        return Rebuilder(index, leaf, followed, is_model=True).node(self.top) or DictNode({})
+        return ContainerBuilder(index, leaf, followed, is_model=True).node(self.top) or DictNode({})
 
     @cached_property
-    def _index(self) -> Index:
-        return Index(self.found.node, (), self.apart)
+    def _index(self) -> PlaceIndex:
+        return PlaceIndex(self.found.node, (), self.apart)
 
     @cached_property
     def _live(self) -> dict[Parts, tuple[Any, bool]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from confser.checkpoint.edit.versions import BY_NAME
 from confser.checkpoint.storage.packing import pack
-from confser.checkpoint.tree.building import Builder, changes_state, loaded, read_config, upgraded
+from confser.checkpoint.tree.building import Builder, changes_state, loaded, unpack_config, upgraded
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import (
     Branch,
@@ -44,7 +44,7 @@ def with_objects_upgraded(
         if not isinstance(node, ObjectNode) or node not in paths:
             return None
         try:
-            blueprint, steps = read_config(node.packed, paths[node], source_name, None)
+            blueprint, steps = unpack_config(node.packed, paths[node], source_name, None)
         except ConfigError:
             return None
         if not (changes_state(steps) and isinstance(blueprint, Blueprint)):
@@ -65,7 +65,7 @@ def require_no_loose_state(root: Node, source_name: str) -> None:
         root, ConfigNode | ObjectNode if has_loose_state else ObjectNode, slices=False
     ).items():
         try:
-            config, steps = read_config(node.packed, path, source_name, None)
+            config, steps = unpack_config(node.packed, path, source_name, None)
         except ConfigError:
             continue
         is_object = isinstance(node, ObjectNode) and isinstance(config, Blueprint)

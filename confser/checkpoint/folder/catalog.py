@@ -193,8 +193,7 @@ class Catalog:
                 entry.sound, entry.pack_versions = None, versions
             if entry.sound is None:
                 with Reader(self.location(name)) as reader:
-                    reader.trusted_packs = self.packs.trusted(entry.pack_versions)
-                    reader.verify_contents()
+                    reader.verify_contents(trusted_packs=self.packs.trusted(entry.pack_versions))
                 entry.sound = True
         except CheckpointError as error:
             if self.entry(name) is not entry:

@@ -12,7 +12,7 @@ from confser.checkpoint.arrays.ranks import Alone, Ranks, current_ranks
 from confser.checkpoint.edit.migrating import Edits
 from confser.checkpoint.folder.catalog import Catalog, Check, name_of
 from confser.checkpoint.folder.committing import Commit
-from confser.checkpoint.folder.finding import Found, find_best, find_latest
+from confser.checkpoint.folder.finding import SoundStep, find_best, find_latest
 from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of
 from confser.checkpoint.read.agreement import restoring_ranks
@@ -323,7 +323,7 @@ class Checkpoints:
 
     def _find_latest(
         self, read: Callable[[Path], T], check: Check, ranks: Ranks | None = None
-    ) -> Found[T] | None:
+    ) -> SoundStep[T] | None:
         ranks = ranks or self.ranks or Alone()
         ranks.together("waiting for the last save", self.wait)
         found = find_latest(self._new_catalog(), ranks, read, check)

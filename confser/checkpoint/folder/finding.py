@@ -16,7 +16,7 @@ T = TypeVar("T")
 _LOOKING = "looking for the latest checkpoint"
 
 
-class Found(NamedTuple, Generic[T]):
+class SoundStep(NamedTuple, Generic[T]):
     step: int
     entry: Entry
     result: T
@@ -24,7 +24,9 @@ class Found(NamedTuple, Generic[T]):
     """What is wrong with each later file, by its name."""
 
 
-def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check: Check) -> Found[T] | None:
+def find_latest(
+    catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check: Check
+) -> SoundStep[T] | None:
     """The highest step on which `read` meets no damage. To `check` it first, ranks divide its shards."""
     damage: dict[str, str] = {}
     steps = list(_as_rank_0_finds(ranks, catalog.steps))
@@ -41,7 +43,7 @@ def find_latest(catalog: Catalog, ranks: Ranks, read: Callable[[Path], T], check
             if problem := next(filter(None, checks), None):
                 raise CorruptCheckpointError(problem)
             assert entry
-            return Found(step, entry, read(catalog.folder / name), damage)
+            return SoundStep(step, entry, read(catalog.folder / name), damage)
         except CheckpointError as error:
             if ranks.size > 1 and not isinstance(error, UNSOUND):
                 raise  # Perhaps on this rank alone, which must then wait for no other.

@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from confser.checkpoint.folder.catalog import UNSOUND, Catalog, Entry
 from confser.checkpoint.format.header import ForeignFileError
-from confser.checkpoint.read.reader import AbsentError, Reader
+from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.verifying import AbsentError
 from confser.errors import CheckpointError
 
 _OWN_PREFIX = ".confser-"  # Of the lock, and of unfinished files.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views
-from confser.checkpoint.arrays.boxed import Boxed, Division, InShards
+from confser.checkpoint.arrays.boxed import Boxed, Division, InShards, lies_in
 from confser.checkpoint.arrays.boxes import Shape, is_shape
 from confser.checkpoint.arrays.memory import ALIGNMENT, Column, Space, column
 from confser.checkpoint.arrays.sources import ArraySource
@@ -30,7 +30,7 @@ _LEAST_ROOM = 4096
 _EXTENT_BYTES = 16
 
 
-class View(NamedTuple):
+class DatasetView(NamedTuple):
     """An array within one of a layout's datasets, or within none if it is empty."""
 
     dataset: int | None
@@ -51,8 +51,8 @@ class Layout(NamedTuple):
     data_end: int
     datasets: tuple[tuple[str | None, np.dtype[Any], Shape], ...]
     """End to end after the index. One with no path is flat, and only its views have names."""
-    views: tuple[tuple[str, View], ...]
-    tables: tuple[tuple[str, bytes, tuple[tuple[str, View], ...]], ...]
+    views: tuple[tuple[str, DatasetView], ...]
+    tables: tuple[tuple[str, bytes, tuple[tuple[str, DatasetView], ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,9 @@ class _Table:
         self._files = {space: number for number, space in enumerate(shards, 1)}
         self.specs: dict[SpecKey, int] = {}
         arrays = self._arrays
-        self._elsewhere = [at for at, array in enumerate(arrays) if self._in_shards(array)] if shards else []
+        self._elsewhere = (
+            [at for at, array in enumerate(arrays) if lies_in(array, self._files)] if shards else []
+        )
         self.sizes = column([array.nbytes for array in arrays])
         self.sizes[self._elsewhere] = 0
         self._views = {view: owner for view, owner in find_views(arrays).items() if self.sizes[view]}
@@ -193,7 +195,7 @@ class _Table:
         wanted = {*self._views, *flat, *empty}.difference(self._elsewhere)
         numbers = {at: number for number, at in enumerate(owners)} if wanted else {}
         views = {
-            at: View(numbers.get(self._views.get(at, at)), *self._geometry(at))
+            at: DatasetView(numbers.get(self._views.get(at, at)), *self._geometry(at))
             for at in sorted(wanted)
             if not self._unnamed[self._views.get(at, at)]
         }
@@ -214,13 +216,6 @@ class _Table:
             array.address - owner.address if isinstance(array, Strided) and isinstance(owner, Strided) else 0
         )
         return offset, array.dtype, array.shape, self._strides[at]
-
-    def _in_shards(self, array: ArraySource) -> bool:
-        if isinstance(array, Boxed):
-            if isinstance(array.pieces, InShards):
-                return array.nbytes > 0 and array.pieces.shards[0] in self._files
-            return any(self._in_shards(piece) for _, piece in array.pieces)
-        return isinstance(array, Strided) and array.nbytes > 0 and array.space in self._files
 
     def _row_in_shard(self, array: ArraySource) -> tuple[int, ...]:
         assert isinstance(array, Strided)

@@ -19,7 +19,7 @@ from confser.checkpoint.arrays.flat import slice_of, unpack_table
 from confser.checkpoint.arrays.memory import HOST
 from confser.checkpoint.arrays.strided import Strided
 from confser.checkpoint.format.header import HEADER_BYTES
-from confser.checkpoint.format.layout import INDEX_OFFSET, Layout, View
+from confser.checkpoint.format.layout import INDEX_OFFSET, DatasetView, Layout
 from confser.dtypes import dtype_name
 from confser.errors import CheckpointError
 
@@ -106,7 +106,7 @@ def _limit_cache(file: Any) -> None:
 
 
 def _add_views(builder: "_Builder", layout: Layout, sources: list["_Source"]) -> None:
-    def strided(view: View) -> Strided:
+    def strided(view: DatasetView) -> Strided:
         nbytes = prod(view.shape) * view.dtype.itemsize
         return Strided(HOST, view.offset, view.dtype, view.shape, view.strides, nbytes)
 

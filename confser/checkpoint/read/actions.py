@@ -169,7 +169,7 @@ class Walker:
         return refill(old, new)
 
 
-def like(old: Any, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+def dict_like(old: Any, entries: Mapping[Any, Any]) -> dict[Any, Any]:
     """A new dict, in the class of the old one if that is a `Counter` or the like."""
     new: dict[Any, Any] = copy(old) if isinstance(old, Counter | OrderedDict | defaultdict) else {}
     new.clear()

@@ -8,11 +8,10 @@ from confser.checkpoint.arrays.ranks import Alone, Ranks, current_ranks
 from confser.checkpoint.format.header import ForeignFileError
 from confser.checkpoint.read.views import names_in
 from confser.checkpoint.tree.kinds import is_spanned
-from confser.checkpoint.tree.nodes import place
+from confser.checkpoint.tree.nodes import places
 from confser.errors import CheckpointMismatchError, CorruptCheckpointError, from_rank, portable
 
 _RESTORING = "restoring"
-_MAX_NAMED = 12
 
 
 def restoring_ranks(given: Ranks | None, target: Any) -> Ranks:
@@ -65,7 +64,7 @@ class Agreement:
                 raise from_rank(rank, *damage)
         if unwanted := sorted(set(reports[0][1]).intersection(*(left for _, left in reports[1:]))):
             raise CheckpointMismatchError(
-                "the checkpoint does not fit the targets, which are unchanged: no rank has "
-                + ", ".join(map(place, unwanted[:_MAX_NAMED]))
+                "the checkpoint does not fit the targets, which are unchanged: "
+                f"no rank has {places(unwanted)}"
             )
         return [None] * len(reports)

@@ -11,7 +11,7 @@ from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.read.restoring import restore
 from confser.checkpoint.read.views import tree_for
 from confser.checkpoint.storage.locating import File
-from confser.checkpoint.tree.building import Builder, RawBuilder, changes_state, loaded, read_config
+from confser.checkpoint.tree.building import Builder, RawBuilder, changes_state, loaded, unpack_config
 from confser.checkpoint.tree.collecting import collecting_later
 from confser.checkpoint.tree.compare import same_type
 from confser.checkpoint.tree.nodes import (
@@ -94,7 +94,7 @@ def load_sharded(file: File, ranks: Ranks, paths: Collection[str]) -> Any:
         root = tree_for(reader, None, ranks, None)
         objects = by_path(root, ObjectNode, slices=False).items()
         migrating = any(
-            changes_state(read_config(node.packed, at, reader.name, None)[1]) for at, node in objects
+            changes_state(unpack_config(node.packed, at, reader.name, None)[1]) for at, node in objects
         )
         flats = by_path(root, Flat, slices=False).items()
         sharded = {

@@ -23,10 +23,10 @@ from confser.checkpoint.read.actions import (
     Walker,
 )
 from confser.checkpoint.read.plan import Plan
-from confser.checkpoint.read.rebuilding import Rebuilder
+from confser.checkpoint.read.rebuilding import ReplacementBuilder
 from confser.checkpoint.storage.packing import pack
 from confser.checkpoint.tree.adapters import Adapter
-from confser.checkpoint.tree.building import changes_state, outline, read_config, upgraded
+from confser.checkpoint.tree.building import changes_state, outline, unpack_config, upgraded
 from confser.checkpoint.tree.compare import compare, same_type
 from confser.checkpoint.tree.describing import Description, describe, flat_buffers
 from confser.checkpoint.tree.kinds import (
@@ -181,7 +181,7 @@ class Matcher:
         if type(saved) is Values and type(like) in (list, type(None)):
             return list(saved.items)
         try:
-            builder = Rebuilder(
+            builder = ReplacementBuilder(
                 saved, self.plan.source_name, self.plan.migrations, self.devices, like, self.peers
             )
             for at, node in walk(saved, path, slices=False) if builder.sharded else ():
@@ -337,7 +337,7 @@ class Matcher:
 
     def _reconcile(self, saved: ObjectNode | Selected, packed: bytes, ours: Any, path: str) -> Node:
         """Migrate a saved object whose blueprint is not the target's as it stands, and compare them then."""
-        blueprint, steps = read_config(packed, path, self.plan.source_name, self.plan.migrations)
+        blueprint, steps = unpack_config(packed, path, self.plan.source_name, self.plan.migrations)
         changes = diff(blueprint, ours)
         for change in changes:
             self.problem(path, f"the checkpoint's config differs from the target's: {change}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from confser.checkpoint.arrays.boxed import is_in_shards
 from confser.checkpoint.arrays.sources import ArraySource
-from confser.checkpoint.read.actions import like
+from confser.checkpoint.read.actions import dict_like
 from confser.checkpoint.tree.adapters import Adapter, Peers, adapter_named
 from confser.checkpoint.tree.building import Builder, loaded, named_tuple
 from confser.checkpoint.tree.kinds import (
@@ -44,7 +44,7 @@ from confser.serial.layouts import tokens_in
 _NAMELESS = {"fields": "a dataclass or the like", "enum": "a member of an enum"}
 
 
-class Rebuilder(Builder):
+class ReplacementBuilder(Builder):
     def __init__(
         self,
         root: Node,
@@ -91,7 +91,7 @@ class Rebuilder(Builder):
             )
             children = node.children.items()
             new = {key: self.like(child, olds.get(key, fallback), join(path, key)) for key, child in children}
-            return like(old, new | tokens_in(olds))
+            return dict_like(old, new | tokens_in(olds))
         if isinstance(node, ListNode | TupleNode | NamedTupleNode):
             olds = dict(enumerate(old)) if isinstance(old, list | tuple) else {}
             fallback = _example(olds.values())

@@ -12,7 +12,7 @@ from confser.checkpoint.read.agreement import Agreement, restoring_ranks
 from confser.checkpoint.read.matching import Settings, plan_restore
 from confser.checkpoint.read.plan import Plan
 from confser.checkpoint.read.reader import Reader
-from confser.checkpoint.read.views import View
+from confser.checkpoint.read.views import RankView
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.tree.collecting import collecting_later
 from confser.checkpoint.tree.describing import describe
@@ -84,7 +84,7 @@ def restore(
         agreement = Agreement(restoring_ranks(ranks, target), target)
         with agreement, Reader(with_options(file, storage_options)) as reader:
             migrator.source_name = reader.name
-            view = View(reader, group := ranks or current_ranks(), rank, divides=agreement.divides)
+            view = RankView(reader, group := ranks or current_ranks(), rank, divides=agreement.divides)
             saved = view.of(target, migrator.selecting(only))
             if view.is_stage:
                 agreement.include(group)

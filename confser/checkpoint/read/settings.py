@@ -18,7 +18,7 @@ from weakref import finalize, ref
 import numpy as np
 
 from confser.checkpoint.arrays.boxed import is_spread
-from confser.checkpoint.arrays.copying import read_bytes
+from confser.checkpoint.arrays.copying import all_bytes
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.read.matching import Matcher
@@ -29,7 +29,6 @@ from confser.errors import Remedy
 from confser.serial import to_plain
 from confser.serial.layouts import tokens_in
 
-_TILE_BYTES = 4 << 20
 ABSENT: Any = b"\0absent"
 # What describes the machine is neither state nor a setting. Only its value tells `data_dir` from `drop_path`.
 _OF_THE_MACHINE = re.compile(
@@ -135,9 +134,8 @@ def mark(value: Any) -> Any:
 
 def _parts(array: ArraySource) -> Any:
     yield pack(array.shape)
-    # Of a sharded array, each rank would have another mark.
-    for start in range(0, 0 if is_spread(array) else array.nbytes, _TILE_BYTES):
-        yield read_bytes(array, start, min(start + _TILE_BYTES, array.nbytes))
+    if not is_spread(array):  # Each rank would then have another mark.
+        yield from all_bytes(array)
 
 
 def same(a: Any, b: Any) -> bool:

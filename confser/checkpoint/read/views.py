@@ -40,6 +40,7 @@ from confser.checkpoint.tree.nodes import (
     children_of,
     join,
     place,
+    places,
     rank_key,
     rebuilt,
     unwrap,
@@ -53,8 +54,6 @@ from confser.errors import (
     CorruptCheckpointError,
     Remedy,
 )
-
-_MAX_NAMED = 12
 
 
 class NamedParts:
@@ -80,7 +79,7 @@ def tree_for(reader: Reader, selection: Selection | None, ranks: Ranks, rank: in
     """The selected part of the tree, to be loaded. A lone process gets all names, with rank 0's values."""
     if not reader.ranks:
         return selection.select(reader.root) if selection else reader.root
-    view = View(reader, ranks, rank)
+    view = RankView(reader, ranks, rank)
     if view.own is not None:
         root = own_view(reader.root, view.own)
         return selection.select(root) if selection else root
@@ -101,7 +100,7 @@ def own_view(root: Node, rank: int) -> Node:
     return rebuilt(root, change, made)
 
 
-class View:
+class RankView:
     """`rank` says whose values to take. With `divides`, the reading ranks may each take some of the names."""
 
     def __init__(self, reader: Reader, ranks: Ranks, rank: int | None, *, divides: bool = False) -> None:
@@ -177,8 +176,7 @@ class View:
     def _unsettled_error(self, paths: list[str]) -> Exception:
         return CheckpointMismatchError(
             f"{self._reader.name} was saved by {self._reader.ranks} ranks, but is read by "
-            f"{self._ranks.size} in another layout, and each had its own "
-            f"{', '.join(map(place, paths[:_MAX_NAMED]))}",
+            f"{self._ranks.size} in another layout, and each had its own {places(paths)}",
             remedy=Remedy("rank", "pass rank=0 to take that rank's, or leave them out with only=", 0),
         )
 

@@ -129,10 +129,10 @@ class Builder(RawBuilder):
         )
 
     def _config(self, node: ConfigNode | ObjectNode, path: str) -> Any:
-        return read_config(node.packed, path, self._source_name, self._steps)[0]
+        return unpack_config(node.packed, path, self._source_name, self._steps)[0]
 
     def _object(self, node: ObjectNode, path: str) -> Any:
-        blueprint, steps = read_config(node.packed, path, self._source_name, self._steps)
+        blueprint, steps = unpack_config(node.packed, path, self._source_name, self._steps)
         if not isinstance(blueprint, Blueprint):
             raise CheckpointError(
                 f"{self._source_name}: the config of the object at {place(path)} is no Blueprint"
@@ -173,7 +173,7 @@ class Builder(RawBuilder):
         return CheckpointError(f"{self._source_name}: {what} cannot be built from its saved state: {error!r}")
 
 
-def read_config(
+def unpack_config(
     packed: bytes, path: str, source_name: str, all_steps: list[MigrationStep] | None
 ) -> tuple[Any, list[MigrationStep]]:
     steps: list[MigrationStep] = []

@@ -191,6 +191,12 @@ def place(path: str) -> str:
     return repr(path) if path else "the root"
 
 
+def places(paths: Sequence[str], most: int = 12) -> str:
+    """Several, cut short where there are many."""
+    more = f" and {len(paths) - most:,} more" if len(paths) > most else ""
+    return ", ".join(map(place, paths[:most])) + more
+
+
 def distinct(paths: Sequence[str]) -> Sequence[str]:
     """The keys 1 and "1" spell the same path. Later ones get "~2", "~3" and so on."""
     taken = set(paths)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from confser.checkpoint.arrays.aliases import find_views
-from confser.checkpoint.arrays.boxed import Boxed, InShards
+from confser.checkpoint.arrays.boxed import Boxed, lies_in
 from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.memory import Column, Space
 from confser.checkpoint.arrays.sources import ArraySource
@@ -13,7 +13,7 @@ from confser.checkpoint.arrays.strided import Strided
 from confser.checkpoint.format.blocks import OFFSET_BITS
 from confser.checkpoint.format.layout import is_dense
 from confser.checkpoint.tree.nodes import Branch, Flat, Node, arrays_in, rebuilt, unwrap
-from confser.checkpoint.write.packs import Place
+from confser.checkpoint.write.packs import BlockInPack
 
 _MOST_PIECES = 1024
 
@@ -35,11 +35,11 @@ class _Unread(Space):
 
 def into_packs(
     root: Node,
-    place: Callable[[Sequence[ArraySource]], tuple[list[bytes], list[Place]]],
+    place: Callable[[Sequence[ArraySource]], tuple[list[bytes], list[BlockInPack]]],
     stored_in: Collection[Space],
 ) -> InPacks:
     """What is `stored_in` those files already stays there."""
-    arrays = [array for array in arrays_in(root) if array.nbytes and not _lies_in(array, stored_in)]
+    arrays = [array for array in arrays_in(root) if array.nbytes and not lies_in(array, stored_in)]
     views = {arrays[view]: arrays[owner] for view, owner in find_views(arrays).items()}
     cuts = _cuts(root, {*views, *views.values()})
     boxes = {array: cuts[array] for array in arrays if array in cuts}
@@ -48,7 +48,7 @@ def into_packs(
     identities, places = place([*owners, *pieces]) if arrays else ([], [])
     spaces = [_Unread() for _ in identities]
 
-    def stored(array: ArraySource, where: Place, owner: ArraySource) -> Strided:
+    def stored(array: ArraySource, where: BlockInPack, owner: ArraySource) -> Strided:
         address, strides = where[1] << OFFSET_BITS, None
         if isinstance(array, Strided) and isinstance(owner, Strided) and is_dense(owner):
             address, strides = address + array.address - owner.address, array.strides
@@ -66,14 +66,6 @@ def into_packs(
     for array in arrays:
         new[array].adapter, new[array].device, new[array].varying = array.adapter, array.device, array.varying
     return InPacks(rebuilt(root, new.get), dict(zip(spaces, identities, strict=True)))
-
-
-def _lies_in(array: ArraySource, files: Collection[Space]) -> bool:
-    if not isinstance(array, Boxed):
-        return isinstance(array, Strided) and array.space in files
-    if isinstance(array.pieces, InShards):
-        return array.pieces.shards[0] in files
-    return any(_lies_in(piece, files) for _, piece in array.pieces)
 
 
 def _flats_in(root: Node) -> Iterator[Flat]:

@@ -31,7 +31,7 @@ from confser.checkpoint.tree.nodes import (
     rank_key,
     rebuilt,
 )
-from confser.checkpoint.write.outlines import PRIVATE, REPLICATED, SPREAD, WHOLE, Contents, Entry
+from confser.checkpoint.write.outlines import PRIVATE, REPLICATED, SPREAD, WHOLE, Contents, OutlineEntry
 from confser.dtypes import dtype_named
 from confser.errors import CheckpointError
 
@@ -63,7 +63,7 @@ class _Group:
 
     def __init__(self, skeleton: bytes, ranks: list[int], contents: Sequence[Contents]) -> None:
         self.ranks = ranks
-        self.entries = [Entry(*each) for each in unpack(skeleton)]
+        self.entries = [OutlineEntry(*each) for each in unpack(skeleton)]
         self.marks = np.empty((len(self.entries), len(ranks)), "<u8")
         self.holdings = np.empty(self.marks.shape, "<u4")
         for at, rank in enumerate(ranks):
@@ -185,7 +185,7 @@ class Merger:
             return Adapted(label, *merged)
         return _BRANCHES[kind](dict(zip(keys, merged, strict=True)), *(() if label is None else (label,)))
 
-    def _merge_keys(self, cases: Cases, entries: Sequence[Entry], path: str) -> Node:
+    def _merge_keys(self, cases: Cases, entries: Sequence[OutlineEntry], path: str) -> Node:
         below: dict[Any, list[tuple[_Group, int]]] = defaultdict(list)
         sets: dict[tuple[Any, ...], int] = {}
         group_of: list[int | None] = [None] * self._size

@@ -11,8 +11,7 @@ import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views
 from confser.checkpoint.arrays.boxed import Boxed, is_spread
-from confser.checkpoint.arrays.copying import read_bytes
-from confser.checkpoint.arrays.memory import THREADED_BYTES
+from confser.checkpoint.arrays.copying import all_bytes
 from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.encoding import encode_plain
 from confser.checkpoint.format.header import digest
@@ -38,7 +37,7 @@ _MARK_BYTES = 8
 _NO_MARK = bytes(_MARK_BYTES)
 
 
-class Entry(NamedTuple):
+class OutlineEntry(NamedTuple):
     kind: str
     label: Any
     """Of a whole value: its size, and the entry in whose memory it lies. Of a spread array: its type."""
@@ -61,7 +60,7 @@ class Outline:
 
     def __init__(self, root: Node, private: frozenset[str]) -> None:
         self.nodes: list[Node] = []
-        self._entries: list[Entry] = []
+        self._entries: list[OutlineEntry] = []
         self._numbers: dict[Node, int] = {}
         self._private = private
         self._add(root)
@@ -85,33 +84,37 @@ class Outline:
             self.nodes.append(node)
         return self._numbers[node]
 
-    def _entry(self, node: Node) -> Entry:
+    def _entry(self, node: Node) -> OutlineEntry:
         if isinstance(node, ArraySource):
             if not is_spread(node):
-                return Entry(WHOLE, (node.nbytes, None))
+                return OutlineEntry(WHOLE, (node.nbytes, None))
             device = node.device.partition(":")[0]
-            return Entry(SPREAD, (dtype_name(node.dtype), node.shape, node.adapter, device, node.varying))
+            return OutlineEntry(
+                SPREAD, (dtype_name(node.dtype), node.shape, node.adapter, device, node.varying)
+            )
         if isinstance(node, Adapted):
             if node.adapter in self._private and not any(map(is_spread, arrays_in(node))):
-                return Entry(PRIVATE, (0, None))
-            return Entry(type(node).__name__, node.adapter, (), (self._add(node.state),))
+                return OutlineEntry(PRIVATE, (0, None))
+            return OutlineEntry(type(node).__name__, node.adapter, (), (self._add(node.state),))
         if isinstance(node, Flat) or (isinstance(node, ObjectNode) and node.replicated):
             arrays = arrays_in(node)
             if spread := tuple(map(self._add, filter(is_spread, arrays))):
-                return Entry(REPLICATED, digest(_content(node, with_arrays=False)), (), spread)
-            return Entry(WHOLE, (sum(each.nbytes for each in arrays) if isinstance(node, Flat) else 0, None))
+                return OutlineEntry(REPLICATED, digest(_content(node, with_arrays=False)), (), spread)
+            return OutlineEntry(
+                WHOLE, (sum(each.nbytes for each in arrays) if isinstance(node, Flat) else 0, None)
+            )
         if isinstance(node, Branch):
             label = node.name if isinstance(node, NamedTupleNode) else getattr(node, "packed", None)
             children = tuple(map(self._add, node.children.values()))
-            return Entry(type(node).__name__, label, tuple(node.children), children)
-        return Entry(WHOLE, (0, None))
+            return OutlineEntry(type(node).__name__, label, tuple(node.children), children)
+        return OutlineEntry(WHOLE, (0, None))
 
     def _note_owners(self) -> None:
         """Views of the same memory stay so only if they are written to one file."""
         arrays = [node for node in self.nodes if isinstance(node, ArraySource) and not is_spread(node)]
         for view, owner in find_views(arrays).items():
             label = arrays[owner].nbytes, self._numbers[arrays[owner]]
-            self._entries[self._numbers[arrays[view]]] = Entry(WHOLE, label)
+            self._entries[self._numbers[arrays[view]]] = OutlineEntry(WHOLE, label)
 
 
 def content_digest(root: Node) -> bytes:
@@ -126,8 +129,7 @@ def _content(node: Node, *, with_arrays: bool = True) -> Iterator[Any]:
         yield pack([dtype_name(node.dtype), node.shape, node.adapter])
         pieces = [piece for _, piece in node.pieces] if isinstance(node, Boxed) and node.ranks else [node]
         for piece in pieces:
-            for start in range(0, piece.nbytes, THREADED_BYTES):
-                yield read_bytes(piece, start, min(start + THREADED_BYTES, piece.nbytes))
+            yield from all_bytes(piece)
     elif isinstance(node, Flat):
         yield node.table.packed
         for buffer in node.buffers.values() if with_arrays else ():

@@ -14,13 +14,13 @@ from confser.checkpoint.arrays.sources import ArraySource
 from confser.checkpoint.format.header import ForeignFileError
 from confser.checkpoint.format.layout import lay_out_pack
 from confser.checkpoint.format.manifest import pack_name
-from confser.checkpoint.read.reader import AbsentError, Reader
+from confser.checkpoint.read.verifying import AbsentError, VerifiedFile
 from confser.checkpoint.storage.locating import Location
 from confser.checkpoint.storage.store import FolderStore, Status
 from confser.checkpoint.write.writing import block_digests, write_file
 from confser.errors import CorruptCheckpointError
 
-Place = tuple[int, int]
+BlockInPack = tuple[int, int]
 """The number of a pack in a list of identities, and of a block in it."""
 
 _NAME = re.compile(r"[0-9a-f]{32}\.h5")
@@ -35,7 +35,7 @@ _LEAST_SCRUBBED_BYTES = 8 << 20
 
 
 @dataclass
-class _Pack:
+class _KnownPack:
     version: Hashable
     digests: Sequence[bytes]
     """Of each block; none if the pack is damaged."""
@@ -51,11 +51,11 @@ class Packs:
         self.store = store
         self.last_used: list[bytes] = []
         # In the order in which they are due to be scrubbed.
-        self._known: dict[bytes, _Pack] = {}
+        self._known: dict[bytes, _KnownPack] = {}
 
     def place(
         self, arrays: Sequence[ArraySource], offered: Iterable[bytes], label: Sequence[int], writers: int = 1
-    ) -> tuple[list[bytes], list[Place]]:
+    ) -> tuple[list[bytes], list[BlockInPack]]:
         """A block for each array: one with its bytes in the packs `offered`, or else one that is written now.
 
         No two get the same, since they would then be one array. `label` tells this save's packs from others.
@@ -118,14 +118,14 @@ class Packs:
             try:
                 self._known[identity] = self._read(identity, versions[identity], verified=False)
             except _UNUSABLE:
-                self._known[identity] = _Pack(versions[identity], (), 0, False)
+                self._known[identity] = _KnownPack(versions[identity], (), 0, False)
 
-    def _read(self, identity: bytes, version: Hashable, verified: bool) -> _Pack:
+    def _read(self, identity: bytes, version: Hashable, verified: bool) -> _KnownPack:
         with self._open(identity) as reader:
-            return _Pack(version, reader.block_digests(), int(reader.extents()[1].sum()), verified)
+            return _KnownPack(version, reader.block_digests(), int(reader.extents()[1].sum()), verified)
 
-    def _open(self, identity: bytes) -> Reader:
-        reader = Reader(Location(self.store, pack_name(identity)))
+    def _open(self, identity: bytes) -> VerifiedFile:
+        reader = VerifiedFile(Location(self.store, pack_name(identity)))
         if reader.identity != identity:
             reader.close()
             raise CorruptCheckpointError(f"{reader.name} is not the pack that its name says")

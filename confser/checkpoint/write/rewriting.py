@@ -9,7 +9,7 @@ from confser.checkpoint.read.reader import Reader
 from confser.checkpoint.read.views import own_view
 from confser.checkpoint.storage.locating import File
 from confser.checkpoint.storage.packing import pack
-from confser.checkpoint.tree.building import Builder, changes_state, loaded, read_config
+from confser.checkpoint.tree.building import Builder, changes_state, loaded, unpack_config
 from confser.checkpoint.tree.describing import describe
 from confser.checkpoint.tree.nodes import (
     ConfigNode,
@@ -110,7 +110,7 @@ def _migrated(reader: Reader) -> Node:
     require_no_loose_state(reader.root, reader.name)
     for path, node in by_path(reader.root, ObjectNode, slices=False).items():
         if by_path(node, PerRank, slices=False) and changes_state(
-            read_config(node.packed, path, reader.name, None)[1]
+            unpack_config(node.packed, path, reader.name, None)[1]
         ):
             raise _per_rank(reader, path)
     root = _with_modules_migrated(reader)
@@ -118,7 +118,7 @@ def _migrated(reader: Reader) -> Node:
     current: dict[Node, bytes] = {}
     changing: dict[Node, str] = {}
     for node, path in paths.items():
-        config, steps = read_config(node.packed, path, reader.name, None)
+        config, steps = unpack_config(node.packed, path, reader.name, None)
         current[node] = pack(to_dict(config))
         if isinstance(node, ObjectNode) and changes_state(steps):
             changing[node] = path

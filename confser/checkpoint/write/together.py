@@ -14,7 +14,8 @@ from confser.checkpoint.arrays.strided import by_space
 from confser.checkpoint.format.header import digest
 from confser.checkpoint.format.layout import lay_out
 from confser.checkpoint.format.manifest import SHARDS_SUFFIX, Manifest, shard_name
-from confser.checkpoint.read.reader import Pack, Reader, Shard
+from confser.checkpoint.read.companions import Pack
+from confser.checkpoint.read.reader import Reader, Shard
 from confser.checkpoint.storage.locating import Location, saving_to
 from confser.checkpoint.storage.packing import unpack
 from confser.checkpoint.storage.store import FolderStore
