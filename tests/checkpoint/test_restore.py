@@ -6,7 +6,17 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 
-from confser.checkpoint import ArraySink, Blueprint, Latest, Stateful, differences, load, restore, save
+from confser.checkpoint import (
+    ArraySink,
+    Blueprint,
+    Latest,
+    Stateful,
+    Varying,
+    differences,
+    load,
+    restore,
+    save,
+)
 from confser.errors import CheckpointError, CheckpointMismatchError, CorruptCheckpointError
 from confser.serial import migration, register, state_migration
 from tests.checkpoint.helpers import damage, flat_views, model
@@ -259,3 +269,38 @@ def test_any_source_and_sink_pass_a_box_at_a_time(path):
     assert np.array_equal(sink.values, values) and np.array_equal(load(path)["tied"], values)
     assert path.stat().st_size < 1.1 * values.nbytes
     assert max(source.largest, sink.largest) < values.size / 8
+
+
+def test_an_edit_may_join_large_arrays_that_lie_in_the_target():
+    half = 3 << 20
+    both = np.arange(2 * half, dtype=np.float32)
+    swapped = np.roll(both, half)
+    source = {"model": {"q": both[:half], "k": both[half:]}}
+    restore(source, {"model": {"kq": both}}, edit={"model": lambda weights: weights.join(["k", "q"], "kq")})
+    assert np.array_equal(both, swapped)
+
+
+def test_only_finds_what_the_checkpoint_lacks_within_a_varying_part():
+    target = {"a": {"x": np.zeros(1)}, "b": Varying({"x": np.zeros(1)})}
+    with pytest.raises(CheckpointMismatchError, match="'b/x': missing from the checkpoint"):
+        restore({"a": {"x": np.ones(1)}}, target, only="*/x")
+
+
+@pytest.mark.parametrize("text", [np.bytes_(b"a\0"), np.str_("a\0\0"), np.bytes_(b""), np.str_("")])
+def test_a_numpy_text_keeps_the_zeros_at_its_end(path, text):
+    save(path, {"text": text})
+    restore(path, target := {"text": None})
+    assert (type(target["text"]), len(target["text"]), target["text"]) == (type(text), len(text), text)
+
+
+def test_ones_that_an_edit_adds_to_a_weight_of_ones_start_with_no_state():
+    State = namedtuple("ScaleByAdamState", "count mu")
+
+    def run(size, mean):
+        return {"params": {"gain": np.ones(size)}, "opt": State(np.array(1), {"gain": np.full(size, mean)})}
+
+    def grow(weights):
+        weights.rearrange("gain", lambda gain: np.append(gain, 1))
+
+    restore(run(2, 0.5), target := run(3, 9.0), edit={"params": grow})
+    assert target["opt"].mu["gain"].tolist() == [0.5, 0.5, 0]

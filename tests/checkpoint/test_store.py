@@ -287,3 +287,11 @@ def test_a_strided_array_in_two_places_stays_one(tmp_path, background):
     loaded = cs.load(store.latest())
     assert np.shares_memory(loaded["a"], loaded["b"])
     assert loaded["a"].tolist() == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(
+    "option", [{"settings": "old"}, {"edit": len}, {"only": 3}, {"versions": {"a.B": 2}}]
+)
+def test_a_wrong_option_of_restore_is_refused_on_the_first_start_already(tmp_path, option):
+    with pytest.raises(CheckpointError):
+        Checkpoints(tmp_path).restore(state(0), **option)

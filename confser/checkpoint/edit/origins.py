@@ -33,6 +33,8 @@ _BEGIN_AT_ZERO = frozenset(
     | {"mu", "nu", "nu_max", "trace", "acc_grads", "m", "v", "v_max", "velocity"}
 )
 _DIGIT = 1 << 23  # A float32 holds every whole number up to twice this.
+# What the first position is shown as. At 1, new elements that are ones would pass for copies of the first.
+_FIRST = 4099
 
 
 class Role(Enum):
@@ -185,15 +187,15 @@ class Rearranged(Derived):
         numbers, positions = np.arange(old.size, dtype=kind), np.zeros(new.shape, kind)
         is_moved = np.ones(new.shape, bool)
         for scale in (1, _DIGIT) if old.size > _DIGIT else (1,):
-            digits = (numbers // scale % _DIGIT + 1).astype(np.float32).reshape(self.source.array.shape)
+            digits = (numbers // scale % _DIGIT + _FIRST).astype(np.float32).reshape(self.source.array.shape)
             try:
                 moved = self.function(digits)
             except Exception as error:
                 raise self._stuck("", f"the function fails on float32 positions, with {error!r}") from error
             if moved.shape != new.shape:
                 raise self._stuck("", "the shape that the function gives depends on the values")
-            is_moved &= (moved >= 1) & (moved <= _DIGIT) & (moved == np.floor(moved))
-            positions += (np.where(is_moved, moved, 1).astype(kind) - 1) * scale
+            is_moved &= (moved >= _FIRST) & (moved < _FIRST + _DIGIT) & (moved == np.floor(moved))
+            positions += (np.where(is_moved, moved, _FIRST).astype(kind) - _FIRST) * scale
         is_moved &= positions < old.size
         positions[~is_moved] = 0
         bits = f"u{old.itemsize}" if old.itemsize <= 8 else f"V{old.itemsize}"

@@ -17,7 +17,7 @@ from confser.checkpoint.folder.lineage import Lineage
 from confser.checkpoint.folder.retention import Retention, modes_of
 from confser.checkpoint.read.agreement import restoring_ranks
 from confser.checkpoint.read.matching import Settings
-from confser.checkpoint.read.restoring import restore
+from confser.checkpoint.read.restoring import checked_options, restore
 from confser.checkpoint.storage.locating import locate_folder
 from confser.checkpoint.tree.adapters import noting_in
 from confser.checkpoint.tree.describing import note_as_built
@@ -278,7 +278,8 @@ class Checkpoints:
             >>> cs.Checkpoints("runs/a").restore(state), state
             (3, {'w': array([1., 1.])})
         """
-        patterns = only if only is None or isinstance(only, str) else list(only)
+        # Also with nothing to restore, or a mistake would show only once the run has been killed.
+        patterns = checked_options(only, settings, edit, versions)
         read = partial(
             restore,
             target=target,

@@ -123,6 +123,15 @@ def encode_plain(node: Leaf | Values) -> Any:
     return "complex", value.real, value.imag
 
 
+def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    (value,) = np.frombuffer(data, dtype)
+    if dtype.kind in "SU":
+        # An array drops the zeros that end a text. A single one is how the empty text is stored.
+        length, zero = (len(data), b"\0") if dtype.kind == "S" else (len(data) // 4, "\0")
+        return type(value)(value.ljust(length, zero)) if length > 1 else value
+    return value
+
+
 class Decoder:
     """Raises ValueError, or another built-in error, at what is malformed."""
 
@@ -174,8 +183,7 @@ class Decoder:
             case "complex", float(real), float(imaginary):
                 return Leaf(complex(real, imaginary))
             case "scalar", str(dtype), bytes(data):
-                (value,) = np.frombuffer(data, dtype_named(dtype))
-                return Leaf(value)
+                return Leaf(_scalar(dtype_named(dtype), data))
             case "scalars", str(dtype), bytes(data):
                 if not are_values(numbers := tuple(np.frombuffer(data, dtype_named(dtype)))):
                     raise ValueError(f"a list of numbers has the dtype {reprlib.repr(dtype)}")

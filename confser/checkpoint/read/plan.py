@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from confser.checkpoint.arrays.aliases import find_views, overlapping
-from confser.checkpoint.arrays.boxed import Boxed
+from confser.checkpoint.arrays.boxed import Boxed, pieces_of
 from confser.checkpoint.arrays.boxes import Box
 from confser.checkpoint.arrays.copying import Transfer, load_arrays, same_bits
-from confser.checkpoint.arrays.memory import HOST
 from confser.checkpoint.arrays.sources import ArraySink, ArraySource
 from confser.checkpoint.arrays.strided import Strided, by_space, in_host
 from confser.checkpoint.read.actions import Action, Fill, Restoration, Walker
@@ -148,15 +147,16 @@ def _to_stage(sources: list[ArraySource], sinks: list[ArraySink]) -> list[int]:
     """The sources to copy first: all if they are small, or else those in memory that a target may overlap."""
     if sum([source.nbytes for source in sources]) <= _STAGED_BYTES:
         return list(range(len(sources)))
-    if HOST not in {getattr(source, "space", None) for source in sources}:
+    spaces = {getattr(source, "space", None) for source in sources}
+    if all(space and not space.is_memory for space in spaces):
         return []
-    indices, arrays = by_space([*sources, *sinks])[HOST]
-    touching = [indices[at] for at in overlapping(arrays)]
-    return (
-        [index for index in touching if index < len(sources)]
-        if max(touching, default=0) >= len(sources)
-        else []
-    )
+    pieces = [(index, piece) for index, source in enumerate(sources) for piece in pieces_of([source])]
+    staged: set[int] = set()
+    for space, (indices, arrays) in by_space([*(piece for _, piece in pieces), *sinks]).items():
+        touching = [indices[at] for at in overlapping(arrays)] if space.is_memory else []
+        if max(touching, default=-1) >= len(pieces):
+            staged.update(pieces[at][0] for at in touching if at < len(pieces))
+    return sorted(staged)
 
 
 def _repeats_like_its_sink(fill: Fill) -> bool:

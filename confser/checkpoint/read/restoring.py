@@ -75,9 +75,7 @@ def restore(
         >>> weights, state["step"]
         (array([1., 1., 1.]), 7)
     """
-    if settings not in (None, "saved", "new"):
-        raise CheckpointError(f'settings is "saved" or "new", not {settings!r}')
-    only = only if only is None or isinstance(only, str) or not isinstance(only, Iterable) else list(only)
+    only = checked_options(only, settings, edit, versions)
     selection = Selection(() if only is None else only)
     migrator = Migrator("the source", target, edit or {}, versions or {})
     if _is_file(file):
@@ -99,6 +97,24 @@ def restore(
         _restore(migrator.selecting(only).select(describe(file)), migrator, selection, settings)
     if steps is not None:
         steps += migrator.steps
+
+
+def checked_options(
+    only: str | Iterable[str] | None,
+    settings: Settings,
+    edit: Edits | None,
+    versions: Mapping[str, int] | None,
+) -> str | list[str] | None:
+    """Refuse what no restore would take. Returns the patterns, which can then be read more than once."""
+    if settings not in (None, "saved", "new"):
+        raise CheckpointError(f'settings is "saved" or "new", not {settings!r}')
+    if edit or versions:
+        Migrator("", None, edit or {}, versions or {})
+    if only is None:
+        return None
+    patterns = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else only
+    Selection(patterns)
+    return patterns
 
 
 def _is_file(source: Any) -> bool:
