@@ -12,6 +12,7 @@ from confser.checkpoint.tree.kinds import (
     FLAT,
     OBJECT,
     TYPED_VALUE,
+    VARYING,
     classify,
     items_of,
     plain_form,
@@ -139,6 +140,8 @@ def _live_children(value: Any, peers: Peers) -> Mapping[Any, Any]:
     kind = classify(value)
     if isinstance(kind, Adapter):
         return _live_children(kind.get_state(value, peers), peers)
+    if kind is VARYING:
+        return _live_children(value.value, peers)
     if kind is FLAT:
         rows = zip(value.table.names, value.table.slots, strict=True)
         return {name if slot is None else join(name, slot): None for name, slot in rows}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import confser as cs
-from confser.checkpoint.read.reader import Reader
+from confser.checkpoint.read.verifying import VerifiedFile
 from confser.cli.commands.inspect import plotting
 from tests.cli.helpers import command, damage, imported_by, python
 
@@ -52,7 +52,7 @@ def test_a_rule_that_matches_nothing_is_an_error(confser, config):
 
 
 def test_counters_and_slices_without_reading_an_array(confser, trained, monkeypatch):
-    monkeypatch.delattr(Reader, "_read_chunks")
+    monkeypatch.delattr(VerifiedFile, "_read_chunks")
     report = confser("inspect runs --json").json
     assert [each["step"] for each in report["checkpoints"]] == [3, 6]
     assert (report["runs"][0]["step"], report["runs"][0]["epoch"]) == (6, 2)
