@@ -594,3 +594,19 @@ def test_an_optimizer_of_several_modules_under_ddp_follows(through_load):
         assert_same_run(old, new)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_tied_weight_takes_one_function_once_and_refuses_two_factors():
+    def scaled(factors):
+        def scale(weights):
+            for name, factor in factors.items():
+                weights.change(name, lambda w: w * factor)  # noqa: B023
+
+        model = torch.nn.ParameterDict(dict.fromkeys("ab", torch.nn.Parameter(torch.ones(2))))
+        cs.save(file := io.BytesIO(), {"model": model})
+        cs.restore(file, {"model": model}, edit={"model": scale})
+        return model["b"].tolist()
+
+    assert scaled({"a": 2, "b": 2}) == [2, 2]
+    with pytest.raises(cs.CheckpointMismatchError, match=r"with \[2\], so it cannot have it with \[3\]"):
+        scaled({"a": 2, "b": 3})

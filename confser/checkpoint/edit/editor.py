@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import accumulate
+from numbers import Number
 from types import CellType, FunctionType
 from typing import Any
 
@@ -311,10 +312,19 @@ class Weights:
         code = getattr(function, "__code__", None) or re.sub(r" at 0x\w+", "", repr(function))
         place, function = self._place(name), _as_it_is_now(function)
         weight = _weight_in(place)
-        if weight.functions[place.functions_seen : place.functions_seen + 1] == [code]:
-            place.functions_seen += 1
-            return
-        weight.functions.append(code)
+        numbers = _numbers_in(function)
+        for earlier_code, earlier_numbers in weight.functions[
+            place.functions_seen : place.functions_seen + 1
+        ]:
+            if earlier_code == code:
+                if earlier_numbers != numbers:
+                    raise CheckpointMismatchError(
+                        f"{name!r} is tied to a weight that has had this function with {earlier_numbers}, so "
+                        f"it cannot have it with {numbers}; edit it under one of its names"
+                    )
+                place.functions_seen += 1
+                return
+        weight.functions.append((code, numbers))
         place.functions_seen = len(weight.functions)
         array = weight.origin.array
 
@@ -342,6 +352,15 @@ def _as_it_is_now(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     fixed = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
     fixed.__kwdefaults__ = function.__kwdefaults__
     return fixed
+
+
+def _numbers_in(function: Callable[[Any], Any]) -> str:
+    """Those that it has taken from the code around it."""
+    values = list(getattr(function, "__defaults__", None) or ())
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):
+            values.append(cell.cell_contents)
+    return repr([value for value in values if isinstance(value, Number)])
 
 
 def _weight_in(place: Place) -> Weight:
