@@ -309,7 +309,7 @@ class Optimizer(Stateful):
         self, grads: Mapping[str, Any] | None = None, *, skip: Collection[str] = ()
     ) -> Callable[[], None]:
         """Check all that `step` checks, and return the rest of it, for a step that changes more than this."""
-        skipped, self._passed = frozenset(skip) if skip else _NONE, None
+        skipped, self._passed = frozenset([skip] if isinstance(skip, str) else skip) if skip else _NONE, None
         stepper = self._stepper(skipped, grads is not None)
         if grads is None:
             sources: Sources = self._grads.buffers

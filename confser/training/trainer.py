@@ -117,7 +117,7 @@ class Trainer(Stateful):
 
     Raises:
         ConfigError: If a layer cannot take its input, or the config does not fit the model.
-        DataError: If `params` has an unknown name or a wrong shape.
+        DataError: If `params` has an unknown name, a wrong shape, or values too large for the dtype.
 
     Examples:
         >>> model = cs.Sequential([cs.Dense(1)], cs.FeedForward(1))

@@ -75,3 +75,9 @@ def test_a_rule_for_one_layer_looks_at_no_other(monkeypatch):
     optimizer = cs.Optimizer({f"l{i}/w": np.ones(1) for i in range(50)}, rules=rules)
     assert optimizer.plan["l7/w"].updater == cs.Sgd(0.7)
     assert len(seen) == 50
+
+
+def test_one_name_to_skip_is_not_read_as_its_letters():
+    optimizer = cs.Optimizer(dict.fromkeys(["a", "b", "ab"], np.ones(1)), cs.Sgd(0.5))
+    optimizer.step({"a": [1.0], "b": [1.0], "ab": [1.0]}, skip="ab")
+    assert {name: p.item() for name, p in optimizer.params.items()} == {"a": 0.5, "b": 0.5, "ab": 1.0}

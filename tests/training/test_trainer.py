@@ -318,3 +318,10 @@ def test_divergence_check_has_a_limit():
 def test_checkpointing_by_steps_epochs_or_minutes(tmp_path, when, steps):
     trained(dense(listeners=[cs.Checkpointing(keep=[], **when)]), until_step=13, checkpoints=tmp_path)
     assert cs.Checkpoints(tmp_path).steps() == list(steps)
+
+
+@pytest.mark.parametrize("values", [[1e9], np.array([1e9])])
+def test_first_values_that_the_dtype_cannot_hold_are_refused(values):
+    model = cs.Sequential([cs.Dense(1)], cs.FeedForward(1))
+    with pytest.raises(cs.DataError, match="'layer0/bias' holds values that are too large for float16"):
+        cs.Trainer(model, cs.TrainingConfig(cs.MSE(), dtype=np.float16), params={"layer0/bias": values})

@@ -94,7 +94,11 @@ def first_values(
             )
         if np.shape(array) != shape:
             raise DataError(f"parameter {name!r} has shape {shape}, but its values have {np.shape(array)}")
-        values[name] = np.asarray(array, dtype, order="C")
+        try:
+            with np.errstate(over="raise"):
+                values[name] = np.asarray(array, dtype, order="C")
+        except FloatingPointError:
+            raise DataError(f"parameter {name!r} holds values that are too large for {dtype}") from None
     return values
 
 

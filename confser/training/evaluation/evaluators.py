@@ -211,9 +211,8 @@ class TopKAccuracy(_HitRate, _ByClass):
     def _add_classes(self, state: Totals, scores: Array, classes: Array) -> Totals:
         own = np.take_along_axis(scores, classes[:, None], axis=1)
         earlier = np.arange(scores.shape[1]) < classes[:, None]
-        # Counting what it beats, so that a NaN never counts in its favour.
         beaten = np.where(earlier, own > scores, own >= scores).sum(axis=1)
-        return self._tally(state, scores.shape[1] - beaten < self.k)
+        return self._tally(state, (scores.shape[1] - beaten < self.k) & ~np.isnan(scores).any(axis=1))
 
 
 @register("confser.BinaryAccuracy")

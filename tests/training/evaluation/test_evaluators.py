@@ -150,6 +150,9 @@ def test_no_data_gives_nan(evaluator):
 def test_ties_and_nans_are_no_free_hits():
     assert evaluate(TopKAccuracy(2), np.zeros((4, 4)), np.arange(4)) == {"top_2_accuracy": 0.5}
     assert evaluate(TopKAccuracy(2), np.full((4, 4), np.nan), np.arange(4)) == {"top_2_accuracy": 0}
+    assert evaluate(TopKAccuracy(5), np.full((4, 4), np.nan), np.arange(4)) == {"top_5_accuracy": 0}
+    one_nan = np.tile([0.5, np.nan, 0.1], (4, 1))
+    assert evaluate(TopKAccuracy(2), one_nan, np.zeros(4, int)) == {"top_2_accuracy": 0}
 
 
 def test_roc_auc_keeps_few_arrays_and_none_of_the_callers():
