@@ -73,8 +73,8 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 def allocate_params(parameters: Sequence[Parameter], plan: Mapping[str, Settings]) -> FlatViews:
     """Zeroed parameters. Those with equal settings are made neighbours, so that they run as one block."""
     rows = [_Row(p.name, None, p.dtype, p.shape, p.order) for p in parameters]
-    ranks = _ranks(id(plan[row.name]) for row in rows)
-    return _allocate(rows, sorted(rows, key=lambda row: ranks[id(plan[row.name])]))
+    positions = _positions(id(plan[row.name]) for row in rows)
+    return _allocate(rows, sorted(rows, key=lambda row: positions[id(plan[row.name])]))
 
 
 def allocate_grads(parameters: Sequence[Parameter], params: FlatViews) -> FlatViews:
@@ -92,8 +92,8 @@ def allocate_state(
         for p in parameters
         for slot in slots_of(plan[p.name], half=p.dtype.itemsize == 2)
     ]
-    ranks = _ranks(row.slot for row in rows)
-    state = _allocate(rows, sorted(_as_they_lie(rows, params), key=lambda row: ranks[row.slot]))
+    positions = _positions(row.slot for row in rows)
+    state = _allocate(rows, sorted(_as_they_lie(rows, params), key=lambda row: positions[row.slot]))
     initial = {id(settings): settings for settings in plan.values()}
     values = {key: settings.updater.initial_state() for key, settings in initial.items()}
     for name, slot, *_ in rows:
@@ -118,7 +118,7 @@ def locations(views: FlatViews | ShardedViews) -> dict[tuple[str, str | None], t
     return dict(zip(keys, zip(table.dtypes, table.offsets, strict=True), strict=True))
 
 
-def _ranks(keys: Iterable[Any]) -> dict[Any, int]:
+def _positions(keys: Iterable[Any]) -> dict[Any, int]:
     return {key: rank for rank, key in enumerate(dict.fromkeys(keys))}
 
 

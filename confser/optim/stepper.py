@@ -36,7 +36,7 @@ class _Kind(NamedTuple):
 
 
 @dataclass
-class _Run:
+class _Segment:
     """Parameters of one kind and norm group that are neighbours in every buffer."""
 
     kind: _Kind
@@ -75,25 +75,25 @@ class Stepper:
         self._scaling = Scaling(parameters, plan, places)
         self._kinds: dict[_Kind, tuple[Settings, list[_Block]]] = {}
         self._halves: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        for run in _runs(parameters, plan, params, state, places, lags, self._scaling.group_of):
-            (source, start), (buffer, offset), *slots = run.starts
-            values = params.buffers[buffer][offset : offset + run.size]
+        for segment in _segments(parameters, plan, params, state, places, lags, self._scaling.group_of):
+            (source, start), (buffer, offset), *slots = segment.starts
+            values = params.buffers[buffer][offset : offset + segment.size]
             if values.itemsize == 2:
-                half, values = values, _part(state, *slots.pop(), slice(0, run.size))
+                half, values = values, _part(state, *slots.pop(), slice(0, segment.size))
                 self._halves += [
-                    (half[at : at + PIECE], values[at : at + PIECE]) for at in range(0, run.size, PIECE)
+                    (half[at : at + PIECE], values[at : at + PIECE]) for at in range(0, segment.size, PIECE)
                 ]
-            own = shard.within(buffer, offset, run.size) if shard else slice(0, run.size)
+            own = shard.within(buffer, offset, segment.size) if shard else slice(0, segment.size)
             arrays = [values[own], *(_part(state, *slot, own) for slot in slots)]
-            sizes = tuple(prod(p.shape) for p in run.members)
+            sizes = tuple(prod(p.shape) for p in segment.members)
             in_fortran_order = [
                 (slice(end - size, end), p.shape)
-                for p, size, end in zip(run.members, sizes, accumulate(sizes), strict=True)
+                for p, size, end in zip(segment.members, sizes, accumulate(sizes), strict=True)
                 if p.order == "F"
             ]
             span = slice(start + own.start, start + own.stop)
-            block = _Block(run.group, source, span, arrays, values, sizes, in_fortran_order)
-            self._kinds.setdefault(run.kind, (run.settings, []))[1].append(block)
+            block = _Block(segment.group, source, span, arrays, values, sizes, in_fortran_order)
+            self._kinds.setdefault(segment.kind, (segment.settings, []))[1].append(block)
         # By kind, and by how many factors they take.
         self._recorded: dict[tuple[_Kind, int], tuple[Settings, RecordedStep]] = {}
         self._has_penalties = any(settings.regularization for settings, _ in self._kinds.values())
@@ -207,7 +207,7 @@ def _step(
     return p - results[0], *results[1:]
 
 
-def _runs(
+def _segments(
     parameters: Sequence[Parameter],
     plan: Mapping[str, Settings],
     params: FlatViews,
@@ -215,24 +215,24 @@ def _runs(
     places: Places,
     lags: Mapping[str, int],
     group_of: Mapping[str, int],
-) -> list[_Run]:
+) -> list[_Segment]:
     where = locations(params) | locations(state)
-    runs: list[_Run] = []
+    segments: list[_Segment] = []
     for parameter in sorted(parameters, key=lambda parameter: where[parameter.name, None]):
         name, shape, dtype, *_ = parameter
         settings = plan[name]
         slots = (None, *slots_of(settings, half=dtype.itemsize == 2))
         starts = [places[name], *(where[name, slot] for slot in slots)]
-        run = _Run(
+        segment = _Segment(
             _Kind(id(settings), working_dtype(dtype), lags.get(name, 0)), settings, group_of.get(name), starts
         )
-        if not runs or not _continues(runs[-1], run):
-            runs.append(run)
-        runs[-1].size += prod(shape)
-        runs[-1].members.append(parameter)
-    return runs
+        if not segments or not _continues(segments[-1], segment):
+            segments.append(segment)
+        segments[-1].size += prod(shape)
+        segments[-1].members.append(parameter)
+    return segments
 
 
-def _continues(run: _Run, following: _Run) -> bool:
-    ends = [(buffer, start + run.size) for buffer, start in run.starts]
-    return (run.kind, run.group, ends) == (following.kind, following.group, following.starts)
+def _continues(segment: _Segment, following: _Segment) -> bool:
+    ends = [(buffer, start + segment.size) for buffer, start in segment.starts]
+    return (segment.kind, segment.group, ends) == (following.kind, following.group, following.starts)

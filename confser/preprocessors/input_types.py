@@ -1,14 +1,11 @@
 """The kind and shape of one example, from which a network infers the size of every layer."""
 
 from collections.abc import Sequence
-from typing import Annotated
-
-from marshmallow.validate import Range
 
 from confser.errors import ConfigError
+from confser.optim.scalars import Count
 from confser.serial import Config, register
 
-Size = Annotated[int, Range(min=1)]
 # None stands for a size that is unknown until data comes.
 PartialShape = tuple[int | None, ...]
 
@@ -39,7 +36,7 @@ class FeedForward(InputType):
         (4,)
     """
 
-    size: Size
+    size: Count
 
     @property
     def shape(self) -> PartialShape:
@@ -60,8 +57,8 @@ class Recurrent(InputType):
         ((4, None), (10, 4))
     """
 
-    size: Size
-    steps: Size | None = None
+    size: Count
+    steps: Count | None = None
     channels_last: bool = False
 
     @property
@@ -88,9 +85,9 @@ class Convolutional(InputType):
         (32, 64, 3)
     """
 
-    channels: Size
-    height: Size | None = None
-    width: Size | None = None
+    channels: Count
+    height: Count | None = None
+    width: Count | None = None
     channels_last: bool = False
 
     @property
@@ -120,9 +117,9 @@ class ConvolutionalFlat(InputType):
         (784,)
     """
 
-    channels: Size
-    height: Size
-    width: Size
+    channels: Count
+    height: Count
+    width: Count
     channels_last: bool = False
 
     @property
@@ -151,10 +148,10 @@ class Convolutional3D(InputType):
         (1, 8, 32, 32)
     """
 
-    channels: Size
-    depth: Size | None = None
-    height: Size | None = None
-    width: Size | None = None
+    channels: Count
+    depth: Count | None = None
+    height: Count | None = None
+    width: Count | None = None
     channels_last: bool = False
 
     @property

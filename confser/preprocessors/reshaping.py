@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
 from confser.errors import ConfigError, DataError
+from confser.optim.scalars import Count
 from confser.preprocessors.base import InputPreProcessor
 from confser.preprocessors.input_types import (
     InputType,
     PartialShape,
-    Size,
     lay_out,
     shape_fits,
     type_of_shape,
@@ -71,9 +71,9 @@ class _Grid(_Reshaper):
 
 
 class _Image(_Grid):
-    channels: Size | None = None
-    height: Size | None = None
-    width: Size | None = None
+    channels: Count | None = None
+    height: Count | None = None
+    width: Count | None = None
 
     @property
     def _grid(self) -> PartialShape:
@@ -81,10 +81,10 @@ class _Image(_Grid):
 
 
 class _Volume(_Grid):
-    channels: Size | None = None
-    depth: Size | None = None
-    height: Size | None = None
-    width: Size | None = None
+    channels: Count | None = None
+    depth: Count | None = None
+    height: Count | None = None
+    width: Count | None = None
 
     @property
     def _grid(self) -> PartialShape:

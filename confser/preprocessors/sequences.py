@@ -4,8 +4,9 @@ from dataclasses import KW_ONLY
 from functools import cached_property
 
 from confser.errors import ConfigError, DataError
+from confser.optim.scalars import Count
 from confser.preprocessors.base import Composable, InputPreProcessor
-from confser.preprocessors.input_types import FeedForward, InputType, Recurrent, Size
+from confser.preprocessors.input_types import FeedForward, InputType, Recurrent
 from confser.preprocessors.reshaping import CnnToFeedForward, FeedForwardToCnn
 from confser.preprocessors.workspace import Array, Shape, Workspace, reshaped
 from confser.serial import register
@@ -107,9 +108,9 @@ class _Frames(InputPreProcessor):
     `channels_last` is the layout of the sequences, and `image_channels_last` that of the images.
     """
 
-    channels: Size | None = None
-    height: Size | None = None
-    width: Size | None = None
+    channels: Count | None = None
+    height: Count | None = None
+    width: Count | None = None
     _: KW_ONLY
     channels_last: bool = False
     image_channels_last: bool = False

@@ -47,7 +47,7 @@ from confser.training.compute.plan import (
 from confser.training.compute.ranked import digest_of
 from confser.training.config import TrainingConfig
 from confser.training.data.datasets import Dataset, whole_batch
-from confser.training.data.fingerprints import Identity
+from confser.training.data.fingerprints import CheckedData
 from confser.training.evaluation.evaluators import Evaluator
 from confser.training.evaluation.metrics import start_totals
 from confser.training.listeners.base import (
@@ -56,8 +56,8 @@ from confser.training.listeners.base import (
     Listening,
     Notifier,
     Operation,
-    handed_over,
-    lasting,
+    saved_part,
+    states_for,
 )
 from confser.training.listeners.built_in import EarlyStopping, History
 from confser.training.loop import pretraining
@@ -285,7 +285,7 @@ class Trainer(Stateful):
         """
         for listener, state in self._listening():
             if isinstance(listener, kind):
-                return lasting(state)
+                return saved_part(state)
         raise ConfigError(f"the run has no {kind.__name__} among its listeners")
 
     def best(self) -> "Trainer":
@@ -362,25 +362,25 @@ class Trainer(Stateful):
         limits = limits_of(epochs, until_step)
         names = {**saved_columns(checkpoints, self.step), **self.column_names}
         training, held_out = Dataset(self.network, names, x, y, features_mask, labels_mask), None
-        sets = {"training": (data := Identity(training))}
+        sets = {"training": (data := CheckedData(training))}
         if validation is not None:
             given = (
                 validation if isinstance(validation, tuple | list) and len(validation) <= 4 else (validation,)
             )
             held_out = Dataset(self.network, training.names, *given)
-            sets["validation"] = Identity(held_out)
+            sets["validation"] = CheckedData(held_out)
         ranks, extra = self._join_ranks(), listed(listeners, Listener, "listeners")
         store, added = self._folder_memory.open(
             self, checkpoints, [*self.config.listeners, *extra], data, ranks
         )
-        fingerprints = {use: identity.fingerprint for use, identity in sets.items()}
+        fingerprints = {use: checked.fingerprint for use, checked in sets.items()}
         self._learner.align_ranks(data=fingerprints, limits=limits, folder=store and store.folder)
         if store:
             fresh = "training" not in self._progress.fingerprints
-            edits = self._progress.edits.noticing(self.step, self.params)
-            self._folder_memory.catch_up(self, store, data, limits, fresh, edits)
+            edits = self._progress.edits.with_any_edit(self.step, self.params)
+            self._folder_memory.resume(self, store, data, limits, fresh, edits)
 
-        with self._taking(sets, new_data), store or nullcontext():
+        with self._using_data(sets, new_data), store or nullcontext():
             Fitting(
                 self._learner,
                 self._progress,
@@ -482,7 +482,7 @@ class Trainer(Stateful):
             raise ConfigError("the model has no layer that can be pretrained, such as an AutoEncoder")
         data = Dataset(self.network, self.column_names, x, None, features_mask, labelled=False)
         self._join_ranks()
-        with self._taking({"pretraining": Identity(data)}, new_data):
+        with self._using_data({"pretraining": CheckedData(data)}, new_data):
             for layer in self.network.pretrainable:
                 if steps_left <= 0:
                     break
@@ -621,7 +621,7 @@ class Trainer(Stateful):
             "learner": Varying(self._learner.get_state()),
             "normalizers": Varying(self._learner.normalizing._asdict()),
             "progress": Varying(vars(self._progress) | {"edits": edits._asdict()}),
-            "listeners": Varying([lasting(state) for state in self._listener_states]),
+            "listeners": Varying([saved_part(state) for state in self._listener_states]),
             "pretraining": Varying(self._pretraining),
         }
 
@@ -656,18 +656,18 @@ class Trainer(Stateful):
         return self.step, self._progress.position, self._progress.time, pretrained
 
     @contextmanager
-    def _taking(self, sets: Mapping[str, Identity], new_data: bool) -> Iterator[None]:
+    def _using_data(self, sets: Mapping[str, CheckedData], new_data: bool) -> Iterator[None]:
         """Make these the run's data for one call. Data on which the first batch fails leaves no trace."""
         learner, progress, place = self._learner, self._progress, self._place()
         normalizing, before = learner.normalizing, copy.copy(progress)
         changed, restarted = progress.changed_data(sets, new_data), False
-        progress.edits, self._fitting = progress.edits.noticing(self.step, self.params), True
+        progress.edits, self._fitting = progress.edits.with_any_edit(self.step, self.params), True
         try:
             progress.take_data(sets, changed)
             learner.normalizing = normalizing.fitted(self.network, next(iter(sets.values())).data)
-            for use, identity in sets.items():
+            for use, checked in sets.items():
                 if use != "pretraining" and (use in changed or use not in before.fingerprints):
-                    Inference(learner).try_on(identity.data)
+                    Inference(learner).check_first_example(checked.data)
             if restarted := bool(changed - {"pretraining"}):
                 with Uninterrupted():
                     self._restart("training" in changed)
@@ -716,7 +716,7 @@ class Trainer(Stateful):
         settings = {name: value for name, value in after.items() if value != before[name]}
         report = self.optimizer.reconfigure(dtype=dtypes, **settings)
 
-        self._listener_states = handed_over(config.listeners, self._listening())
+        self._listener_states = states_for(config.listeners, self._listening())
         learner.normalizing = Normalizing(
             fresh.features if "normalizer" in changed else learner.normalizing.features,
             fresh.labels if "label_normalizer" in changed else learner.normalizing.labels,

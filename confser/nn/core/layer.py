@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from marshmallow.validate import Range
 
 from confser.errors import ConfigError
 from confser.nn.core.call import Array, Call, Sample
@@ -28,7 +27,6 @@ from confser.serial import Config
 
 __all__ = ["Layer", "ParameterSpec", "Vertex"]
 
-Count: TypeAlias = Annotated[int, Range(min=1)]
 
 _RECTIFIERS = (ReLU, ReLU6, LeakyReLU, RReLU, ELU, GELU, Swish, Mish)
 

@@ -8,6 +8,7 @@ from marshmallow.validate import Range
 
 from confser.errors import ConfigError
 from confser.nn.core.call import Array, Call
+from confser.optim.scalars import Count
 from confser.preprocessors import (
     Cnn3DToFeedForward,
     CnnToFeedForward,
@@ -23,12 +24,12 @@ from confser.preprocessors import (
 )
 from confser.preprocessors.input_types import lay_out, type_of_shape
 
-Sizes: TypeAlias = Annotated[int, Range(min=1)] | Sequence[Annotated[int, Range(min=1)]]
+Sizes: TypeAlias = Count | Sequence[Count]
 """One number for all spatial axes, or one for each."""
 Margins: TypeAlias = Annotated[int, Range(min=0)] | Sequence[Annotated[int, Range(min=0)]]
 
 
-def describe(input: InputType) -> str:
+def type_in_words(input: InputType) -> str:
     shape = ", ".join("any" if size is None else str(size) for size in input.shape)
     return f"{type(input).__name__} (batch, {shape})"
 

@@ -40,7 +40,8 @@ __all__ = [
     "ThresholdedReLU",
 ]
 
-NonNegative = Annotated[float, Range(min=0)]
+AtLeastZero = Annotated[float, Range(min=0)]
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 class Activation(Config):
@@ -200,8 +201,8 @@ class ReLU(Activation):
         [0.0, 2.0, 4.0]
     """
 
-    threshold: NonNegative = 0.0
-    negative_slope: NonNegative = 0.0
+    threshold: AtLeastZero = 0.0
+    negative_slope: AtLeastZero = 0.0
     max_value: float | None = None
     needs_input: ClassVar[bool] = False
 
@@ -281,7 +282,7 @@ class LeakyReLU(_Leaky):
         [-0.2, 2.0]
     """
 
-    negative_slope: NonNegative = 0.01
+    negative_slope: AtLeastZero = 0.01
 
     @property
     def _leak(self) -> float:
@@ -313,8 +314,8 @@ class RReLU(_Leaky):
         [-0.4, 2.0]
     """
 
-    lower: NonNegative = 1 / 8
-    upper: NonNegative = 1 / 3
+    lower: AtLeastZero = 1 / 8
+    upper: AtLeastZero = 1 / 3
 
     def validate(self) -> None:
         if self.lower > self.upper:
@@ -344,7 +345,7 @@ class ELU(Activation):
         [-0.6321, 2.0]
     """
 
-    alpha: NonNegative = 1.0
+    alpha: AtLeastZero = 1.0
     needs_input: ClassVar[bool] = False
 
     def value(self, z: Array) -> Array:
@@ -359,14 +360,12 @@ class SELU(Activation):
     """`λ·z` above 0, and otherwise `λ·α·(exp(z) − 1)`, with λ ≈ 1.0507 and α ≈ 1.6733."""
 
     needs_input: ClassVar[bool] = False
-    _ALPHA: ClassVar[float] = 1.6732632423543772
-    _SCALE: ClassVar[float] = 1.0507009873554805
 
     def value(self, z: Array) -> Array:
-        return self._SCALE * _elu(z, self._ALPHA)
+        return SELU_SCALE * _elu(z, SELU_ALPHA)
 
     def slope(self, z: Array, a: Array) -> Array:
-        return np.where(a > 0, self._SCALE, a + self._SCALE * self._ALPHA)
+        return np.where(a > 0, SELU_SCALE, a + SELU_SCALE * SELU_ALPHA)
 
 
 @register("confser.GELU")

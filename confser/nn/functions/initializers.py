@@ -8,6 +8,7 @@ from marshmallow.validate import Range
 from threadpoolctl import threadpool_limits
 
 from confser.errors import ConfigError
+from confser.optim.scalars import Count
 from confser.preprocessors.workspace import Array, Shape
 from confser.serial import Config, register
 
@@ -185,7 +186,7 @@ class BinomialInit(Initializer):
         [0.0, 1.0, 2.0]
     """
 
-    trials: Annotated[int, Range(min=1)] = 1
+    trials: Count = 1
     probability: Annotated[float, Range(min=0, max=1)] = 0.5
 
     def sample(self, shape: Shape, fan_in: float, fan_out: float, rng: np.random.Generator) -> Array:

@@ -196,9 +196,9 @@ class CrossEntropy(_Weighted):
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         self._require_at_least(0, a, "activated outputs")
         a = _positive(a)
-        return y * self._surprise(np.log(a), y), -y / a
+        return y * self._loss_per_label(np.log(a), y), -y / a
 
-    def _surprise(self, log_a: Array, y: Array | None) -> Array:
+    def _loss_per_label(self, log_a: Array, y: Array | None) -> Array:
         """The loss per unit of label. `y` is None for labels that are all 1."""
         if self.clip is None:
             return -log_a
@@ -226,9 +226,9 @@ class CrossEntropy(_Weighted):
             log_a = np.where(amounts != 0, shifted - np.log(totals), 0)
             gradient *= amounts.sum(axis=1, keepdims=True) * scale / totals
             gradient -= amounts * scale
-            return float((amounts * self._surprise(log_a, y)).sum()), gradient
+            return float((amounts * self._loss_per_label(log_a, y)).sum()), gradient
         labelled = starts + y
-        losses = self._surprise(shifted.ravel()[labelled] - np.log(totals[:, 0]), None)
+        losses = self._loss_per_label(shifted.ravel()[labelled] - np.log(totals[:, 0]), None)
         gradient *= scale / totals
         gradient.ravel()[labelled] -= scale
         for factor in (mask, None if weights is None else weights[y, None]):
@@ -255,7 +255,7 @@ class KLDivergence(CrossEntropy):
         (0.1308, [[-0.25, 0.25]])
     """
 
-    def _surprise(self, log_a: Array, y: Array | None) -> Array:
+    def _loss_per_label(self, log_a: Array, y: Array | None) -> Array:
         if self.clip is not None:
             log_a = np.maximum(log_a, math.log(self.clip))
         return -log_a if y is None else np.log(_positive(y)) - log_a
@@ -574,10 +574,10 @@ class MultiLabel(Loss):
 
     def measure(self, a: Array, y: Array) -> tuple[Array, Array]:
         # The mean over pairs is the product of two means, so no pair is ever formed.
-        absent_mean, absent_shares = self._log_mean_exp(a, y <= 0)
-        present_mean, present_shares = self._log_mean_exp(-a, y > 0)
+        absent_mean, absent_slopes = self._log_mean_exp(a, y <= 0)
+        present_mean, present_slopes = self._log_mean_exp(-a, y > 0)
         losses = np.exp(absent_mean + present_mean)
-        return losses, losses * (absent_shares - present_shares)
+        return losses, losses * (absent_slopes - present_slopes)
 
     def _log_mean_exp(self, x: Array, chosen: Array) -> tuple[Array, Array]:
         """`log(mean(exp(x)))` over each row's chosen entries, −∞ if there are none, and its gradient."""

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from confser.errors import DataError
 from confser.nn.core.call import Array
-from confser.nn.core.shapes import broadcast_mask, describe, sizes_of
+from confser.nn.core.shapes import broadcast_mask, sizes_of, type_in_words
 from confser.nn.graph.model import Input
 from confser.preprocessors import ConvolutionalFlat, Recurrent
 from confser.preprocessors.input_types import lay_out, shape_fits
@@ -29,9 +29,11 @@ def checked_input(input: Input, values: ArrayLike, any_length: bool) -> Array:
             image = lay_out(kind.channels, (kind.height, kind.width), kind.channels_last)
             x = x.reshape(len(x), kind.size) if given[1:] == image else x
         if any_length and isinstance(kind, Recurrent):
-            shape = (None, kind.size) if kind.channels_last else (kind.size, None)
+            shape = lay_out(kind.size, (None,), kind.channels_last)
         if not shape_fits(x.shape[1:], shape):
-            raise DataError(f"input {input.name!r} has shape {given}, but the model takes {describe(kind)}")
+            raise DataError(
+                f"input {input.name!r} has shape {given}, but the model takes {type_in_words(kind)}"
+            )
     if not x.size:
         raise DataError(f"input {input.name!r} is empty: its shape is {x.shape}")
     return x

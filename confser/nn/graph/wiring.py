@@ -6,7 +6,7 @@ import numpy as np
 
 from confser.errors import ConfigError
 from confser.nn.core.layer import Layer, ParameterSpec, Vertex
-from confser.nn.core.shapes import describe
+from confser.nn.core.shapes import type_in_words
 from confser.nn.graph.model import Graph, unused_name
 from confser.nn.layers.preprocessing import Preprocessing
 from confser.preprocessors import InputType
@@ -47,7 +47,7 @@ class Wiring:
             try:
                 self._add(node.name, layer, self._adapted(node.name, layer, tuple(node.inputs)))
             except ConfigError as error:
-                given = " and ".join(describe(self.types[name]) for name in node.inputs)
+                given = " and ".join(type_in_words(self.types[name]) for name in node.inputs)
                 raise ConfigError(
                     f"layer {node.name!r} ({type(node.layer).__name__}) cannot take {given}: {error}"
                 ) from None

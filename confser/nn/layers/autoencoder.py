@@ -8,7 +8,7 @@ from confser.nn.core.call import Array, Call
 from confser.nn.core.layer import ParameterSpec
 from confser.nn.core.shapes import broadcast_mask, feature_count
 from confser.nn.functions.losses import MSE, Loss
-from confser.nn.layers.dense import Dense, from_rows, to_rows
+from confser.nn.layers.dense import Dense, rows_as_steps, steps_as_rows
 from confser.nn.layers.noise import Rate, draw_kept
 from confser.preprocessors import InputType
 from confser.serial import register
@@ -60,18 +60,20 @@ class AutoEncoder(Dense):
 
     def pretrain(self, x: Array, call: Call) -> float:
         corrupted = x * draw_kept(self.corruption, x.shape, call) if self.corruption else x
-        code = to_rows("code", self.forward(corrupted, call), call)
+        code = steps_as_rows("code", self.forward(corrupted, call), call)
         weight = call.params["weight"]
         reconstruction = code @ weight.T + call.params["visible_bias"]
         mask = (
-            None if call.mask is None else to_rows("mask", broadcast_mask(call.mask, call.input_type), call)
+            None
+            if call.mask is None
+            else steps_as_rows("mask", broadcast_mask(call.mask, call.input_type), call)
         )
         scale = 1 / call.batch_size
         loss, gradient = self.loss.loss_and_gradient(
-            reconstruction, to_rows("clean", x, call), mask, scale=scale
+            reconstruction, steps_as_rows("clean", x, call), mask, scale=scale
         )
         call.needs_input_gradient = False
-        self.backward(from_rows(gradient @ weight, x, call), call)
+        self.backward(rows_as_steps(gradient @ weight, x, call), call)
         call.grads["weight"] += gradient.T @ code
         np.add.reduce(gradient, axis=0, out=call.grads["visible_bias"])
         return loss * scale

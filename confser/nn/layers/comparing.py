@@ -8,9 +8,10 @@ from marshmallow.validate import Range
 
 from confser.errors import ConfigError, DataError
 from confser.nn.core.call import Array, Call
-from confser.nn.core.layer import Count, Layer, Vertex
+from confser.nn.core.layer import Layer, Vertex
 from confser.nn.core.shapes import masked
 from confser.nn.layers.vertices import check_sizes, same_type
+from confser.optim.scalars import Count
 from confser.preprocessors import FeedForward, InputType
 from confser.serial import register
 

@@ -8,7 +8,7 @@ import numpy as np
 from confser.errors import ConfigError
 from confser.nn.core.bands import Banded, suits_bands
 from confser.nn.core.call import Array, Call
-from confser.nn.core.layer import Count, Layer, ParameterSpec, weight_spec
+from confser.nn.core.layer import Layer, ParameterSpec, weight_spec
 from confser.nn.core.shapes import (
     Sizes,
     feature_count,
@@ -22,6 +22,7 @@ from confser.nn.core.shapes import (
 from confser.nn.core.sums import sum_rows
 from confser.nn.core.windows import Padding, Placement, Window, output_sizes, place, window_mask, window_on
 from confser.nn.functions.activations import Activation, Identity
+from confser.optim.scalars import Count
 from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 

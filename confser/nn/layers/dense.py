@@ -8,19 +8,20 @@ from marshmallow.validate import Range
 
 from confser.errors import ConfigError, DataError
 from confser.nn.core.call import Array, Call
-from confser.nn.core.layer import Count, Layer, ParameterSpec, weight_spec
+from confser.nn.core.layer import Layer, ParameterSpec, weight_spec
 from confser.nn.core.shapes import feature_count, flattening, from_time_major, resized, to_time_major
 from confser.nn.core.sums import sum_rows
 from confser.nn.functions.activations import Activation, Identity
 from confser.nn.functions.initializers import ConstantInit, NormalInit
 from confser.nn.layers.normalization import Standardized
+from confser.optim.scalars import Count
 from confser.preprocessors import FeedForward, InputPreProcessor, InputType, Recurrent
 from confser.serial import register
 
 __all__ = ["ActivationLayer", "Dense", "Embedding"]
 
 
-def to_rows(key: str, x: Array, call: Call) -> Array:
+def steps_as_rows(key: str, x: Array, call: Call) -> Array:
     """A matrix with one row for each example, or for each step of each example."""
     if x.ndim == 2:
         return x
@@ -28,7 +29,7 @@ def to_rows(key: str, x: Array, call: Call) -> Array:
     return time_major.reshape(-1, time_major.shape[-1])
 
 
-def from_rows(rows: Array, like: Array, call: Call) -> Array:
+def rows_as_steps(rows: Array, like: Array, call: Call) -> Array:
     if like.ndim == 2:
         return rows
     return from_time_major(rows.reshape(-1, len(like), rows.shape[1]), call.input_type)
@@ -83,7 +84,7 @@ class Dense(Layer):
         return specs
 
     def forward(self, x: Array, call: Call) -> Array:
-        rows = to_rows("rows", x, call)
+        rows = steps_as_rows("rows", x, call)
         z = np.matmul(rows, call.params["weight"], out=call.empty("z", (len(rows), self.units)))
         standardized = values = None
         if self.layer_norm:
@@ -93,11 +94,11 @@ class Dense(Layer):
         if self.bias:
             z += call.params["bias"]
         call.saved = rows, standardized, values
-        return from_rows(call.activate(self.activation, z), x, call)
+        return rows_as_steps(call.activate(self.activation, z), x, call)
 
     def backward(self, gradient: Array, call: Call) -> Array | None:
         rows, standardized, values = call.saved
-        dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
+        dz = call.activation_gradient(steps_as_rows("gradient rows", gradient, call))
         if self.bias:
             sum_rows(dz, call.grads["bias"])
         if self.layer_norm:
@@ -107,7 +108,7 @@ class Dense(Layer):
         if not call.needs_input_gradient:
             return None
         dx = np.matmul(dz, call.params["weight"].T, out=call.empty("dx", rows.shape))
-        return from_rows(dx, gradient, call)
+        return rows_as_steps(dx, gradient, call)
 
 
 @register("confser.ActivationLayer")
@@ -177,7 +178,7 @@ class Embedding(Layer):
         return [weight, ParameterSpec("bias", (self.units,), "bias")] if self.bias else [weight]
 
     def forward(self, x: Array, call: Call) -> Array:
-        given = to_rows("rows", x, call)[:, 0]
+        given = steps_as_rows("rows", x, call)[:, 0]
         valid = (given >= 0) & (given < self.vocabulary) & (given == np.floor(given))
         if not valid.all():
             raise DataError(f"{given[~valid][0]} is no whole number from 0 to {self.vocabulary - 1}")
@@ -187,10 +188,10 @@ class Embedding(Layer):
         np.take(call.params["weight"], indices, axis=0, out=z, mode="clip")
         if self.bias:
             z += call.params["bias"]
-        return from_rows(call.activate(self.activation, z), x, call)
+        return rows_as_steps(call.activate(self.activation, z), x, call)
 
     def backward(self, gradient: Array, call: Call) -> None:
-        dz = call.activation_gradient(to_rows("gradient rows", gradient, call))
+        dz = call.activation_gradient(steps_as_rows("gradient rows", gradient, call))
         if self.bias:
             sum_rows(dz, call.grads["bias"])
         # ufunc.at is fast only in one dimension.

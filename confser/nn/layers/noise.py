@@ -10,13 +10,14 @@ from marshmallow.validate import Range
 from confser.nn.core.call import Array, Call
 from confser.nn.core.layer import Layer
 from confser.nn.core.shapes import spatial_axes
+from confser.nn.functions.activations import SELU_ALPHA, SELU_SCALE
 from confser.serial import register
 
 __all__ = ["AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise"]
 
 Rate: TypeAlias = Annotated[float, Range(min=0, max=1, max_inclusive=False)]
 
-_SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
+_SELU_FLOOR = -SELU_SCALE * SELU_ALPHA
 
 
 def draw_kept(rate: float, shape: tuple[int, ...], call: Call) -> Array:
@@ -83,8 +84,8 @@ class Dropout(Noise):
 
     def draw(self, shape: tuple[int, ...], call: Call) -> tuple[Array, None]:
         if self.whole_channels:
-            shared = spatial_axes(call.input_type)
-            shape = tuple(1 if axis in shared else size for axis, size in enumerate(shape))
+            spatial = spatial_axes(call.input_type)
+            shape = tuple(1 if axis in spatial else size for axis, size in enumerate(shape))
         scale = call.dtype.type(1 / (1 - self.rate))
         return np.multiply(draw_kept(self.rate, shape, call), scale, out=call.empty("factor", shape)), None
 

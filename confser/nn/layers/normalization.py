@@ -9,11 +9,12 @@ import numpy as np
 from marshmallow.validate import Range
 
 from confser.nn.core.call import Array, Call, Sample
-from confser.nn.core.layer import Count, Layer, ParameterSpec
+from confser.nn.core.layer import Layer, ParameterSpec
 from confser.nn.core.shapes import broadcast_mask, feature_count, other_axes, per_feature, unflattening
 from confser.nn.core.sums import summed
 from confser.nn.functions.initializers import ConstantInit
 from confser.optim.engine import Elementwise, Formula
+from confser.optim.scalars import Count
 from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 

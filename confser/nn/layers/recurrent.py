@@ -1,4 +1,4 @@
-"""The loop over time that recurrent layers share, and the simplest of them."""
+"""The loop over time of all recurrent layers, and the simplest of them."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
@@ -9,7 +9,7 @@ import numpy as np
 
 from confser.errors import DataError
 from confser.nn.core.call import Array, Call
-from confser.nn.core.layer import Count, Layer, ParameterSpec
+from confser.nn.core.layer import Layer, ParameterSpec
 from confser.nn.core.shapes import (
     feature_count,
     from_time_major,
@@ -23,6 +23,7 @@ from confser.nn.functions.activations import Activation, Tanh
 from confser.nn.functions.initializers import XavierInit
 from confser.nn.functions.recorded import activated, gradient_through
 from confser.optim.engine import Elementwise, Formula
+from confser.optim.scalars import Count
 from confser.preprocessors import InputPreProcessor, InputType
 from confser.serial import register
 

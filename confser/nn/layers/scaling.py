@@ -7,10 +7,11 @@ import numpy as np
 
 from confser.errors import ConfigError, DataError
 from confser.nn.core.call import Array, Call
-from confser.nn.core.layer import Count, Layer, ParameterSpec
+from confser.nn.core.layer import Layer, ParameterSpec
 from confser.nn.core.shapes import feature_count, other_axes, per_feature
 from confser.nn.functions.activations import Activation, Identity
 from confser.nn.functions.initializers import ConstantInit
+from confser.optim.scalars import Count
 from confser.preprocessors import InputType
 from confser.serial import register
 
@@ -63,8 +64,8 @@ class PReLU(Layer):
 
     def backward(self, gradient: Array, call: Call) -> Array:
         x, slope = call.saved, call.params["slope"]
-        shared = (0, *(axis for axis, size in enumerate(slope.shape, 1) if size == 1))
-        call.grads["slope"][...] = (gradient * np.minimum(x, 0)).sum(shared).reshape(slope.shape)
+        axes = (0, *(axis for axis, size in enumerate(slope.shape, 1) if size == 1))
+        call.grads["slope"][...] = (gradient * np.minimum(x, 0)).sum(axes).reshape(slope.shape)
         return np.where(x < 0, gradient * slope, gradient)
 
 

@@ -8,8 +8,9 @@ from marshmallow.validate import Range
 
 from confser.errors import ConfigError, DataError
 from confser.nn.core.call import Array, Call
-from confser.nn.core.layer import Count, Layer, Vertex
+from confser.nn.core.layer import Layer, Vertex
 from confser.nn.core.shapes import feature_count, resized, sizes_of, spatial_axes, spatial_sizes
+from confser.optim.scalars import Count
 from confser.preprocessors import InputType
 from confser.serial import register
 

@@ -10,11 +10,12 @@ import numpy as np
 from confser.checkpoint import State
 from confser.nn.graph.network import Trace
 from confser.preprocessors import Workspace
+from confser.preprocessors.workspace import Array
 from confser.signals import Uninterrupted
 from confser.training.compute.learner import Learner
 from confser.training.compute.machine import BlasThreads
 from confser.training.compute.parts import Result, joined, score
-from confser.training.data.batch import Array, Batch
+from confser.training.data.batch import Batch
 from confser.training.data.datasets import Dataset
 from confser.training.evaluation.evaluators import Evaluator
 from confser.training.evaluation.metrics import check_outputs, metrics_of, start_totals
@@ -55,18 +56,18 @@ class Inference:
         notifier.event.total = math.ceil(data.size / self._batch_size)
         with notifier:
             for raw, batch, trace in self._forward(data, notifier):
-                notifier.event.loss = self._judge(totals, evaluators, raw, batch, trace) / raw.rows
+                notifier.event.loss = self._add_batch(totals, evaluators, raw, batch, trace) / raw.rows
             metrics = metrics_of(totals, evaluators, self._network)
             notifier.epoch(metrics)
         return metrics
 
-    def try_on(self, data: Dataset) -> None:
+    def check_first_example(self, data: Dataset) -> None:
         """Raise whatever the model, the losses and the evaluators have against the first example."""
         network, evaluators, raw = self._network, self._learner.config.evaluators, data.take(slice(0, 1))
         batch = self._normalizing.apply(network, raw)
         with np.errstate(all="ignore"):
             trace = network.forward(self._learner.optimizer.params, batch.features, batch.features_mask)
-            self._judge(start_totals(evaluators), evaluators, raw, batch, trace)
+            self._add_batch(start_totals(evaluators), evaluators, raw, batch, trace)
 
     def add(self, totals: State, evaluators: Sequence[Evaluator], raw: Batch, result: Result) -> None:
         """Add a batch's result to the totals. Evaluators see the labels' own units."""
@@ -79,7 +80,7 @@ class Inference:
             states.append(evaluator.update(state, scores, raw.labels[index], result.masks[index], axis))
         totals.update(loss=totals["loss"] + result.loss, rows=totals["rows"] + result.rows, evaluators=states)
 
-    def _judge(
+    def _add_batch(
         self, totals: State, evaluators: Sequence[Evaluator], raw: Batch, batch: Batch, trace: Trace
     ) -> float:
         loss, _, masks = score(self._network, self._learner.losses, trace, batch, 1.0)

@@ -31,7 +31,7 @@ def environment() -> dict[str, str]:
     }
 
 
-class _Gate:
+class _BlasUsers:
     """The thread count belongs to the process, so runs that want different counts take turns."""
 
     def __init__(self) -> None:
@@ -41,15 +41,15 @@ class _Gate:
         self.undo: list[tuple[Any, int]] = []
 
 
-_gate = _Gate()
+_users = _BlasUsers()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_gate.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=_users.__init__)  # type: ignore[misc]
 
 
 def usual_blas_threads() -> int:
     """The count that BLAS has when no run is computing."""
-    with _gate.lock:
-        counts = {library: library.get_num_threads() for library in _blas_libraries()} | dict(_gate.undo)
+    with _users.lock:
+        counts = {library: library.get_num_threads() for library in _blas_libraries()} | dict(_users.undo)
     return max(counts.values(), default=1)
 
 
@@ -60,25 +60,25 @@ class BlasThreads:
         self._count = count
 
     def __enter__(self) -> None:
-        with _gate.lock:
-            while _gate.holders and _gate.count != self._count:
-                _gate.waiting += 1
-                _gate.free.wait()
-                _gate.waiting -= 1
+        with _users.lock:
+            while _users.holders and _users.count != self._count:
+                _users.waiting += 1
+                _users.free.wait()
+                _users.waiting -= 1
             # Asked on every entry, since under OpenMP each thread has a count of its own.
             for library in _blas_libraries():
                 if (count := library.get_num_threads()) != self._count:
                     library.set_num_threads(self._count)
-                    if not _gate.holders:
-                        _gate.undo.append((library, count))
-            _gate.count = self._count
-            _gate.holders += 1
+                    if not _users.holders:
+                        _users.undo.append((library, count))
+            _users.count = self._count
+            _users.holders += 1
 
     def __exit__(self, *exception: object) -> None:
-        with _gate.lock:
-            _gate.holders -= 1
-            while _gate.undo and not _gate.holders:
-                library, count = _gate.undo.pop()
+        with _users.lock:
+            _users.holders -= 1
+            while _users.undo and not _users.holders:
+                library, count = _users.undo.pop()
                 library.set_num_threads(count)
-            if _gate.waiting:
-                _gate.free.notify_all()
+            if _users.waiting:
+                _users.free.notify_all()

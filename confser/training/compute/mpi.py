@@ -16,7 +16,7 @@ import numpy as np
 from confser.checkpoint import register_ranks
 from confser.errors import ConfigError, installing, needing_extra
 from confser.optim.sharding import ArrayRanks
-from confser.training.data.batch import Array
+from confser.preprocessors.workspace import Array
 
 # In which MPICH, Intel MPI, Slurm and Open MPI tell a process how many there are.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -40,7 +40,7 @@ class Mpi(ArrayRanks):
         self.rank, self.size = self._world.rank, self._world.size
 
     def exchange(self, value: Any) -> list[Any]:
-        # Only this job's own processes are heard, so unlike a file they may send any object.
+        # Only this job's own processes can send, so unlike a file a message may hold any object.
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         own, sizes = np.array([len(data)], np.int64), np.empty(self.size, np.int64)
         _wait(self._world.Iallgather(own, sizes), patiently=True)
@@ -51,7 +51,7 @@ class Mpi(ArrayRanks):
     def complete(self, flat: Array, bounds: Sequence[int]) -> None:
         _wait(self._world.Iallgatherv(_library().IN_PLACE, [flat, _counts_and_starts(bounds)]))
 
-    def deal(self, flat: Array, bounds: Sequence[int], senders: int, received: Array) -> None:
+    def send_ranges(self, flat: Array, bounds: Sequence[int], senders: int, received: Array) -> None:
         """The first `senders` ranks send each rank its range of `flat`, which arrive end to end."""
         counts, starts = _counts_and_starts(bounds)
         arriving = [counts[self.rank] if rank < senders else 0 for rank in range(self.size)]
@@ -132,7 +132,7 @@ def _counts_and_starts(bounds: Sequence[int]) -> tuple[list[int], list[int]]:
 
 
 def _wait(request: Any, patiently: bool = False) -> None:
-    """MPI's own wait spins, which starves the rank that it waits for if they share a core."""
+    """MPI's own wait spins, which starves the rank that it waits for if they are on one core."""
     start = time.monotonic()
     while not request.Test():
         waited = time.monotonic() - start

@@ -10,10 +10,11 @@ from confser.nn.graph.feeding import checked_input
 from confser.nn.graph.model import Input
 from confser.nn.graph.network import Network
 from confser.preprocessors import FeedForward, InputType, Normalizer
+from confser.preprocessors.workspace import Array
 from confser.serial import replace
 from confser.training.compute.plan import one_for_each
 from confser.training.config import TrainingConfig
-from confser.training.data.batch import Array, Batch
+from confser.training.data.batch import Batch
 from confser.training.data.datasets import Columns, Dataset, column_key
 
 # Statistics are summed in batches of this size, so that they do not depend on the run's.

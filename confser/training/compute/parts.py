@@ -15,9 +15,10 @@ from confser.nn.functions.losses import Loss
 from confser.nn.graph.network import Network, Trace
 from confser.optim import Optimizer
 from confser.preprocessors import Workspace
+from confser.preprocessors.workspace import Array
 from confser.threads import shared_pool
 from confser.training.compute.machine import BlasThreads
-from confser.training.data.batch import Array, Batch
+from confser.training.data.batch import Batch
 from confser.training.data.randomness import generator
 
 Carry = dict[str, dict[str, Array]]
@@ -144,7 +145,7 @@ def joined(arrays: Sequence[Array], rows: Iterable[int]) -> Array:
     return np.concatenate(unfolded, axis=1).reshape(-1, *arrays[0].shape[1:])
 
 
-def spare_like(grads: FlatViews) -> FlatViews:
+def zeros_like(grads: FlatViews) -> FlatViews:
     return FlatViews(grads.table, {dtype: np.zeros_like(buffer) for dtype, buffer in grads.buffers.items()})
 
 
@@ -162,7 +163,7 @@ class Parts:
             return compute_part(work, 0, batch, carry, total, self._workspaces[0])[0]
         parts = split(batch, carry, self._devices)
         while len(self._spare_grads) < len(parts) - 1:
-            self._spare_grads.append(spare_like(total))
+            self._spare_grads.append(zeros_like(total))
         work, executor = work._replace(blas_threads=1), self._executor or shared_pool()
         grads = [total, *self._spare_grads]
         with BlasThreads(1):

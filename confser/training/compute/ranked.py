@@ -9,9 +9,10 @@ from confser.checkpoint import FlatViews, digest
 from confser.errors import ConfigError
 from confser.optim import Optimizer
 from confser.preprocessors import Workspace
+from confser.preprocessors.workspace import Array
 from confser.training.compute.mpi import Mpi
-from confser.training.compute.parts import Carry, Result, Work, compute_part, merge, spare_like, split
-from confser.training.data.batch import Array, Batch
+from confser.training.compute.parts import Carry, Result, Work, compute_part, merge, split, zeros_like
+from confser.training.data.batch import Batch
 
 
 class RankedParts:
@@ -20,7 +21,7 @@ class RankedParts:
     def __init__(self, optimizer: Optimizer, devices: int, ranks: Mpi) -> None:
         self._total, self._devices, self._ranks = optimizer.grads, devices, ranks
         self._workspaces = {index: Workspace() for index in range(ranks.rank, devices, ranks.size)}
-        self._grads = spare_like(self._total)
+        self._grads = zeros_like(self._total)
         self._bounds, self._received = {}, {}
         for dtype, buffer in self._total.buffers.items():
             bounds = self._bounds[dtype] = [
@@ -52,7 +53,7 @@ class RankedParts:
         rank = self._ranks.rank
         for dtype, bounds in self._bounds.items():
             received = self._received[dtype][:count]
-            self._ranks.deal(grads.buffers[dtype], bounds, count, received)
+            self._ranks.send_ranges(grads.buffers[dtype], bounds, count, received)
             total = self._total.buffers[dtype][bounds[rank] : bounds[rank + 1]]
             if begin:
                 total[...], received = received[0], received[1:]

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
 from confser.errors import DataError
 from confser.nn.graph.network import Network
 from confser.preprocessors import InputType, Recurrent
-
-Array = NDArray[Any]
+from confser.preprocessors.workspace import Array
 
 
 class Batch(NamedTuple):

@@ -11,7 +11,8 @@ from confser.nn.graph.network import Network
 from confser.preprocessors.columns import by_name, column_names
 from confser.preprocessors.input_types import InputType, shape_fits
 from confser.preprocessors.rows import refuse_masked
-from confser.training.data.batch import Array, Batch
+from confser.preprocessors.workspace import Array
+from confser.training.data.batch import Batch
 
 # The names of the columns of each input or output that has come as a data frame, under `column_key`.
 Columns = Mapping[str, Sequence[str]]

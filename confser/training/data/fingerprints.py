@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from confser.errors import DataError, Remedy
-from confser.training.data.batch import Array, Batch
+from confser.preprocessors.workspace import Array
+from confser.training.data.batch import Batch
 from confser.training.data.datasets import Dataset
 
 NEW_DATA = Remedy("new_data", "if that is meant, pass new_data=True", True)
@@ -22,7 +23,7 @@ _MOST_READ_FIRST = 1 << 16
 _SAMPLE_SIZE = 1024
 
 
-class Identity:
+class CheckedData:
     """A data set's `fingerprint`: the dtype, shape and digest of each array, whatever holds it.
 
     If that is `sampled`, each example has a digest too, which is checked whenever the example is read.

@@ -9,6 +9,7 @@ from marshmallow.validate import Range
 from numpy.typing import ArrayLike
 
 from confser.errors import DataError
+from confser.optim.scalars import Count
 from confser.preprocessors.rows import as_rows, label_rows, mask_rows, numbers, one_hot
 from confser.preprocessors.statistics import Moments
 from confser.preprocessors.workspace import Array
@@ -202,7 +203,7 @@ class TopKAccuracy(_HitRate, _ByClass):
         {'top_2_accuracy': 0.5}
     """
 
-    k: Annotated[int, Range(min=1)] = 5
+    k: Count = 5
 
     @property
     def _name(self) -> str:

@@ -1,1 +1,1 @@
-"""What hears of a run as it goes on."""
+"""Listeners, which are told what a run does."""

@@ -140,28 +140,28 @@ class Notifier:
 
     def __init__(self, listening: Listening, event: Event) -> None:
         self.event = event
-        self._hearing = [pair for pair in listening if event.operation in pair[0].operations]
+        self._listeners = [pair for pair in listening if event.operation in pair[0].operations]
 
     def __enter__(self) -> "Notifier":
-        for listener, state in self._hearing:
+        for listener, state in self._listeners:
             listener.on_start(self.event, state)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for listener, state in self._hearing:
+        for listener, state in self._listeners:
             listener.on_end(self.event, state)
 
     def batch(self) -> None:
-        for listener, state in self._hearing:
+        for listener, state in self._listeners:
             listener.on_batch(self.event, state)
 
     def epoch(self, metrics: Mapping[str, Any]) -> None:
         self.event.metrics = metrics
-        for listener, state in self._hearing:
+        for listener, state in self._listeners:
             listener.on_epoch(self.event, state)
 
 
-def handed_over(listeners: Sequence[Listener], former: Listening) -> list[State]:
+def states_for(listeners: Sequence[Listener], former: Listening) -> list[State]:
     """The states for new listeners. Each takes that of an equal one, or else of one that it continues."""
     remaining = list(former)
     states: dict[int, State] = {}
@@ -173,6 +173,6 @@ def handed_over(listeners: Sequence[Listener], former: Listening) -> list[State]
     return [states[index] if index in states else one.initial_state() for index, one in enumerate(listeners)]
 
 
-def lasting(state: State) -> State:
+def saved_part(state: State) -> State:
     """The part of a listener's state that is saved."""
     return {key: value for key, value in state.items() if not str(key).startswith("_")}

@@ -25,7 +25,7 @@ class Edits(NamedTuple):
     def saved_in(cls, progress: Mapping[str, Any]) -> "Edits":
         return cls(**progress.get("edits", {"known_from": math.inf}))
 
-    def noticing(self, step: int, params: FlatViews) -> "Edits":
+    def with_any_edit(self, step: int, params: FlatViews) -> "Edits":
         """With the present parameters as an edit, if they are one."""
         now = digest_by_name(params)
         return self if now == self.left else self._replace(made=(*self.made, (step, now)), left=now)

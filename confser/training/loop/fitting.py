@@ -11,14 +11,14 @@ import numpy as np
 
 from confser.checkpoint import Preemption, State
 from confser.errors import ConfigError, DataError, Problem
+from confser.preprocessors.workspace import Array
 from confser.signals import Uninterrupted
 from confser.training.compute.inference import Inference
 from confser.training.compute.learner import Learner
 from confser.training.compute.parts import Carry
 from confser.training.config import TrainingConfig
-from confser.training.data.batch import Array
 from confser.training.data.datasets import Dataset
-from confser.training.data.fingerprints import NEW_DATA, Fingerprint, Identity
+from confser.training.data.fingerprints import NEW_DATA, CheckedData, Fingerprint
 from confser.training.data.randomness import generator, shuffled
 from confser.training.evaluation.metrics import metrics_of, numbers_in, start_totals
 from confser.training.listeners.base import Event, Listening, Notifier, Operation
@@ -41,7 +41,7 @@ class Progress:
     def restart_epoch(self, config: TrainingConfig) -> None:
         self.totals, self.position, self.time, self.carry = start_totals(config.evaluators), 0, 0, {}
 
-    def changed_data(self, sets: Mapping[str, Identity], new: bool) -> set[str]:
+    def changed_data(self, sets: Mapping[str, CheckedData], new: bool) -> set[str]:
         """The uses for which this is other data than the run has had, which is refused unless it is `new`."""
         changes = {
             f"{use} {name} was {known.get(name, 'absent')}, and is {given.get(name, 'absent')}": use
@@ -59,16 +59,16 @@ class Progress:
         unsure = (sets.keys() & self.examples.keys()) - changed if new else ()
         return changed | {use for use in unsure if sets[use].differs_from(self.examples[use])}
 
-    def take_data(self, sets: Mapping[str, Identity], changed: set[str]) -> None:
+    def take_data(self, sets: Mapping[str, CheckedData], changed: set[str]) -> None:
         """Note these as the run's data. It replaces the dicts, so that a copy of this keeps the old ones."""
         self.fingerprints, self.examples = dict(self.fingerprints), dict(self.examples)
-        for use, identity in sets.items():
-            self.fingerprints[use] = identity.fingerprint
-            if use in changed or not identity.sampled:
+        for use, checked in sets.items():
+            self.fingerprints[use] = checked.fingerprint
+            if use in changed or not checked.sampled:
                 self.examples.pop(use, None)
-            if identity.sampled:
-                identity.watch(self.examples.setdefault(use, np.zeros(identity.data.size, np.uint64)), use)
-            self.columns = self.columns | identity.data.names
+            if checked.sampled:
+                checked.watch(self.examples.setdefault(use, np.zeros(checked.data.size, np.uint64)), use)
+            self.columns = self.columns | checked.data.names
 
 
 def limits_of(epochs: int | None, until_step: int | None) -> tuple[float, float]:
@@ -118,7 +118,7 @@ class Fitting:
             # An error in the validation, or a listener that saved, has left the last epoch open.
             if progress.position >= self.data.size:
                 self._unsaved = True
-                self._tell(of_batch=False)
+                self._notify(of_batch=False)
             while optimizer.epoch < epochs and optimizer.iteration < until_step and not progress.stop_reason:
                 if ordered_epoch != optimizer.epoch:
                     ordered_epoch = optimizer.epoch
@@ -145,7 +145,7 @@ class Fitting:
             carry = progress.carry if len(starts) > 1 else None
             advance = partial(self._advance, totals, raw.rows, None if last else start + starts.step)
             event.loss, event.stepped, _ = learner.learn(piece, carry, ends_epoch, observe, advance)
-            self._tell(of_batch=True)
+            self._notify(of_batch=True)
             stop_if_requested()
             if learner.optimizer.iteration >= until_step or progress.stop_reason:
                 return
@@ -161,7 +161,7 @@ class Fitting:
             progress.totals = totals | {"rows": progress.totals["rows"]}
             progress.time, progress.carry = next_piece, carry
 
-    def _tell(self, of_batch: bool) -> None:
+    def _notify(self, of_batch: bool) -> None:
         progress, event = self.progress, self.event
         try:
             if of_batch:
@@ -173,9 +173,9 @@ class Fitting:
             progress.metrics = dict(event.stop_metrics or progress.metrics)
         if ranks := self.learner.ranks:
             # A listener may go by its own clock.
-            wishes = ranks.share("ending a batch", (event.save_requested, progress.stop_reason))
-            event.save_requested = any(save for save, _ in wishes)
-            progress.stop_reason = next((reason for _, reason in wishes if reason), None)
+            requests = ranks.share("ending a batch", (event.save_requested, progress.stop_reason))
+            event.save_requested = any(save for save, _ in requests)
+            progress.stop_reason = next((reason for _, reason in requests if reason), None)
         if event.save_requested:
             event.save_requested = False
             self._save_progress()
@@ -185,13 +185,13 @@ class Fitting:
         evaluators = learner.config.evaluators
         metrics = metrics_of(progress.totals, evaluators, learner.network)
         if self.validation:
-            heard = Event(event.run, Operation.TRAINING_VALIDATION)
+            validating = Event(event.run, Operation.TRAINING_VALIDATION)
             held_out = Inference(learner).evaluate(
-                self.validation, evaluators, Notifier(self.listening, heard)
+                self.validation, evaluators, Notifier(self.listening, validating)
             )
             metrics |= {f"validation_{name}": value for name, value in held_out.items()}
-            event.save_requested |= heard.save_requested
-            event.stop_reason = event.stop_reason or heard.stop_reason
+            event.save_requested |= validating.save_requested
+            event.stop_reason = event.stop_reason or validating.stop_reason
         with learner.optimizer.writes:
             progress.metrics = metrics
             progress.restart_epoch(learner.config)

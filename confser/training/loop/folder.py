@@ -36,7 +36,7 @@ from confser.optim import Optimizer
 from confser.serial import diff
 from confser.training.compute.ranked import digest_of
 from confser.training.data.datasets import Columns
-from confser.training.data.fingerprints import Identity
+from confser.training.data.fingerprints import CheckedData
 from confser.training.listeners.base import Listener
 from confser.training.listeners.built_in import Checkpointing
 from confser.training.listeners.run import Run
@@ -73,7 +73,7 @@ class FolderMemory:
         run: Run,
         folder: Folder,
         listeners: Sequence[Listener],
-        data: Identity,
+        data: CheckedData,
         ranks: Ranks | None,
     ) -> tuple[Checkpoints | None, list[Listener]]:
         """The store, and a listener that says when to save if `listeners` has none."""
@@ -97,11 +97,11 @@ class FolderMemory:
         store.ranks = ranks or store.ranks
         return store, [] if policies else [_USUAL]
 
-    def catch_up(
+    def resume(
         self,
         run: Run,
         store: Checkpoints,
-        data: Identity,
+        data: CheckedData,
         limits: tuple[float, float],
         fresh: bool,
         edits: Edits,
@@ -152,7 +152,7 @@ class FolderMemory:
             self._metrics = run.step, metrics or {}
             store.save(run.step, run, metrics=metrics)
 
-    def note_end(self, run: Run, data: Identity) -> None:
+    def note_end(self, run: Run, data: CheckedData) -> None:
         self._last_end = run.step, _stage_of(run, data)
 
     def _adopt(self, store: Checkpoints, path: Path) -> None:
@@ -172,7 +172,7 @@ def _holds(path: Path, run: Run) -> bool:
         return False
 
 
-def _stage_of(run: Run, data: Identity) -> Any:
+def _stage_of(run: Run, data: CheckedData) -> Any:
     return run.blueprint(), data.fingerprint, digest_of(run.params.buffers.values())
 
 
@@ -224,7 +224,7 @@ def _require_same_edits(path: Path, run: Run, edits: Edits, rolled_back: bool) -
         warnings.warn(message, ConfserWarning, stacklevel=4)
 
 
-def _outline_if_same(path: Path, run: Run, data: Identity) -> Any:
+def _outline_if_same(path: Path, run: Run, data: CheckedData) -> Any:
     """The checkpoint without its arrays, if it has this run's config and training data."""
     tree = _outline(path)
     if not isinstance(tree, dict) or diff(tree.get(BLUEPRINT_KEY), run.blueprint()):
@@ -233,7 +233,7 @@ def _outline_if_same(path: Path, run: Run, data: Identity) -> Any:
 
 
 def _end_of_stage(
-    paths: Sequence[Path], run: Run, data: Identity, limits: tuple[float, float]
+    paths: Sequence[Path], run: Run, data: CheckedData, limits: tuple[float, float]
 ) -> Path | None:
     """The first checkpoint at which this call of `fit` has nothing left to do."""
 
