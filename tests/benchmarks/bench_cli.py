@@ -157,6 +157,17 @@ def streaming():
             print(f"| {work} | {seconds:.3g} s | {extra:.0f} MB extra | {verdict} |", flush=True)
 
 
+def pytorch():
+    import torch
+
+    model = torch.nn.Linear(3, 3)
+    cs.save("torch.h5", {"model": model, "optimizer": torch.optim.AdamW(model.parameters())})
+    for command in "inspect", "verify":
+        times = {"confser": partial(confser, f"{command} torch.h5")}
+        times |= {peer: partial(python, "-c", peer) for peer in ("import numpy", "import numpy, marshmallow")}
+        report(f"{command}, a small PyTorch checkpoint", race(times, 3 * ROUNDS), {"import numpy": 0.4})
+
+
 def starting():
     seconds = timed("--help", partial(confser, "--help"), "import click")
     print(f"--help in under {HELP_SECONDS} s: {'met' if seconds < HELP_SECONDS else 'missed'}")
@@ -172,6 +183,7 @@ def main():
         if "--streaming" in sys.argv:
             return
         starting()
+        pytorch()
         subcommands("small", features=16, layers=1, rows=256)
         if not TINY:
             subcommands("large", features=1024, layers=24, rows=4096)
