@@ -341,3 +341,20 @@ def test_an_nnx_state_alone_is_migrated_into_its_module_and_never_taken_as_it_is
     assert model[0].gain[...].tolist() == [6, 6]
     cs.restore(file, state, versions=caught.value.remedy.value)
     assert state["params"][0]["gain"][...].tolist() == [3, 3]
+
+
+def test_an_nnx_state_is_restored_by_a_program_that_lacks_the_versioned_classes(monkeypatch):
+    nnx = pytest.importorskip("flax.nnx")
+
+    @cs.versioned("acme.Unrelated", version=2)
+    class Unrelated(nnx.Module):
+        _nothing = cs.weights_migration(from_version=1)(lambda weights: None)
+
+    def state(value):
+        return {"params": nnx.State({"gain": nnx.Param(np.full(2, value, "f4"))})}
+
+    file = saved(state(3))
+    monkeypatch.setattr("confser.interop.jax.nnx.versioned_classes", dict)
+    for only in None, "params/*":
+        cs.restore(file, target := state(0), only=only)
+        assert target["params"]["gain"][...].tolist() == [3, 3] and list(target["params"]) == ["gain"]

@@ -54,6 +54,8 @@ from confser.checkpoint.tree.kinds import (
 from confser.checkpoint.tree.nodes import (
     KEPT,
     MAX_DEPTH,
+    NOTES,
+    PROGRAM,
     STATE_DICT,
     TYPED,
     Adapted,
@@ -280,7 +282,7 @@ class Matcher:
                 actions[key] = action
         if len(ours) - absent < len(theirs):
             for key in theirs:
-                if key not in ours and not _is_optional(theirs[key]):
+                if key not in ours and not _is_optional(theirs[key]) and not _is_program(key, theirs[key]):
                     self.problem(join(path, key), "missing from the target")
         return Update(kind, actions) if actions else None
 
@@ -394,6 +396,11 @@ def _is_optional(node: Node) -> bool:
     if type(node) is Adapted and node.adapter == KEPT:
         return outline(node) is True
     return type(node) is DictNode and bool(node.children) and all(map(_is_optional, node.children.values()))
+
+
+def _is_program(key: Any, node: Node) -> bool:
+    """An `nnx.State` notes the saving program's versions. One that has no such classes needs none."""
+    return bool(key == NOTES and PROGRAM in children_of(node))
 
 
 def _is_plain(value: Any, path: str, depth: int) -> bool:
