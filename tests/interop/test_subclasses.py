@@ -21,7 +21,8 @@ class Critics:
     """A second model with its optimizer and schedule, a loose parameter, and a teacher that never learns."""
 
     def equip(self, teacher, is_lazy=False):
-        self.critics = {"a": [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))]}
+        self.critics = {"a": [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))], "turns": 0}
+        self.pair = (nn.Identity(), [], 0)
         self.scale, self.teacher = nn.Parameter(torch.ones(())), nn.Linear(2, 64)
         nn.init.constant_(self.teacher.weight, teacher)
         self.second = torch.optim.Adam([*self.critics["a"][0].parameters(), self.scale], 0.1)
@@ -35,6 +36,9 @@ class Critics:
         if self.is_lazy and not self.calls:
             self.late = nn.Linear(1, 1)
         self.calls += 1
+        self.critics["turns"] += 1
+        self.pair[1].append(self.calls)
+        self.pair = (*self.pair[:2], self.pair[2] + 2)
         self.second.zero_grad()
         (self.scale * self.critics["a"][0](x) - self.teacher(x)[:, :2].detach()).square().mean().backward()
         self.second.step()
@@ -43,6 +47,8 @@ class Critics:
 
     def result(self, model):
         parts = model, self.critics["a"][0]
+        beside = self.critics["turns"], type(self.pair[0]), self.pair[1:]
+        assert beside == (6, nn.Identity, ([1, 2, 3, 4, 5, 6], 12))
         return [each.tolist() for part in parts for each in part.state_dict().values()], self.calls
 
 
@@ -50,7 +56,7 @@ def rows():
     return [{"input": each} for each in torch.randn(24, 2, generator=torch.Generator().manual_seed(0))]
 
 
-def train(root, at=None, teacher=1, is_lazy=False):
+def train(root, at=None, teacher=1, is_lazy=False, gains=False):
     class Own(Critics, Trainer):
         def compute_loss(self, model, inputs, *others, **options):
             return self.judged(inputs["input"], model(inputs["input"]), at)
@@ -64,7 +70,11 @@ def train(root, at=None, teacher=1, is_lazy=False):
     trainer = Own(nn.Linear(2, 2), args, train_dataset=rows())
     trainer.student = trainer.model
     trainer.equip(teacher, is_lazy)
+    if gains:
+        trainer.critics["b"] = nn.Identity()
     trainer.train(resume_from_checkpoint=True)
+    if gains:
+        return type(trainer.critics["b"])
     return trainer.result(trainer.model)
 
 
@@ -94,7 +104,7 @@ def fit(root, at=None, teacher=1, is_lazy=False):
     return trainer.result(model)
 
 
-OWN = "critics", "scale", "teacher", "second", "decay", "calls", "is_lazy"
+OWN = "critics", "pair", "scale", "teacher", "second", "decay", "calls", "is_lazy"
 
 
 @pytest.mark.parametrize("run", [train, fit])
@@ -109,6 +119,11 @@ def test_one_that_the_run_made_must_be_there_to_be_filled(tmp_path):
     assert alone(train, tmp_path, 3, is_lazy=True) == KILLED
     with pytest.raises(cs.CheckpointMismatchError, match="'late' is missing; make it in __init__"):
         alone(train, tmp_path, is_lazy=True)
+
+
+def test_one_that_the_script_has_gained_stays(tmp_path):
+    assert alone(train, tmp_path, 3) == KILLED
+    assert alone(train, tmp_path, gains=True) is nn.Identity
 
 
 @pytest.mark.stress

@@ -39,16 +39,18 @@ class Subclass:
 
     def attributes(self) -> nn.Module:
         """The plain ones, on a module, so that they are saved as a module's are."""
-        own, with_objects = vars(self._holder), {path.partition("/")[0] for path, _ in self._found()}
+        own = vars(self._holder)
         for name in own.keys() - _OF_A_MODULE:
             del own[name]
-        own.update({name: each for name, each in self._own().items() if name not in with_objects})
+        plain = {name: _without_objects(each, 0) for name, each in self._own().items()}
+        own.update({name: each for name, each in plain.items() if not _is_object(vars(self._trainer)[name])})
         return self._holder
 
     def take_attributes(self) -> None:
         """After a restore into `attributes()`."""
-        own = vars(self._holder)
-        vars(self._trainer).update({name: own[name] for name in own.keys() - _OF_A_MODULE})
+        restored, live = vars(self._holder), vars(self._trainer)
+        for name in restored.keys() - _OF_A_MODULE:
+            live[name] = _with_objects(restored[name], live.get(name), 0)
 
     def captured_objects(self) -> list[torch.Tensor]:
         """The bytes of each rank's. Ranks whose objects are equal get one tensor. All ranks must call it."""
@@ -95,11 +97,9 @@ class Subclass:
         names = vars(self._trainer).keys() - self._inherited - _OF_A_MODULE
         return {name: vars(self._trainer)[name] for name in sorted(names)}
 
-    def _found(self) -> Iterator[tuple[str, Any]]:
-        return (pair for name, each in self._own().items() for pair in _objects_in(each, name, 0))
-
     def _objects(self) -> dict[str, Any]:
-        if not (found := dict(self._found())):
+        found = dict(pair for name, each in self._own().items() for pair in _objects_in(each, name, 0))
+        if not found:
             return {}
         managed = set()
         for each in self._managed():
@@ -111,15 +111,55 @@ class Subclass:
         return {path: each for path, each in found.items() if id(each) not in managed}
 
 
+def _is_object(value: Any) -> bool:
+    # Not a loader: reading it moves it.
+    has_state_dict = hasattr(type(value), "load_state_dict") and not hasattr(type(value), "__iter__")
+    return isinstance(value, (nn.Module, nn.Parameter, *RUN_OBJECTS)) or (
+        has_state_dict and has_own_state(value)
+    )
+
+
+def _items(value: Any, depth: int) -> dict[Any, Any]:
+    """Those of a container that is searched for objects."""
+    if not isinstance(value, list | tuple | dict) or depth >= _MAX_DEPTH or len(value) > _MAX_ITEMS:
+        return {}
+    return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+
+
 def _objects_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (nn.Module, nn.Parameter, *RUN_OBJECTS)):
+    if _is_object(value):
         yield path, value
-    elif isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for key, item in items if depth < _MAX_DEPTH and len(value) <= _MAX_ITEMS else ():
-            yield from _objects_in(item, f"{path}/{key}", depth + 1)
-    elif hasattr(type(value), "load_state_dict") and not hasattr(type(value), "__iter__"):
-        yield from [(path, value)] if has_own_state(value) else ()  # Not a loader: reading it moves it.
+    for key, item in _items(value, depth).items():
+        yield from _objects_in(item, f"{path}/{key}", depth + 1)
+
+
+def _without_objects(value: Any, depth: int) -> Any:
+    """The value, or a copy with None for each object, which leaves the counters that lie beside them."""
+    if not any(_objects_in(value, "", depth)):
+        return value
+    if _is_object(value):
+        return None
+    items = {key: _without_objects(item, depth + 1) for key, item in _items(value, depth).items()}
+    return items if isinstance(value, dict) else list(items.values())
+
+
+def _with_objects(restored: Any, live: Any, depth: int) -> Any:
+    """Undoes `_without_objects`, in the containers of the `live` value where they can change."""
+    if not any(_objects_in(live, "", depth)):
+        return restored
+    if _is_object(live) or type(restored) is not (dict if isinstance(live, dict) else list):
+        return live
+    ours = _items(live, depth)
+    theirs = restored.items() if isinstance(restored, dict) else enumerate(restored)
+    items = {key: _with_objects(item, ours.get(key), depth + 1) for key, item in theirs}
+    if isinstance(live, tuple):
+        return getattr(live, "_make", type(live))(items.values())
+    live.clear()
+    if isinstance(live, dict):
+        live.update(items)
+    else:
+        live.extend(items.values())
+    return live
 
 
 def _is_large(value: Any) -> bool:
