@@ -135,3 +135,16 @@ def test_a_checkpoint_that_lacks_its_packs_is_made_whole_where_it_has_them(confs
     assert (
         confser(f"{command} {store.path(2)} copy.h5 --force").status == confser("verify copy.h5").status == 0
     )
+
+
+def test_a_yaml_file_whose_comments_cannot_be_kept(confser, monkeypatch):
+    @cs.register("remedy.Rate", version=2, migrations={1: lambda old: {"rate": old["lr"]}})
+    class Rate(cs.Config):
+        rate: float
+
+    Path("a.yaml").write_text('"@class": remedy.Rate\nlr: 0.5  # swept\n')
+    with monkeypatch.context() as patch:  # No file is known that the library rewrites wrongly.
+        patch.setattr("confser.serial.yaml_rewriting._updated", lambda document, *others: document)
+        _, command = advice(confser("migrate a.yaml"), "(?<=`)confser convert")
+    assert confser(f"{command} a.yaml a.yaml --force").status == confser("migrate a.yaml --check").status == 0
+    assert cs.read_config("a.yaml") == Rate(0.5)
