@@ -11,8 +11,9 @@ from confser.serial.values import TAG, VERSION
 class Opaque(Config):
     """Stands for a config whose tag is unknown, so that a tool can edit a file without its classes.
 
-    Loading with `opaque=True` gives these. One fits any config field, and is written back as it was read. The
-    configs inside it are opaque too, and are not migrated. Those around it skip `validate`.
+    Loading with `opaque=True` gives these. One fits any config field, and is written back as it was read, but
+    for a `hub_token`. The configs inside it are opaque too, and are not migrated. Those around it skip
+    `validate`.
 
     Args:
         node: The whole mapping that was read, with its `"@class"`.

@@ -9,7 +9,7 @@ from confser.serial.class_schemas import schema_of
 from confser.serial.everyday import is_namespace
 from confser.serial.layouts import SECRET_NAMES, tokens_in
 from confser.serial.problems import extend
-from confser.serial.values import children, is_record, values_of
+from confser.serial.values import Record, children, is_record, values_of
 
 
 def secrets_in(value: Any, names: Collection[str] = ()) -> dict[str, list[str]]:
@@ -26,6 +26,8 @@ def _search(value: Any, path: str, names: Collection[str], secret: str | None) -
         return
     if hasattr(value, "get_secret_value"):
         value, secret = value.get_secret_value(), secret or path
+    if isinstance(value, Record) and value._is_opaque:
+        value = value._values()["node"]
     if is_record(value):
         parts, names = values_of(value), schema_of(type(value)).secrets
     elif is_namespace(value):

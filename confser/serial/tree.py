@@ -71,7 +71,7 @@ def encode(value: Any, exact: bool = False) -> Any:
         return SCHEMAS[kind].write(value)
     if isinstance(value, Verbatim) or (isinstance(value, Record) and value._is_opaque):
         node = value if isinstance(value, Verbatim) else value._values()["node"]
-        return {key: encode(item) for key, item in node.items()}
+        return {key: encode(item) for key, item in without_tokens(node).items()}
     converter = everyday.converter_for(kind)
     if converter is not None and (everyday.is_named(converter) or converter.tag == everyday.SECRET):
         return {f"@{converter.tag}": encode(converter.dump(value), exact=True)}

@@ -30,6 +30,7 @@ from confser.checkpoint.tree.nodes import (
 )
 from confser.dtypes import dtype_name
 from confser.serial import diff
+from confser.serial.layouts import SECRET_NAMES
 
 _SMALL_BYTES = 256 << 10
 _BATCH_BYTES = 4 << 20
@@ -136,9 +137,16 @@ def _compare(a: Node, b: Node, path: str, configs: bool) -> Iterator[Difference 
             if key == NOTES or (key == ATTRIBUTES and (key in first) != (key in second)):
                 continue
             if key in first and key in second:
+                if key in SECRET_NAMES and _may_be_token(first[key]) and _may_be_token(second[key]):
+                    continue
                 yield from _compare(first[key], second[key], join(path, key), configs)
             else:
                 yield Difference(join(path, key), f"only in the {'first' if key in first else 'second'}")
+
+
+def _may_be_token(node: Node) -> bool:
+    """A format 1 file has a token's text, where a later one has None."""
+    return isinstance(node, Leaf) and isinstance(node.value, str | None)
 
 
 def _differing_leaves(a: Leaf, b: Leaf, path: str) -> Difference:

@@ -40,7 +40,9 @@ def as_call(value: Any, without: Collection[str] = ()) -> str:
         value = {TAG: serial.tag_of(value) if serial.is_config(value) else type(value).__name__, **chosen}
     if isinstance(value, Mapping) and TAG in value:
         hidden = value if value[TAG] in _SHOWN_ELSEWHERE else (TAG, VERSION, *without)
-        arguments = [_argument(name, item) for name, item in value.items() if name not in hidden]
+        arguments = [
+            _argument(name, item) for name, item in without_tokens(value).items() if name not in hidden
+        ]
         return f"{str(value[TAG]).removeprefix('confser.')}({', '.join(arguments)})"
     if isinstance(value, Mapping):
         return (

@@ -1,5 +1,6 @@
 """YAML and TOML, adopted classes, and files with no tag, through every command."""
 
+import collections
 import dataclasses
 import datetime
 import json
@@ -329,3 +330,31 @@ def test_a_token_in_a_config_or_its_mapping_stays_in_the_file_and_is_not_shown(c
         assert outcome.status == 0 and "hf_" not in outcome.out + outcome.err, line
     assert "hf_" not in Path("b.json").read_text()
     assert cs.read_config("a.yaml") == Hub(1, "hf_first", {"hub_token": "hf_second"})
+
+
+def test_no_command_shows_the_token_in_an_older_checkpoint(confser, monkeypatch):
+    hub = collections.namedtuple("Hub", "hub_token retries")
+    tree = {"args": {"hub_token": "hf_first", "rate": 0.5}, "hub": hub("hf_second", 3)}
+    cs.save("new.h5", tree)
+    monkeypatch.setattr("confser.checkpoint.tree.describing.tokens_in", lambda items: {})  # As 0.1 saved.
+    cs.save("old.h5", tree)
+    assert cs.load("old.h5")["args"]["hub_token"] == "hf_first"
+    for line in "inspect old.h5", "inspect old.h5 --json", "diff old.h5 new.h5", "diff new.h5 old.h5 --json":
+        outcome = confser(line)
+        assert outcome.status == 0 and "hf_" not in outcome.out + outcome.err, line
+
+
+def test_a_token_in_a_config_of_an_unknown_class_is_neither_shown_nor_copied(confser):
+    inner = {"@class": "unknown.Inner", "hub_token": "hf_second"}
+    tree = {"@class": "unknown.Hub", "hub_token": "hf_first", "rate": 1, "inner": inner}
+    Path("a.json").write_text(json.dumps(tree))
+    Path("other.json").write_text('{"@class": "unknown.Hub"}')
+    for line in "inspect a.json", "inspect a.json --json", "diff a.json other.json", "convert a.json b.yaml":
+        outcome = confser(line)
+        assert "rate" in outcome.out + outcome.err or "lacks 'hub_token', 'inner.hub_token'" in outcome.err
+        assert "hf_" not in outcome.out + outcome.err, line
+    assert "rate: 1" in Path("b.yaml").read_text() and "hf_" not in Path("b.yaml").read_text()
+    opaque = cs.from_dict(tree, opaque=True)
+    cs.save("a.h5", {"config": opaque})
+    assert b"hf_" not in Path("a.h5").read_bytes()
+    assert "hf_" not in repr([opaque, cs.diff(opaque, cs.from_dict({"@class": "unknown.Hub"}, opaque=True))])

@@ -20,6 +20,7 @@ from confser.cli.output.describing import Report as Report
 from confser.cli.output.describing import about_array, as_call
 from confser.errors import ConfigError
 from confser.serial import MigrationStep
+from confser.serial.layouts import tokens_in
 from confser.serial.registry import REGISTRY
 from confser.serial.values import TAG, VERSION, children
 
@@ -87,10 +88,14 @@ def _plain_values(tree: Any, path: str) -> Iterable[tuple[str, str]]:
     is_mapping = isinstance(tree, dict)
     if isinstance(tree, ArrayInfo) or (is_mapping and TAG in tree):
         return
-    items = tree._asdict().items() if hasattr(tree, "_asdict") else list(children(tree))
-    if is_mapping or any(isinstance(item, dict | list | tuple | ArrayInfo) for _, item in items):
-        for key, item in items:
-            if key != BLUEPRINT_KEY:
+    items = tree._asdict() if hasattr(tree, "_asdict") else dict(children(tree))
+    tokens = tokens_in(items)  # A format 1 file has them.
+    is_nested = any(isinstance(item, dict | list | tuple | ArrayInfo) for item in items.values())
+    if is_mapping or tokens or is_nested:
+        for key, item in items.items():
+            if key in tokens:
+                yield join(path, key), "***"
+            elif key != BLUEPRINT_KEY:
                 yield from _plain_values(item, join(path, key))
     else:
         yield path, as_call(tree)
