@@ -151,13 +151,13 @@ def test_only_registered_classes_are_tagged():
         (Callable[[int], int] | None, None),
         *((hint, value) for value in VALUES for hint in (type(value), Any)),
     ],
-    ids=lambda value: repr(value)[:40],
+    ids=lambda value: type(value).__name__,
 )
 def test_a_value_comes_back_as_the_very_kind_that_it_was(hint, value):
     assert_comes_back(holder(hint)(value))
 
 
-@pytest.mark.parametrize("value", VALUES, ids=repr)
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 @pytest.mark.parametrize("is_annotated", [True, False])
 def test_a_config_holds_everyday_values(value, is_annotated):
     @cs.register("acme.Frozen")

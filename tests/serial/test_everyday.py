@@ -59,7 +59,7 @@ class Progress:
         self.step += 1
 
 
-@pytest.mark.parametrize("value", VALUES, ids=repr)
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 def test_the_tag_alone_brings_a_value_back(value):
     for twin in (from_plain(*to_plain(value)), from_plain(*to_plain(value), like=value)):
         assert (twin, repr(twin)) == (value, repr(value))
