@@ -25,6 +25,7 @@ class Critics:
         self.pair = (nn.Identity(), [], 0)
         self.scale, self.teacher = nn.Parameter(torch.ones(())), nn.Linear(2, 64)
         nn.init.constant_(self.teacher.weight, teacher)
+        self.teacher.temperature = 8
         self.second = torch.optim.Adam([*self.critics["a"][0].parameters(), self.scale], 0.1)
         self.decay, self.calls = torch.optim.lr_scheduler.ExponentialLR(self.second, 0.9), 0
         self.is_lazy = is_lazy
@@ -36,6 +37,7 @@ class Critics:
         if self.is_lazy and not self.calls:
             self.late = nn.Linear(1, 1)
         self.calls += 1
+        self.teacher.temperature -= 1
         self.critics["turns"] += 1
         self.pair[1].append(self.calls)
         self.pair = (*self.pair[:2], self.pair[2] + 2)
@@ -49,6 +51,7 @@ class Critics:
         parts = model, self.critics["a"][0]
         beside = self.critics["turns"], type(self.pair[0]), self.pair[1:]
         assert beside == (6, nn.Identity, ([1, 2, 3, 4, 5, 6], 12))
+        assert self.teacher.temperature == 2
         return [each.tolist() for part in parts for each in part.state_dict().values()], self.calls
 
 

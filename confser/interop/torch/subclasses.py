@@ -12,6 +12,7 @@ from confser.checkpoint import Alone, digest, has_own_state, mark, nodes, pack
 from confser.errors import CheckpointMismatchError, Problem
 from confser.interop.torch.ranks.distributed import from_all_ranks, rank_of_this_process
 from confser.interop.torch.ranks.dtensors import local_of
+from confser.interop.torch.runtimes import Runtime
 from confser.interop.torch.state.attributes import RUN_OBJECTS
 from confser.interop.torch.state.module_table import table_of
 from confser.interop.torch.state.tensors import has_values
@@ -60,7 +61,9 @@ class Subclass:
             path: built for path, built in self._built.items() if _digest(objects.get(path)) == built
         }
         saved = {path: each for path, each in objects.items() if path not in unchanged}
-        checkpoint.save(file := io.BytesIO(), {"objects": saved, "unchanged": unchanged}, ranks=Alone())
+        runtimes = {path: Runtime(objects[path]) for path in unchanged}
+        tree = {"objects": saved, "unchanged": unchanged, "runtimes": runtimes}
+        checkpoint.save(file := io.BytesIO(), tree, ranks=Alone())
         digests = from_all_ranks(own := digest([file.getbuffer()]))
         is_first = digests.index(own) == rank_of_this_process()
         contents = zip(digests, from_all_ranks(file.getvalue() if is_first else None), strict=True)
@@ -90,7 +93,11 @@ class Subclass:
         if problems:
             message = f"this {type(self._trainer).__name__} does not hold what the run's did"
             raise CheckpointMismatchError(message, problems=tuple(problems))
-        target = {"objects": {path: objects[path] for path in paths}, "unchanged": unchanged}
+        target = {
+            "objects": {path: objects[path] for path in paths},
+            "unchanged": unchanged,
+            "runtimes": {path: Runtime(objects[path]) for path in unchanged},
+        }
         checkpoint.restore(file, target, ranks=Alone(), settings="new")
 
     def _own(self) -> dict[str, Any]:

@@ -14,45 +14,15 @@ import torch.distributed as dist
 from torch import nn
 
 from confser import checkpoint
-from confser.checkpoint import Action, Alone, Matcher, Peers, nodes
+from confser.checkpoint import Alone
 from confser.errors import CheckpointMismatchError
 from confser.interop.torch.data.loader import Place, ResumableLoader
 from confser.interop.torch.ranks.distributed import count_of_ranks, from_all_ranks, rank_of_this_process
+from confser.interop.torch.runtimes import Runtime
 from confser.interop.torch.state.module_table import table_of
-from confser.interop.torch.state.modules import ModuleAdapter
 from confser.interop.torch.state.randomness import GlobalRandomState
 from confser.interop.torch.state.tensors import has_values
 from confser.interop.torch.subclasses import Subclass
-
-
-class _Runtime:
-    """Stands in a checkpoint for a module without its weights, which the framework saves."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-
-class _RuntimeAdapter(ModuleAdapter):
-    name = "torch.ModuleRuntime"
-    types = (_Runtime,)  # type: ignore[assignment]
-
-    def get_state(self, value: Any, peers: Peers) -> Any:
-        return super().get_state(_without_weights(value.module, peers), peers)
-
-    def saved_model(self, *args: Any) -> None:
-        """It has no weights to migrate."""
-
-    def plan(self, value: Any, saved: nodes.Node, path: str, matcher: Matcher) -> Action:
-        return super().plan(_without_weights(value.module, matcher.peers), saved, path, matcher)
-
-
-checkpoint.register_adapter(_RuntimeAdapter())
-
-
-def _without_weights(module: nn.Module, peers: Peers) -> nn.Module:
-    table = table_of(module, peers)  # The same one for the rest of this save or restore.
-    table.tensors, table.is_ordinary = {}, True
-    return module
 
 
 def capture(
@@ -64,13 +34,13 @@ def capture(
     """The bytes of what each rank knows and its framework does not save. All ranks must call it."""
     own = {
         "random": GlobalRandomState(),
-        "module": _Runtime(module),
+        "module": Runtime(module),
         # The framework saves rank 0's.
         "buffers": _buffers(module) if rank_of_this_process() else {},
         # The framework ends the epoch, so a loader must not go on to the next by itself.
         "loaders": [loader.state_dict(place) | {"in_loop": True} for loader, place in loaders],
         "loop": loop,
-        "subclass": _Runtime(subclass.attributes()),
+        "subclass": Runtime(subclass.attributes()),
     }
     checkpoint.save(file := io.BytesIO(), own, ranks=Alone())
     return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in from_all_ranks(file.getvalue())]
@@ -104,8 +74,8 @@ class Captured:
     def restore(self, module: nn.Module, subclass: Subclass) -> None:
         """An attribute that the script now sets otherwise stays, as it does without confser."""
         target = {
-            "subclass": _Runtime(subclass.attributes()),
-            "module": _Runtime(module),
+            "subclass": Runtime(subclass.attributes()),
+            "module": Runtime(module),
             "random": GlobalRandomState(),
         }
         checkpoint.restore(self._own, target, only=list(target), ranks=Alone(), settings="new")
