@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from confser.interop.torch.data.workers import one_worker_at_a_time
+
 
 def sampler_of(loader: DataLoader[Any]) -> Any:
     """The one that gives what each batch is made from."""
@@ -30,7 +32,8 @@ def may_remember(sampler: Any) -> bool:
 def announce(epoch: int, *listeners: Any) -> None:
     for listener in listeners:
         if hasattr(listener, "set_epoch"):
-            listener.set_epoch(epoch)
+            with one_worker_at_a_time():
+                listener.set_epoch(epoch)
 
 
 def length(sized: Any) -> int | None:

@@ -1,9 +1,11 @@
 """Runs a function over tickets, in order, in the worker processes that a DataLoader asks for."""
 
+import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +20,14 @@ _OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+
+
+_among_workers: AbstractContextManager[Any] = nullcontext()
+
+
+def one_worker_at_a_time() -> AbstractContextManager[Any]:
+    """For `set_epoch`: a stream of `datasets` adds to an epoch in shared memory, which two would do twice."""
+    return _among_workers
 
 
 class Workers:
@@ -41,6 +51,7 @@ class Workers:
                 generator=torch.Generator(),  # Else each pass draws from the global one.
                 **{name: getattr(self._loader, name) for name in _OPTIONS},
             )
+            self._job.lock = (self._inner.multiprocessing_context or multiprocessing).Lock()
         self._feed.tickets = tickets
         self._job.init = self._loader.worker_init_fn
         self._job.parent_handles_sigterm = callable(signal.getsignal(signal.SIGTERM))
@@ -56,11 +67,14 @@ class Workers:
 class _Job(Dataset[Any]):
     init: Callable[[int], None] | None
     parent_handles_sigterm: bool
+    lock: AbstractContextManager[Any]
 
     def __init__(self, dataset: Any, make: Callable[[Any], Any]) -> None:
         self.dataset, self.make = dataset, make
 
     def start(self, worker: int) -> None:
+        global _among_workers
+        _among_workers = self.lock
         if self.parent_handles_sigterm and hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             threading.Thread(target=_end_on_sigterm_from, args=[os.getppid()], daemon=True).start()

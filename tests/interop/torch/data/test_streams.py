@@ -2,6 +2,7 @@
 
 import io
 import random
+import time
 from itertools import count, islice
 
 import numpy as np
@@ -147,6 +148,27 @@ def test_the_batches_are_those_of_the_bare_loader(stream, workers):
         assert [torch.stack(each).tolist() for each in wrapped] == [
             torch.stack(each).tolist() for each in bare
         ]
+
+
+class AddsToASharedEpoch(data.IterableDataset):
+    """As a stream of `datasets` does, but slowly enough for two workers to meet."""
+
+    def __init__(self):
+        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch):
+        change = epoch - self.epoch
+        time.sleep(0.2)
+        self.epoch += change
+
+    def __iter__(self):
+        time.sleep(0.1)
+        yield int(self.epoch)
+
+
+def test_workers_do_not_both_advance_an_epoch_in_shared_memory():
+    loader = ResumableLoader(data.DataLoader(AddsToASharedEpoch(), None, **WORKERS["persistent"]))
+    assert [list(loader) for _ in range(2)] == [[0, 0], [1, 1]]
 
 
 @pytest.mark.parametrize(("stream", "reads"), [(KnowsItsPlace, 4), (Shuffles, 10)])
