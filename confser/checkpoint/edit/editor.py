@@ -313,17 +313,16 @@ class Weights:
         place, function = self._place(name), _as_it_is_now(function)
         weight = _weight_in(place)
         numbers = _numbers_in(function)
-        for earlier_code, earlier_numbers in weight.functions[
-            place.functions_seen : place.functions_seen + 1
-        ]:
-            if earlier_code == code:
-                if earlier_numbers != numbers:
-                    raise CheckpointMismatchError(
-                        f"{name!r} is tied to a weight that has had this function with {earlier_numbers}, so "
-                        f"it cannot have it with {numbers}; edit it under one of its names"
-                    )
-                place.functions_seen += 1
-                return
+        unseen = weight.functions[place.functions_seen :]
+        earlier_code, earlier_numbers = unseen[0] if unseen else (None, None)
+        if earlier_code == code:
+            if earlier_numbers != numbers:
+                raise CheckpointMismatchError(
+                    f"{name!r} is tied to a weight that has had this function with {earlier_numbers}, so "
+                    f"it cannot have it with {numbers}; edit it under one of its names"
+                )
+            place.functions_seen += 1
+            return
         weight.functions.append((code, numbers))
         place.functions_seen = len(weight.functions)
         array = weight.origin.array

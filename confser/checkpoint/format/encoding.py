@@ -111,7 +111,7 @@ class Encoder:
 
 def encode_plain(node: Leaf | Values) -> Any:
     if isinstance(node, Values):
-        if not node.items or type(node.items[0]) in PRIMITIVES:
+        if node.are_primitives:
             return "values", node.items
         array = np.fromiter(node.items, type(node.items[0]), len(node.items))
         return "scalars", dtype_name(array.dtype), array.tobytes()

@@ -49,6 +49,10 @@ class Values:
 
     items: tuple[Any, ...]
 
+    @property
+    def are_primitives(self) -> bool:
+        return not self.items or type(self.items[0]) in PRIMITIVES
+
 
 def are_values(items: Iterable[Any]) -> bool:
     """Whether `Values` can hold them."""

@@ -20,7 +20,6 @@ from confser.checkpoint.tree.kinds import (
 )
 from confser.checkpoint.tree.nodes import (
     MAX_DEPTH,
-    PRIMITIVES,
     Branch,
     DictNode,
     Node,
@@ -129,7 +128,7 @@ def _find(node: Node, path: str) -> "Node | None":
 
 
 def _is_list_of_primitives(node: Node) -> bool:
-    return isinstance(node, Values) and (not node.items or type(node.items[0]) in PRIMITIVES)
+    return isinstance(node, Values) and node.are_primitives
 
 
 def _top_of(root: Node) -> str:
